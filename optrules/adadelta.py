@@ -1,0 +1,29 @@
+"""AdaDelta."""
+
+import pytensor.tensor as pt
+
+from optrules.core.kinds import Fraction, NonNegative
+from optrules.core.rules import rule
+from optrules.core.state import State
+from optrules.graph import Tensor
+
+
+@rule
+def adadelta(
+    p: Tensor,
+    g: Tensor,
+    state: State,
+    t: Tensor,
+    *,
+    learning_rate: NonNegative = 1,
+    rho: Fraction = 0.95,
+    epsilon: NonNegative = 1e-6,
+) -> Tensor:
+    """AdaDelta (Zeiler, 2012).
+
+    G ← rho·G + (1 - rho)·g²;  x = -g·√(U + ε) / √(G + ε);  U ← rho·U + (1 - rho)·x²;  Δ = lr·x.
+    """
+    state.grad_sq = rho * state.grad_sq + (1 - rho) * g**2
+    x = -g * pt.sqrt(state.step_sq + epsilon) / pt.sqrt(state.grad_sq + epsilon)
+    state.step_sq = rho * state.step_sq + (1 - rho) * x**2
+    return learning_rate * x

@@ -1,0 +1,1 @@
+"""Rules by name, from configs, and back to configs."""

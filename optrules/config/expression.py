@@ -1,0 +1,52 @@
+"""Parses text such as `clip(adam(lr=1e-3), 5)` into data. Nothing in it is ever evaluated."""
+
+import ast
+import re
+import warnings
+from typing import Any, NamedTuple
+
+MAX_LENGTH = 10_000
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+class Call(NamedTuple):
+    name: str
+    args: tuple[Any, ...] = ()
+    options: tuple[tuple[Any, Any], ...] = ()
+
+
+def parse(text: str) -> Any:
+    """A `Call`, whose arguments are numbers, text, lists and more calls. A bare word is text."""
+    if len(text) > MAX_LENGTH:
+        raise ValueError(f"A config expression can have {MAX_LENGTH} characters, not {len(text)}.")
+    text = text.removeprefix("\ufeff").strip()
+    if re.fullmatch(r"[\w-]+", text):
+        return Call(text)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text, mode="eval").body
+        result = _value(tree)
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        reason = error.msg if isinstance(error, SyntaxError) else "it is nested too deeply"
+        raise ValueError(f"Cannot read the config {text[:200]!r}: {reason}.") from None
+    if not isinstance(result, Call | str):
+        raise ValueError(f"The config {text[:200]!r} is not a name or a call, like adam(lr=1e-3).")
+    return result if isinstance(result, Call) else Call(result)
+
+
+def _value(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value=bool() | int() | float() | str() | None as value):
+            return value
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=ast.Constant(int() | float() as size)):
+            return -size if isinstance(node.op, ast.USub) else size
+        case ast.Name(id=word):
+            return _WORDS.get(word.lower(), word)
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [_value(item) for item in items]
+        case ast.Call(func=ast.Name(id=name)) if all(keyword.arg for keyword in node.keywords):
+            options = tuple((keyword.arg, _value(keyword.value)) for keyword in node.keywords)
+            return Call(name, tuple(_value(arg) for arg in node.args), options)
+    raise SyntaxError(
+        f"{ast.unparse(node)[:80]} is not allowed. Use only names, calls, numbers, text and lists"
+    )

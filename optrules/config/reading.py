@@ -1,0 +1,152 @@
+"""Builds rules from names, expressions and mappings."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from optrules.config.expression import Call, parse
+from optrules.core.definition import RULES_AND_WRAPPERS, SCHEDULES, Definition
+from optrules.core.rules import MAX_DEPTH, Rule, Wrapper
+from optrules.core.schedule import Schedule
+from optrules.core.spelling import canonical, suggestion
+
+MAX_ITEMS = 10_000
+_SHORT_NAMES = {"lr": "learning_rate", "eps": "epsilon"}
+
+
+def names() -> list[str]:
+    """The sorted names of the base rules, your own included."""
+    return sorted(x.name for x in RULES_AND_WRAPPERS.values() if x.role == "rule")
+
+
+def get(name: str, **options: Any) -> Rule[...]:
+    """The rule with this name and these options. Case, "-" and "_" do not matter in the name."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be text such as 'adam', not {name!r}.")
+    return _rule(Call(name, (), tuple(options.items())))
+
+
+def from_config(config: Any) -> Rule[...]:
+    """Build a rule from a name, an expression such as "clip(adam(lr=1e-3))", or a mapping.
+
+    A mapping has a "name" and options. A wrapper's also has the "rule" that it wraps, and any may
+    have "wrappers" to put around it, the outermost first. Text is parsed, never evaluated.
+    """
+    _refuse_oversized(config)
+    return _rule(config)
+
+
+def _rule(config: Any, inner: Any = None) -> Any:
+    """The rule that `config` describes or, given `inner`, that wrapper around it."""
+    if inner is None and isinstance(config, Rule):
+        return config
+    name, args, pairs = _call(config)
+    definition = _lookup(name, RULES_AND_WRAPPERS, "rule or wrapper")
+    options = _options(definition, pairs, ["wrappers", "rule"])
+    wrappers = options.pop("wrappers", None) or []
+    if definition.role == "rule":
+        if inner is not None or "rule" in options:
+            raise ValueError(f"{definition.name} is a rule, so it cannot wrap another.")
+        if args:
+            raise ValueError(
+                f"Give the options of {definition.name} by name, "
+                f"as in {definition.name}(learning_rate=0.01)."
+            )
+        result = Rule(definition, definition.bind((), options))
+    else:
+        wrapped = [x for x in (inner, options.pop("rule", None)) if x is not None]
+        if not wrapped and args:
+            wrapped, args = [args[0]], args[1:]
+        if len(wrapped) != 1:
+            raise ValueError(
+                f"{definition.name} is a wrapper and takes one rule, as in "
+                f"{definition.name}(adam), but was given {len(wrapped)}."
+            )
+        result = Wrapper(definition)(_rule(wrapped[0]), *_positional(definition, args), **options)
+    for each in reversed(wrappers if _is_list(wrappers) else [wrappers]):
+        result = _rule(each, result)
+    return result
+
+
+def _call(config: Any) -> Call:
+    if isinstance(config, str):
+        config = parse(config)
+    if isinstance(config, Call):
+        return config
+    if not isinstance(config, Mapping):
+        raise TypeError(f"A config is a name, an expression or a mapping, not {config!r}.")
+    given = [value for key, value in config.items() if canonical(str(key)) == "name"]
+    if len(given) != 1 or not isinstance(given[0], str):
+        raise ValueError(f"A config mapping needs one 'name' with text, but has keys {list(config)}.")
+    return Call(given[0], (), tuple(x for x in config.items() if canonical(str(x[0])) != "name"))
+
+
+def _lookup(name: str, registry: Mapping[str, Definition], what: str) -> Definition:
+    if canonical(name) not in registry:
+        choices = [definition.name for definition in registry.values()]
+        raise ValueError(f"There is no {what} named {name!r}. {suggestion(name, choices)}")
+    return registry[canonical(name)]
+
+
+def _options(
+    definition: Definition, pairs: Iterable[tuple[Any, Any]], extra: Sequence[str] = ()
+) -> dict[str, Any]:
+    """The options under their own names, with text converted. `extra` keys pass unread."""
+    known = {short: name for short, name in _SHORT_NAMES.items() if name in definition.kinds}
+    known |= {canonical(name): name for name in (*definition.kinds, *extra)}
+    options: dict[str, Any] = {}
+    spelled: dict[str, Any] = {}
+    for key, given in pairs:
+        word = canonical(str(key))
+        entries = {key if key in definition.kinds else known.get(word, str(key)): given}
+        if word == "betas" and word not in known and {"beta1", "beta2"} <= known.keys():
+            entries = dict(zip(("beta1", "beta2"), _betas(given), strict=True))
+        for name, value in entries.items():
+            if name in definition.kinds:
+                value = _value(definition, name, value)
+            if options.setdefault(name, value) is not value and options[name] != value:
+                raise ValueError(
+                    f"{definition.name}'s {name} is given twice: {options[name]!r} by "
+                    f"{spelled[name]!r} and {value!r} by {key!r}. Keep one."
+                )
+            spelled[name] = key
+    return options
+
+
+def _betas(given: Any) -> Sequence[Any]:
+    pair = given.strip("()[] ").split(",") if isinstance(given, str) else given
+    if not _is_list(pair) or len(pair) != 2:
+        raise ValueError(f"betas must be a pair such as [0.9, 0.999], not {given!r}.")
+    return list(pair)
+
+
+def _positional(definition: Definition, args: Sequence[Any]) -> list[Any]:
+    return [_value(definition, name, value) for name, value in definition.named(args)]
+
+
+def _value(definition: Definition, name: str, value: Any) -> Any:
+    kind = definition.kinds[name]
+    if isinstance(value, str):
+        value = kind.from_text(value)
+    described = isinstance(value, Mapping) or (isinstance(value, str) and "(" in value)
+    if isinstance(value, Call) or (described and kind.numeric):
+        schedule, args, pairs = _call(value)
+        formula = _lookup(schedule, SCHEDULES, "schedule")
+        return Schedule(formula, formula.bind(_positional(formula, args), _options(formula, pairs)))
+    return [_value(definition, name, item) for item in value] if _is_list(value) else value
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | Call)
+
+
+def _refuse_oversized(config: Any) -> None:
+    """Counts a part each time it is reached, so that shared and cyclic parts cannot hide."""
+    pending, count = [(config, 1)], 0
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, Mapping) or _is_list(value):
+            count += len(value)
+            if count > MAX_ITEMS or depth > 2 * MAX_DEPTH:
+                raise ValueError(f"A config can have {MAX_ITEMS} entries, nested {2 * MAX_DEPTH} deep.")
+            items = value.values() if isinstance(value, Mapping) else value
+            pending += [(item, depth + 1) for item in items]

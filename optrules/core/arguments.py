@@ -1,0 +1,152 @@
+"""Reads and checks the loss, the gradients and the parameters of a call."""
+
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import DisconnectedType, grad
+from pytensor.graph.basic import Variable
+from pytensor.tensor.type import DenseTensorType
+
+from optrules.graph import Shape, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """`label` is the name, with the position added where the name is missing or repeated."""
+
+    variable: Tensor
+    position: int
+    name: str | None
+    label: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Arguments:
+    params: list[Parameter]
+    grads: list[Tensor]
+    loss: Tensor | None
+
+
+def read_arguments(rule: str, loss_or_grads: Any, params: Any, loss: Any) -> Arguments:
+    if isinstance(loss_or_grads, numbers.Number):
+        raise TypeError(
+            f"The first argument of {rule} is a loss or gradients, not {loss_or_grads!r}. "
+            f"To set the rate, pass learning_rate={loss_or_grads!r}."
+        )
+    if loss_or_grads is None or params is None:
+        missing = "params" if params is None else "loss_or_grads"
+        raise TypeError(f"{rule} was given no {missing}. Call it with (loss, params), or with neither.")
+    parameters = _parameters(params)
+    if isinstance(loss_or_grads, Variable):
+        if loss is not None:
+            raise TypeError("The loss is given twice. Pass loss= only beside a list of gradients.")
+        loss = _scalar_loss(loss_or_grads)
+        grads = _differentiate(loss, parameters)
+    else:
+        loss = None if loss is None else _scalar_loss(loss)
+        grads = _in_order(loss_or_grads, parameters)
+    checked = [_gradient(g, p) for g, p in zip(grads, parameters, strict=True)]
+    return Arguments(parameters, checked, loss)
+
+
+def _parameters(params: Any) -> list[Parameter]:
+    if isinstance(params, Mapping):
+        names, variables = [str(name) for name in params], list(params.values())
+    else:
+        several = isinstance(params, Iterable) and not isinstance(params, Variable | np.ndarray | str)
+        variables = list(params) if several else [params]
+        names = [getattr(variable, "name", None) for variable in variables]
+    if not variables:
+        raise ValueError("params is empty. Give at least one shared variable to train.")
+
+    uses = Counter(names)
+    parameters: dict[Tensor, Parameter] = {}
+    for position, (name, variable) in enumerate(zip(names, variables, strict=True)):
+        label = name if name and uses[name] == 1 else f"{name or ''}#{position}"
+        if not isinstance(variable, SharedVariable):
+            raise TypeError(
+                f"Parameter {label} is a {type(variable).__name__}, not a shared variable. "
+                "Make it with pytensor.shared."
+            )
+        dense = isinstance(variable.type, DenseTensorType)
+        if not dense or variable.type.dtype not in ("float32", "float64"):
+            raise TypeError(
+                f"Parameter {label} has type {variable.type}. "
+                "Make it from a dense float32 or float64 array."
+            )
+        if variable in parameters:
+            raise ValueError(
+                f"Parameter {label} is repeated: it is also at position "
+                f"{parameters[variable].position}. List each parameter once."
+            )
+        shape = variable.get_value(borrow=True).shape
+        parameters[variable] = Parameter(variable, position, name, label, shape)
+    return list(parameters.values())
+
+
+def _scalar_loss(loss: Any) -> Tensor:
+    if not isinstance(loss, Variable):
+        raise TypeError(f"loss must be a symbolic scalar, not {loss!r}.")
+    if getattr(loss, "ndim", None) != 0:
+        raise ValueError(
+            f"The loss must be a scalar, but {loss} has type {loss.type}. "
+            "Take its mean or sum or, if it is a gradient, put it in a list."
+        )
+    return loss
+
+
+def _differentiate(loss: Tensor, parameters: list[Parameter]) -> list[Tensor]:
+    variables = [p.variable for p in parameters]
+    grads: Any = grad(loss, variables, disconnected_inputs="ignore", return_disconnected="disconnected")
+    for g, p in zip(grads, parameters, strict=True):
+        if isinstance(g.type, DisconnectedType):
+            raise ValueError(
+                f"Parameter {p.label} is disconnected from the loss. "
+                "Leave it out of params, or use it in the loss."
+            )
+    return list(grads)
+
+
+def _in_order(grads: Any, parameters: list[Parameter]) -> list[Any]:
+    if isinstance(grads, Mapping):
+        for p in parameters:
+            if p.variable not in grads:
+                raise ValueError(
+                    f"There is no gradient for parameter {p.label}. "
+                    "The mapping needs each parameter's variable as a key."
+                )
+        return [grads[p.variable] for p in parameters]
+    if not isinstance(grads, Iterable) or isinstance(grads, str | np.ndarray):
+        raise TypeError(
+            "loss_or_grads must be a symbolic loss, or a list or mapping of gradients, "
+            f"not a {type(grads).__name__}."
+        )
+    grads = list(grads)
+    if len(grads) != len(parameters):
+        raise ValueError(
+            f"There are {len(grads)} gradients for {len(parameters)} parameters. "
+            "Give one for each, in the same order."
+        )
+    return grads
+
+
+def _gradient(g: Any, p: Parameter) -> Tensor:
+    if isinstance(g, np.ndarray | numbers.Real | list | tuple):
+        g = pt.constant(np.asarray(g, p.variable.dtype))
+    if not isinstance(getattr(g, "type", None), DenseTensorType) or "complex" in g.dtype:
+        found = getattr(g, "type", repr(g))
+        raise TypeError(f"The gradient of {p.label} must be a dense real tensor, not {found}.")
+    shape = g.get_value(borrow=True).shape if isinstance(g, SharedVariable) else g.type.shape
+    if g.ndim != len(p.shape) or any(n not in (None, m) for n, m in zip(shape, p.shape, strict=True)):
+        raise ValueError(
+            f"The gradient of {p.label} has shape {shape}, but the parameter has shape {p.shape}. "
+            "They must be equal: gradients are not broadcast."
+        )
+    return g

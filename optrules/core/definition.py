@@ -1,0 +1,163 @@
+"""A function registered as a rule, a wrapper or a schedule, and the options it declares."""
+
+import inspect
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
+
+from optrules.core import kinds
+from optrules.core.spelling import canonical, suggestion
+
+Role = Literal["rule", "wrapper", "schedule"]
+
+_LEADING_ARGUMENTS = {
+    "rule": ("p", "g", "state", "t"),
+    "wrapper": ("inner", "params", "grads", "state", "t"),
+    "schedule": ("k", "xp"),
+}
+# Calls and configs use these keys for themselves.
+_RESERVED = ("loss_or_grads", "params", "fused", "name", "rule", "wrappers")
+# What an option with no annotation is taken to be.
+_CONVENTIONS = {
+    **dict.fromkeys(["learning_rate", "epsilon"], kinds.NonNegative),
+    **dict.fromkeys(["beta1", "beta2", "rho"], kinds.Fraction),
+}
+SELECTORS = ("only", "exclude")
+
+# By canonical name. Rules and wrappers appear in the same places in a config, so they share names.
+RULES_AND_WRAPPERS: dict[str, "Definition"] = {}
+SCHEDULES: dict[str, "Definition"] = {}
+_by_origin: dict[tuple[str, str], "Definition"] = {}
+
+
+class Definition:
+    def __init__(self, function: Callable[..., Any], role: Role) -> None:
+        self.function, self.role, self.name = function, role, function.__name__
+        leading = _LEADING_ARGUMENTS[role]
+        parameters = list(inspect.signature(function, eval_str=True).parameters.values())
+        if len([x for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]) < len(leading):
+            raise TypeError(f"The {role} {self.name} must start with ({', '.join(leading)}).")
+        options = {x.name: x for x in parameters[len(leading) :]}
+        self.needs_loss = options.pop("loss", None) is not None
+        for name, option in options.items():
+            if name in _RESERVED or option.kind in (option.VAR_POSITIONAL, option.VAR_KEYWORD):
+                raise TypeError(f"The {role} {self.name} cannot declare {option}. Rename it.")
+        self.kinds = {name: _kind(option) for name, option in options.items()}
+        self.parameters = [x.replace(annotation=x.empty) for x in options.values()]
+        self.defaults = self.clean({n: x.default for n, x in options.items() if x.default is not x.empty})
+        self._register()
+
+    @property
+    def registry(self) -> dict[str, "Definition"]:
+        return SCHEDULES if self.role == "schedule" else RULES_AND_WRAPPERS
+
+    def clean(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        for name in options:
+            if name not in self.kinds:
+                raise TypeError(f"{self.name} has no option {name!r}. {suggestion(name, self.kinds)}")
+        return {name: self.kinds[name].clean(x, f"{self.name}'s {name}") for name, x in options.items()}
+
+    def named(self, args: Sequence[Any]) -> list[tuple[str, Any]]:
+        """Positional options, with their names."""
+        names = [x.name for x in self.parameters if x.kind is not x.KEYWORD_ONLY]
+        if len(args) > len(names):
+            raise TypeError(
+                f"{self.name} cannot take {args[len(names)]!r} by position. "
+                f"Give it by name: {', '.join(f'{name}=' for name in self.kinds)}."
+            )
+        return list(zip(names, args, strict=False))
+
+    def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """All the options, checked, from the arguments of a call."""
+        positional = dict(self.named(args))
+        for name in positional.keys() & keywords.keys():
+            raise TypeError(f"{self.name}'s {name} is given twice, by position and by name.")
+        return self.complete(self.defaults | self.clean({**positional, **keywords}))
+
+    def complete(self, options: dict[str, Any]) -> dict[str, Any]:
+        if missing := [name for name in self.kinds if name not in options]:
+            raise TypeError(f"{self.name} needs a value for {' and '.join(missing)}.")
+        return options
+
+    def _register(self) -> None:
+        module = self.function.__module__
+        earlier = self.registry.get(canonical(self.name))
+        if earlier is not None and earlier.function.__module__ != module:
+            warnings.warn(
+                f"The name {self.name!r} now means the {self.role} in {module}, "
+                f"not the {earlier.role} in {earlier.function.__module__}.",
+                stacklevel=4,
+            )
+        self.registry[canonical(self.name)] = self
+        _by_origin[module, self.function.__qualname__] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _defined_in, (self.function.__module__, self.function.__qualname__)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+class Configured:
+    """A definition with values for its options. It is a value: it compares, hashes and pickles."""
+
+    def __init__(self, definition: Definition, options: dict[str, Any], inner: Any = None) -> None:
+        self._definition, self._options, self._inner = definition, options, inner
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Configured) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash(self._definition)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._definition, self._options, self._inner)
+
+    def __repr__(self) -> str:
+        defaults = self._definition.defaults
+        arguments = [] if self._inner is None else [_expression(self._inner)]
+        arguments += [
+            f"{name}={_expression(self._options[name])}"
+            for name in self._definition.kinds
+            if name in self._options and (name, self._options[name]) not in defaults.items()
+        ]
+        bare = not arguments and self._definition.role == "rule"
+        return self._definition.name + ("" if bare else f"({', '.join(arguments)})")
+
+
+def _expression(value: Any) -> str:
+    if isinstance(value, float) and math.isinf(value):
+        return "1e999" if value > 0 else "-1e999"  # Python has no literal named `inf`.
+    return getattr(value, "__name__", "") if inspect.isfunction(value) else repr(value)
+
+
+def _defined_in(module: str, name: str) -> Definition:
+    import_module(module)
+    return _by_origin[module, name]
+
+
+def _kind(option: inspect.Parameter) -> kinds.Kind:
+    hint, default = option.annotation, option.default
+    if option.name in SELECTORS:
+        hint = kinds.Selector
+    elif hint is option.empty:
+        is_number = isinstance(default, numbers.Real) and not isinstance(default, bool)
+        hint = _CONVENTIONS.get(option.name, kinds.Number if is_number else type(default))
+    kind = _kind_of(hint)
+    return kinds.OrNone(kind) if default is None else kind
+
+
+def _kind_of(hint: Any) -> kinds.Kind:
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return parts[1] if isinstance(parts[1], kinds.Kind) else _kind_of(parts[0])
+    if origin is Literal:
+        return kinds.Choice(parts)
+    if origin in (Union, UnionType) and len(parts) == 2 and NoneType in parts:
+        return kinds.OrNone(_kind_of(parts[parts[0] is NoneType]))
+    simple = {bool: kinds.Flag, int: kinds.Integer, float: kinds.Numeric}
+    return simple.get(hint, kinds.Kind)()

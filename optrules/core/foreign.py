@@ -1,0 +1,27 @@
+"""Runs a rule from another library inside a wrapper."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytensor.tensor as pt
+
+from optrules.core.arguments import Parameter
+from optrules.graph import Tensor
+from optrules.graph.precision import as_given
+
+
+def foreign_updates(
+    rule: Callable[..., Any], grads: list[Tensor], params: list[Parameter]
+) -> dict[Tensor, Tensor]:
+    """The rule's updates, each in its variable's dtype."""
+    result = rule(list(grads), [p.variable for p in params])
+    try:
+        updates = dict(result)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"A wrapped rule must return updates as a dict or as pairs, not {result!r}."
+        ) from None
+    for variable, value in updates.items():
+        if isinstance(variable, pt.TensorVariable):
+            updates[variable] = as_given(pt.as_tensor_variable(value).astype(variable.dtype))
+    return updates

@@ -1,0 +1,161 @@
+"""The kinds of option: what each accepts from Python and from text."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+
+from optrules.core.spelling import canonical, suggestion
+
+
+class Kind:
+    """Accepts anything. `where` names the option in errors."""
+
+    @property
+    def numeric(self) -> bool:
+        """Whether a schedule or a symbolic scalar can stand for the value."""
+        return isinstance(self, Numeric)
+
+    def clean(self, value: Any, where: str) -> Any:
+        """Check `value`, and return it in the form that a rule stores and compares."""
+        return tuple(self.clean(x, where) for x in value) if isinstance(value, list | tuple) else value
+
+    def from_text(self, text: str) -> Any:
+        """What `text` stands for in a config. Text that does not fit is left for `clean`."""
+        return text
+
+
+@dataclass(frozen=True)
+class Numeric(Kind):
+    """A number, a symbolic scalar, or a callable of the step."""
+
+    wanted: str = "a number"
+    allows: Callable[[float], bool] = lambda x: not math.isnan(x)
+    whole: bool = False
+
+    def clean(self, value: Any, where: str) -> Any:
+        if isinstance(value, Variable):
+            return self._clean_symbolic(value, where)
+        if callable(value):
+            for end in getattr(value, "ends", ()):
+                self.clean(end, f"every value of the schedule for {where}")
+            return value
+        if isinstance(value, np.ndarray) and value.ndim == 0:
+            value = value[()]
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(
+                f"{where} must be {self.wanted}, a symbolic scalar or a schedule, not {value!r}."
+            )
+        number = float(value) if abs(value) < 2**1023 or isinstance(value, float) else math.nan
+        if not self.allows(number) or (self.whole and not number.is_integer()):
+            raise ValueError(f"{where} must be {self.wanted}, not {value}.")
+        return int(number) if self.whole else number
+
+    def _clean_symbolic(self, value: Any, where: str) -> Any:
+        if getattr(value, "ndim", None) != 0 or np.dtype(value.dtype).kind not in "iuf":
+            raise TypeError(f"{where} must be a real scalar, but {value} has type {value.type}.")
+        if isinstance(value, SharedVariable | Constant):
+            now = value.data if isinstance(value, Constant) else value.get_value(borrow=True)
+            self.clean(np.asarray(now), where)
+        return value
+
+    def from_text(self, text: str) -> Any:
+        try:
+            return float(text)
+        except ValueError:
+            return text
+
+
+class Integer(Kind):
+    """A plain int, which may decide the form of the graph."""
+
+    def clean(self, value: Any, where: str) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{where} must be an integer, not {value!r}.")
+        return int(value)
+
+    def from_text(self, text: str) -> Any:
+        try:
+            return int(text)
+        except ValueError:
+            return text
+
+
+class AxisList(Integer):
+    def clean(self, value: Any, where: str) -> Any:
+        if not isinstance(value, list | tuple):
+            return super().clean(value, where)
+        if not value:
+            raise ValueError(f"{where} must name at least one axis.")
+        return tuple(Integer.clean(self, axis, f"each of {where}") for axis in value)
+
+
+class Flag(Kind):
+    def clean(self, value: Any, where: str) -> bool:
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{where} must be True or False, not {value!r}.")
+        return bool(value)
+
+    def from_text(self, text: str) -> Any:
+        return {"true": True, "false": False}.get(canonical(text), text)
+
+
+@dataclass(frozen=True)
+class Choice(Kind):
+    choices: tuple[Any, ...]
+
+    def clean(self, value: Any, where: str) -> Any:
+        if not any(isinstance(value, type(x)) and value == x for x in self.choices):
+            raise ValueError(f"{where} cannot be {value!r}. {suggestion(value, map(str, self.choices))}")
+        return value
+
+    def from_text(self, text: str) -> Any:
+        spellings = {canonical(str(x)): x for x in self.choices}
+        return spellings.get({"null": "none"}.get(canonical(text), canonical(text)), text)
+
+
+@dataclass(frozen=True)
+class OrNone(Kind):
+    kind: Kind
+
+    @property
+    def numeric(self) -> bool:
+        return self.kind.numeric
+
+    def clean(self, value: Any, where: str) -> Any:
+        return None if value is None else self.kind.clean(value, where)
+
+    def from_text(self, text: str) -> Any:
+        return None if canonical(text) in ("none", "null") else self.kind.from_text(text)
+
+
+class Selection(Kind):
+    """A glob on names, a variable or a predicate, or a list of those."""
+
+    def clean(self, value: Any, where: str) -> Any:
+        if isinstance(value, str | Variable) or callable(value):
+            return value
+        if not isinstance(value, Iterable) or isinstance(value, Mapping | bytes):
+            raise TypeError(
+                f"{where} must be a glob on names, a list of globs or variables, "
+                f"or a predicate, not {value!r}."
+            )
+        if not (items := tuple(self.clean(item, where) for item in value)):
+            raise ValueError(f"{where} is empty, so it matches no parameter. Leave it out.")
+        return items
+
+
+# For annotating options. Inside a rule, a numeric option is a float or a float64 scalar.
+Number = Annotated[Any, Numeric()]
+NonNegative = Annotated[Any, Numeric("a finite number of 0 or more", lambda x: 0 <= x < math.inf)]
+Limit = Annotated[Any, Numeric("a number of 0 or more", lambda x: x >= 0)]
+Fraction = Annotated[Any, Numeric("a number in [0, 1)", lambda x: 0 <= x < 1)]
+Count = Annotated[Any, Numeric("a whole number of 0 or more", lambda x: 0 <= x < 2**63, True)]
+PositiveCount = Annotated[Any, Numeric("a whole number of 1 or more", lambda x: 1 <= x < 2**63, True)]
+Axis = Annotated[Any, AxisList()]
+Selector = Annotated[Any, Selection()]

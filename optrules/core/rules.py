@@ -1,0 +1,158 @@
+"""The objects that users call, and the decorators that make them."""
+
+import functools
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, ParamSpec, Self, overload
+
+from optrules.core.arguments import read_arguments
+from optrules.core.definition import Configured, Definition
+from optrules.core.kinds import Flag
+from optrules.core.tracing import build_updates
+from optrules.graph import Tensor
+
+Options = ParamSpec("Options")
+Updates = OrderedDict[Tensor, Tensor]
+
+MAX_DEPTH = 32
+
+_Parameter = inspect.Parameter
+_POSITIONAL, _KEYWORD = _Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY
+
+
+class _LikeFunction:
+    """Makes `help` and `inspect` describe an object as the function it was made from."""
+
+    def _describe(self, definition: Definition, parameters: list[_Parameter]) -> None:
+        self.__name__ = self.__qualname__ = definition.name
+        self.__module__, self.__doc__ = definition.function.__module__, definition.function.__doc__
+        self.__signature__ = inspect.Signature(parameters)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        return self  # `help` prints a signature only for things that have this method.
+
+
+class Rule(Configured, _LikeFunction, Generic[Options]):
+    """An update rule: bare, configured or wrapped.
+
+    `rule(loss_or_grads, params, **options)` returns updates for `pytensor.function`.
+    `rule(**options)` returns a rule with those options. Options go to the innermost rule.
+    """
+
+    def __init__(self, definition: Definition, options: dict[str, Any], inner: Any = None) -> None:
+        super().__init__(definition, options, inner)
+        self._layers: tuple[Any, ...] = (self,)
+        if inner is not None:
+            self._layers += inner._layers if isinstance(inner, Rule) else (inner,)
+        if len(self._layers) > MAX_DEPTH:
+            raise ValueError(f"A rule can be nested at most {MAX_DEPTH} deep.")
+        self._describe(definition, _call_parameters(self._layers[-1]))
+
+    @overload
+    def __call__(
+        self, loss_or_grads: Any, params: Any, /, *args: Options.args, **options: Options.kwargs
+    ) -> Updates: ...
+    @overload
+    def __call__(
+        self, loss_or_grads: Any, params: Any, learning_rate: Any = ..., **options: Any
+    ) -> Updates: ...
+    @overload
+    def __call__(self, *args: Options.args, **options: Options.kwargs) -> Self: ...
+
+    def __call__(self, loss_or_grads: Any = None, params: Any = None, *args: Any, **options: Any) -> Any:
+        if args:
+            if len(args) > 1 or "learning_rate" in options:
+                raise TypeError(
+                    f"{self!r} takes the learning rate as its third argument or by name, "
+                    "and all other options by name."
+                )
+            options["learning_rate"] = args[0]
+        if loss_or_grads is None and params is None:
+            for name in options.keys() & {"fused", "loss"}:
+                raise TypeError(f"Give {name}= in the call that gives {self!r} its parameters.")
+            return self._configured(options)
+        fused = Flag().clean(options.pop("fused", True), "fused")
+        arguments = read_arguments(self.__name__, loss_or_grads, params, options.pop("loss", None))
+        if isinstance(self._layers[-1], Rule):
+            return build_updates(self._configured(options)._layers, arguments, fused=fused)
+        foreign = functools.partial(self._layers[-1], **options)
+        return build_updates((*self._layers[:-1], foreign), arguments, fused=False)
+
+    def _configured(self, options: dict[str, Any]) -> "Rule[Any]":
+        definition, inner = self._definition, self._inner
+        if not options:
+            return self
+        if inner is None:
+            return Rule(definition, self._options | definition.clean(options))
+        if isinstance(inner, Rule):
+            return Rule(definition, self._options, inner._configured(options))
+        return Rule(definition, self._options, functools.partial(inner, **options))
+
+
+class Wrapper(_LikeFunction, Generic[Options]):
+    """Takes a rule and options, and returns a rule."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._describe(definition, [_Parameter("rule", _POSITIONAL), *definition.parameters])
+
+    def __call__(
+        self, rule: Callable[..., Any], *args: Options.args, **options: Options.kwargs
+    ) -> Rule[...]:
+        name = self.__name__
+        if isinstance(rule, Wrapper):
+            raise TypeError(f"{rule!r} is a wrapper, not a rule. Write {name}({rule!r}(adam)).")
+        if not callable(rule) or (isinstance(rule, Configured) and not isinstance(rule, Rule)):
+            raise TypeError(
+                f"{name} wraps a rule, as in {name}(adam)(loss, params), but was given {rule!r}."
+            )
+        return Rule(self._definition, self._definition.bind(args, options), rule)
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Wrapper) and self._definition is other._definition
+
+    def __hash__(self) -> int:
+        return hash(self._definition)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Wrapper, (self._definition,)
+
+
+def rule(function: Callable[Concatenate[Any, Any, Any, Any, Options], Tensor]) -> Rule[Options]:
+    """Make a rule of `function(p, g, state, t, *, options...)`, which returns one tensor's step.
+
+    `p` is the parameter, `g` its gradient, `state` its slots and `t` the step, counted from 1.
+    """
+    definition = Definition(function, "rule")
+    return Rule(definition, definition.defaults)
+
+
+def wrapper(
+    function: Callable[Concatenate[Any, Any, Any, Any, Any, Options], Any],
+) -> Wrapper[Options]:
+    """Make a wrapper of `function(inner, params, grads, state, t, options...)`.
+
+    It calls `inner(grads)` once for the wrapped rule's steps, and returns a step per parameter.
+    If it declares `only` and `exclude`, it is given just the parameters that they select.
+    """
+    return Wrapper(Definition(function, "wrapper"))
+
+
+def _call_parameters(base: Any) -> list[_Parameter]:
+    first = [_Parameter(name, _POSITIONAL, default=None) for name in ("loss_or_grads", "params")]
+    last = [_Parameter("loss", _KEYWORD, default=None), _Parameter("fused", _KEYWORD, default=True)]
+    if not isinstance(base, Rule):
+        return [*first, *last, _Parameter("options", _Parameter.VAR_KEYWORD)]
+    options = [
+        _Parameter(
+            name,
+            _POSITIONAL if name == "learning_rate" and name in base._options else _KEYWORD,
+            default=base._options.get(name, _Parameter.empty),
+        )
+        for name in base._definition.kinds
+    ]
+    return [*first, *sorted(options, key=lambda option: option.kind), *last]

@@ -1,0 +1,136 @@
+"""Optimizer state: the `state` object that rules use, and the shared variables behind it."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+
+from optrules.core.arguments import Parameter
+from optrules.graph import Tensor
+from optrules.graph.precision import as_given, settle
+from optrules.plan.lifting import Region
+
+
+@dataclass(eq=False)
+class Slot:
+    """One piece of state, of one parameter or of the whole model."""
+
+    name: str
+    param: Parameter | None
+    start: np.ndarray
+    region: Region
+    old: Tensor
+    new: Tensor
+
+    def assign(self, value: Any) -> None:
+        self.new = conformed(value, self.old, f"The value given to {self.name}")
+
+
+def conformed(value: Any, like: Tensor, what: str) -> Tensor:
+    """`value` in the dtype and static shape of `like`. A scalar fills the shape."""
+    if not isinstance(value, pt.TensorVariable | np.ndarray | np.generic | float | int):
+        raise TypeError(f"{what} must be a tensor, not {value!r}.")
+    value = settle(pt.as_tensor_variable(value)).astype(like.dtype)
+    shape, wanted = value.type.shape, like.type.shape
+    if not shape:
+        return pt.second(like, value) if wanted else value
+    if len(shape) != len(wanted) or any(n not in (None, m) for n, m in zip(shape, wanted, strict=True)):
+        raise ValueError(f"{what} has shape {shape}, but must have shape {wanted}.")
+    return value if shape == wanted else pt.specify_shape(value, wanted)
+
+
+class Store:
+    """All the slots of one call. When `packed`, like slots share one flat shared variable."""
+
+    def __init__(self, packed: bool) -> None:
+        self.slots: dict[tuple[str, Parameter | None], Slot] = {}
+        self._packed = packed
+        self._packs: dict[tuple[str, str], Tensor] = {}
+        self._sizes: dict[Tensor, int] = defaultdict(int)
+
+    def add(self, name: str, param: Parameter | None, start: np.ndarray) -> Slot:
+        shape, dtype = start.shape, start.dtype.name
+        owner = None if param is None else param.position
+        if param is None or not self._packed:
+            label = name if param is None else f"{name}[{param.label}]"
+            view = pytensor.shared(start.copy(), label, shape=shape, borrow=True)
+            region = Region(view, shape, owner, f"State {label}")
+        else:
+            if (name, dtype) not in self._packs:
+                self._packs[name, dtype] = pytensor.shared(np.empty(0, dtype), name)
+            pack = self._packs[name, dtype]
+            offset = self._sizes[pack]
+            self._sizes[pack] += math.prod(shape)
+            view = pack[offset : self._sizes[pack]].reshape(shape)
+            region = Region(pack, shape, owner, f"State {name}", offset)
+        slot = self.slots[name, param] = Slot(name, param, start, region, as_given(view), view)
+        return slot
+
+    def allocate(self) -> None:
+        """Give the packed variables their values, now that their sizes are known."""
+        dtypes = Counter(name for name, _ in self._packs)
+        for (name, dtype), pack in self._packs.items():
+            pack.name = name if dtypes[name] == 1 else f"{name}.{dtype}"
+            pack.set_value(np.empty(self._sizes[pack], dtype), borrow=True)
+        for slot in self.slots.values():
+            if (offset := slot.region.offset) is not None:
+                part = slot.region.variable.get_value(borrow=True)[offset : offset + slot.start.size]
+                part.reshape(slot.start.shape)[...] = slot.start
+
+
+class State:
+    """Named values that last from one step to the next.
+
+    Reading `state.m` gives the slot's latest value, and assigning to it sets the next. A slot
+    starts as zeros like the parameter unless `declare` says otherwise. In a wrapper, `state` holds
+    float64 scalars for the whole model, and `state[p]` is the state of parameter `p`.
+    """
+
+    _store: Store
+    _scope: str
+    _param: Parameter | None
+    _params: Mapping[Tensor, Parameter]
+
+    def __init__(
+        self, store: Store, scope: str, param: Parameter | None, params: Mapping[Tensor, Parameter]
+    ) -> None:
+        vars(self).update(_store=store, _scope=scope, _param=param, _params=params)
+
+    def declare(self, **starts: Any) -> None:
+        """Set slots' first values. A number fills the usual shape, and an array is taken as it is."""
+        for name, start in starts.items():
+            if (f"{self._scope}.{name}", self._param) in self._store.slots:
+                raise ValueError(f"Declare state.{name} of {self._scope} once, before it is used.")
+            if not isinstance(start, np.ndarray | np.generic | float | int):
+                raise TypeError(
+                    f"state.{name} of {self._scope} must start as a number or a NumPy array, "
+                    f"not {start!r}. To start from a tensor, switch on t."
+                )
+            self._slot(name, start)
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._slot(name).new
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._slot(name).assign(value)
+
+    def __getitem__(self, p: Tensor) -> "State":
+        if p not in self._params:
+            raise ValueError(f"state[p] in {self._scope} needs one of its params, not {p!r}.")
+        return State(self._store, self._scope, self._params[p], self._params)
+
+    def _slot(self, name: str, start: Any = 0) -> Slot:
+        name, param = f"{self._scope}.{name}", self._param
+        if (name, param) in self._store.slots:
+            return self._store.slots[name, param]
+        if not isinstance(start, np.ndarray):
+            dtype, shape = ("float64", ()) if param is None else (param.variable.dtype, param.shape)
+            start = np.broadcast_to(np.array(start, dtype), shape)
+        return self._store.add(name, param, start)

@@ -1,0 +1,31 @@
+"""Compiles functions to native code, cached on disk beside PyTensor's own Numba functions."""
+
+from collections.abc import Callable
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any
+
+import numba
+from pytensor import config
+from pytensor.link.numba.cache import CACHED_SRC_FUNCTIONS
+
+# For functions that only native code calls.
+internal = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+
+
+def c_function(function: Callable[..., Any], signature: str, source: str = "") -> Any:
+    """Compile `function`. Pass its `source` if it was generated."""
+    CACHED_SRC_FUNCTIONS[function] = cache_key(source)
+    return numba.cfunc(signature, cache=config.numba__cache, error_model="numpy")(function)
+
+
+def cache_key(text: str) -> str:
+    """A key for `text` that also changes with any edit to this back end."""
+    return sha256(_back_end_digest() + text.encode()).hexdigest()
+
+
+@cache
+def _back_end_digest() -> bytes:
+    modules = sorted(files(__package__).iterdir(), key=lambda module: module.name)
+    return sha256(b"".join(m.read_bytes() for m in modules if m.name.endswith(".py"))).digest()

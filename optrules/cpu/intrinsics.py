@@ -1,0 +1,128 @@
+"""Machine-level operations that Numba's Python subset lacks. Addresses are plain int64."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+WORD = ir.IntType(64)
+ADDRESS = ir.IntType(8).as_pointer()
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, item: Any) -> Any:
+    """A pointer to values of a Numba scalar type."""
+    result = types.CPointer(item.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, item), emit
+
+
+@intrinsic
+def record(typing: Any, address: Any, dtype: Any, index: Any) -> Any:
+    """A view of one row of the structured array at an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        row = builder.add(args[0], builder.mul(args[2], WORD(dtype.dtype.size)))
+        return builder.inttoptr(row, context.get_value_type(dtype.dtype))
+
+    return dtype.dtype(types.int64, dtype, types.int64), emit
+
+
+@intrinsic
+def stack_words(typing: Any, count: Any) -> Any:
+    """The address of room for `count` int64s, which lasts until the function returns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(builder.alloca(WORD, args[0]), WORD)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target, source = (builder.inttoptr(address, ADDRESS) for address in args[:2])
+        cgutils.raw_memcpy(builder, target, source, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def call(typing: Any, function: Any, first: Any, second: Any) -> Any:
+    """Call the `void(int64, int64)` C function at an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [WORD, WORD]).as_pointer()
+        builder.call(builder.inttoptr(args[0], kind), args[1:])
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def call_python(typing: Any, function: Any, first: Any, second: Any) -> Any:
+    """Call the Python object at an address with two ints, and leave its exception set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        python = context.get_python_api(builder)
+        numbers = [python.long_from_longlong(number) for number in args[1:]]
+        result = python.call_function_objargs(builder.inttoptr(args[0], python.pyobj), numbers)
+        for reference in (result, *numbers):
+            python.decref(reference)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
+    """Add to the int64 at an address atomically, and return what it held."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        counter = builder.inttoptr(args[0], WORD.as_pointer())
+        return builder.atomic_rmw("add", counter, args[1], "seq_cst")
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def assume_no_overlap(typing: Any) -> Any:
+    """Mark the calling function's pointers `restrict`, so that its loop always vectorizes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        for argument in builder.function.args:
+            if isinstance(argument.type, ir.PointerType):
+                argument.add_attribute("noalias")
+
+    return types.void(), emit
+
+
+@intrinsic
+def select(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """A choice with no branch."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(*args)
+
+    return if_true(types.boolean, if_true, if_true), emit
+
+
+@intrinsic
+def fold(typing: Any, reduction: Any, total: Any, value: Any) -> Any:
+    """One step of a float "sum", "max" or "min" that may be split over vector lanes."""
+    if not isinstance(reduction, types.StringLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        _, a, b = args
+        if reduction.literal_value == "sum":
+            return builder.fadd(a, b, flags=("reassoc",))
+        name = f"llvm.{reduction.literal_value}imum"  # These two keep NaN.
+        kind = ir.FunctionType(a.type, [a.type, a.type])
+        function = builder.module.declare_intrinsic(name, [a.type], kind)
+        return builder.call(function, [a, b], fastmath=("nsz",))
+
+    return total(reduction, total, total), emit

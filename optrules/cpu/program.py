@@ -1,0 +1,110 @@
+"""Lays a plan out as the tables that the driver runs."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from optrules.cpu import driver, threads
+from optrules.cpu.kernels import compiled_kernel
+from optrules.cpu.tasks import Split, axes, split, unsplit
+from optrules.graph.checks import shape_message
+from optrules.plan.dataflow import Dataflow
+from optrules.plan.stages import plan
+
+# Starting a thread costs about as much as updating a quarter of this many elements.
+_ELEMENTS_PER_THREAD = 2**17
+
+
+class Program:
+    """`run(address, arguments)` is the native step, which the entry modules call."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.buffers, self.requirements = flow.buffers, flow.requirements
+        self.lengths = [length for buffer in flow.buffers for length in buffer.shape]
+        self.run = driver.compiled_run().address
+        self._tables: list[np.ndarray] = []
+        self._complaint = self._complain
+
+        planned = plan(flow)
+        stages: list[list[Split]] = []
+        for loops in planned.stages:
+            splits = [split(loop, planned.workspace) for loop in loops]
+            stages.append([tasks for tasks, _ in splits])
+            if gathers := [unsplit(loop) for _, loops in splits for loop in loops]:
+                stages.append(gathers)
+        preset = planned.workspace.preset
+        self.address = self._record(
+            driver.PROGRAM,
+            stages=self._table([self._stage(stage) for stage in stages], driver.STAGE),
+            stage_count=len(stages),
+            lengths=self._table(self.lengths),
+            length_count=len(self.lengths),
+            buffer_count=len(flow.buffers),
+            flags=self._table([(f.buffer, f.offset, 0) for f in planned.flags], driver.OPERAND),
+            flag_count=len(planned.flags),
+            preset=self._table(preset, "uint8"),
+            preset_size=len(preset),
+            scratch_size=planned.workspace.scratch_size,
+            most_operands=max((len(s.loop.operands) for each in stages for s in each), default=0),
+            thread_limit=threads.limit.ctypes.data,
+            helper=driver.compiled_helper().address,
+            complain=id(self._complaint),
+        )
+
+    def _stage(self, splits: list[Split]) -> tuple[int, int, int]:
+        tasks = []
+        for each in splits:
+            loop = self._loop(each)
+            tasks += [(loop, start, stop, part) for part, (start, stop) in enumerate(each.ranges)]
+        elements = sum(math.prod(each.loop.shape) for each in splits)
+        most_threads = min(len(tasks), elements // _ELEMENTS_PER_THREAD)
+        return self._table(tasks, driver.TASK), len(tasks), most_threads
+
+    def _loop(self, tasks: Split) -> int:
+        loop = tasks.loop
+        lengths, strides = axes(loop)
+        operands = [
+            (place.buffer, place.offset, part_stride)
+            for place, part_stride in zip(loop.operands, tasks.part_strides, strict=True)
+        ]
+        return self._record(
+            driver.LOOP,
+            kernel=compiled_kernel(loop.kernel, tuple(map(bool, strides[0]))).address,
+            operands=self._table(operands, driver.OPERAND),
+            operand_count=len(operands),
+            lengths=self._table(lengths),
+            strides=self._table(strides),
+        )
+
+    def _table(self, rows: Sequence[Any], dtype: Any = "int64") -> int:
+        self._tables.append(np.array(rows, dtype))
+        return self._tables[-1].ctypes.data
+
+    def _record(self, dtype: Any, **fields: int) -> int:
+        return self._table([tuple(fields[name] for name in dtype.names)], dtype)
+
+    def _complain(self, problem: int, arguments: int) -> None:
+        if problem == driver.NO_MEMORY:
+            raise MemoryError("There is no memory left for the optimizer step's workspace.")
+        if problem == driver.WRONG_SHAPE:
+            words = ctypes.c_int64 * (len(self.buffers) + len(self.lengths))
+            lengths = iter(words.from_address(arguments)[len(self.buffers) :])
+            for _, shape, label in self.buffers:
+                if (found := tuple(islice(lengths, len(shape)))) != shape:
+                    raise ValueError(shape_message(label, shape, found))
+        _, error, message = self.requirements[problem]
+        raise error(message)
+
+
+_programs: dict[str, Program] = {}
+
+
+def program_for(flow: Dataflow) -> Program:
+    """Programs are never freed, because compiled functions hold their addresses."""
+    if flow.digest not in _programs:
+        _programs[flow.digest] = Program(flow)
+    return _programs[flow.digest]

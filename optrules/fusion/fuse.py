@@ -1,0 +1,82 @@
+"""Builds the fused Ops for a step, leaving what kernels cannot express between them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import pytensor.tensor as pt
+
+from optrules.fusion.op import FusedStep
+from optrules.graph import Tensor
+from optrules.plan.dataflow import postorder
+from optrules.plan.lifting import Region, arguments, expressible, lift
+
+
+def fuse(
+    writes: Sequence[tuple[Region, Tensor]], regions: Mapping[Tensor, Region]
+) -> dict[Tensor, Tensor]:
+    """The new value of each variable that `writes` names.
+
+    `regions` holds the tensors that the step starts from. The graph behind them is not touched.
+    """
+    known = dict(regions)
+    replaced: dict[Tensor, Tensor] = {}
+    for ordinary, handed_over in _phases([value for _, value in writes], regions):
+        for value in ordinary:
+            inputs = [replaced.get(x, x) for x in value.owner.inputs]
+            if value not in replaced and inputs != value.owner.inputs:
+                clone = value.owner.clone_with_new_inputs(inputs)
+                replaced.update(zip(value.owner.outputs, clone.outputs, strict=True))
+        if handed_over:
+            fresh = [
+                Region(pt.empty(x.type.shape, x.dtype), x.type.shape, owner=len(known) + i)
+                for i, x in enumerate(handed_over)
+            ]
+            results = _step(list(zip(fresh, handed_over, strict=True)), known, replaced)
+            for region, value in zip(fresh, handed_over, strict=True):
+                replaced[value] = results[region.variable]
+                known[value] = region._replace(variable=replaced[value])
+    return _step(writes, known, replaced)
+
+
+def _step(
+    writes: Sequence[tuple[Region, Tensor]],
+    regions: Mapping[Tensor, Region],
+    replaced: Mapping[Tensor, Tensor],
+) -> dict[Tensor, Tensor]:
+    flow, variables = lift(writes, regions)
+    node = FusedStep(flow).make_node(*(replaced.get(x, x) for x in variables))
+    return dict(zip((variables[i] for i in flow.written), node.outputs, strict=True))
+
+
+def _phases(
+    results: list[Tensor], regions: Mapping[Tensor, Region]
+) -> list[tuple[list[Tensor], list[Tensor]]]:
+    """For each phase, its ordinary nodes, and the fused values that the next phase's nodes need."""
+
+    def inputs(value: Tensor) -> list[Tensor]:
+        if value in regions or value.owner is None:
+            return []
+        return arguments(value) if expressible(value) else list(value.owner.inputs)
+
+    phase: dict[Tensor, int] = {}
+    heavy: set[Tensor] = set()  # Work on tensors, and what kernels compute from it.
+    ordinary, handed_over = defaultdict(list), defaultdict(dict)
+    for value in postorder(results, inputs):
+        args = inputs(value)
+        phase[value] = max((phase[x] for x in args), default=0)
+        if not args:
+            continue
+        if expressible(value) and any(x in heavy or _is_many(x) for x in [value, *args]):
+            heavy.add(value)
+            continue
+        for x in args:
+            if x in heavy:
+                handed_over[phase[x]][x] = None
+                phase[value] = max(phase[value], phase[x] + 1)
+        ordinary[phase[value]].append(value)
+    return [(ordinary[i], list(handed_over[i])) for i in range(max(phase.values()) + 1)]
+
+
+def _is_many(value: Tensor) -> bool:
+    return None in value.type.shape or math.prod(value.type.shape) != 1

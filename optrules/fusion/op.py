@@ -1,0 +1,75 @@
+"""The PyTensor Op that updates all tensors at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pytensor.graph.basic import Apply
+from pytensor.link.c.op import COp
+from pytensor.link.c.type import Generic
+from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
+
+from optrules.cpu import c_entry, numba_entry, python_entry
+from optrules.graph import Tensor
+from optrules.plan.dataflow import Dataflow
+
+
+class FusedStep(COp):
+    """Takes a dataflow's buffers, and returns new values for those that it writes.
+
+    It overwrites the inputs listed in `in_place`, and works on copies of the others.
+    """
+
+    params_type: Any = Generic()
+
+    def __init__(self, flow: Dataflow, in_place: frozenset[int] = frozenset()) -> None:
+        self.flow, self.in_place = flow, in_place
+        self.destroy_map = {out: [i] for out, i in enumerate(flow.written) if i in in_place}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FusedStep) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __str__(self) -> str:
+        return f"FusedStep{{{len(self.in_place)} of {len(self.flow.written)} in place}}"
+
+    def _key(self) -> tuple[str, frozenset[int]]:
+        return self.flow.digest, self.in_place
+
+    def make_node(self, *inputs: Tensor) -> Apply:
+        return Apply(self, inputs, [inputs[index].type() for index in self.flow.written])
+
+    def infer_shape(self, *args: Any) -> list[Any]:
+        input_shapes = args[-1]  # What comes before differs between PyTensor versions.
+        return [input_shapes[index] for index in self.flow.written]
+
+    def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
+        return False
+
+    def pullback(self, *_: Any) -> list[Tensor]:
+        raise TypeError("A fused step has no gradient. Call the rule with fused=False.")
+
+    L_op = pullback
+
+    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
+        results = python_entry.run_step(self.flow, self.in_place, inputs)
+        for storage, result in zip(output_storage, results, strict=True):
+            storage[0] = result
+
+    def get_params(self, node: Apply) -> Any:
+        return c_entry.addresses(self.flow)
+
+    def c_support_code(self, **_: Any) -> str:
+        return c_entry.SUPPORT_CODE
+
+    def c_code(self, node: Apply, name: str, inputs: Any, outputs: Any, sub: Any) -> str:
+        return c_entry.step_code(self.flow, self.in_place, inputs, outputs, sub["params"], sub["fail"])
+
+    def c_code_cache_version(self) -> tuple[int, ...]:
+        return (1,)
+
+
+@register_funcify_and_cache_key(FusedStep)
+def _numba_step(op: FusedStep, **_: Any) -> tuple[Any, str]:
+    return numba_entry.step_function(op.flow, op.in_place)

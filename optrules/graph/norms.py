@@ -1,0 +1,101 @@
+"""L2 norms that neither overflow nor underflow, and scaling by them."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.tensor.type import TensorType
+
+from optrules.graph import Tensor
+from optrules.graph.precision import operands, scalar_behind, settle, wide_literals
+
+Axes = tuple[int, ...] | None
+
+# Entries beyond the first number, or its inverse, are rescaled by the second before squaring.
+# float32 has its own pair because JAX mode has no float64 when floatX is float32.
+SAFE_RANGE = {"float32": (2.0**40, 2.0**80), "float64": (2.0**400, 2.0**600)}
+
+
+class Norm(NamedTuple):
+    """A norm as `root * unit`, since the norm of finite numbers can exceed float64."""
+
+    root: Tensor
+    unit: Tensor
+
+    @property
+    def value(self) -> Tensor:
+        return self.root * self.unit
+
+    def exceeds(self, limit: Tensor) -> Tensor:
+        return self.root > limit / self.unit
+
+
+class NormOp(OpFromGraph):
+    """Marks a norm, so that the plan can take it in one pass. Plain graphs inline it."""
+
+    axes: Axes
+
+
+def norm(*tensors: Tensor, axes: Axes = None) -> Norm:
+    """The joint norm of the tensors' finite entries, or one tensor's norms over `axes`."""
+    settled = [settle(x) for x in tensors]
+    return Norm(*norm_op(tuple(x.type for x in settled), axes)(*settled))
+
+
+def shrink_to(tensors: Sequence[Tensor], size: Norm, limit: Tensor) -> list[Tensor]:
+    """Scale the tensors by `min(1, limit / size)`."""
+    over = size.exceeds(limit)
+    root = pt.switch(over, size.root, 1)
+    # A ratio too small for the tensor's dtype is applied as its square root, twice.
+    half = pt.sqrt(limit / root) / pt.sqrt(size.unit)
+    extreme = over & (half < 2.0**-32)
+    first = pt.switch(extreme, half, pt.switch(over, limit / root / size.unit, 1))
+    second = pt.switch(extreme, half, 1)
+    return [x * first.astype(x.dtype) * second.astype(x.dtype) for x in tensors]
+
+
+def peak(x: Tensor) -> Tensor:
+    """The largest magnitude in `x`. It is not finite if an entry is not."""
+    x = settle(x)
+    if 0 in x.type.shape:
+        return pt.constant(0, dtype=x.dtype)
+    if x.ndim and len(factors := operands(x, ps.Mul)) == 2:
+        # Rounding keeps order, so a guard can share the pass over the unscaled gradient.
+        tensor, scale = sorted(factors, key=lambda factor: scalar_behind(factor) is not None)
+        if (scalar := scalar_behind(scale)) is not None:
+            return peak(tensor) * abs(scalar)
+    # Some back ends' `max` drops NaN.
+    return pt.switch(pt.isnan(x), np.array(np.inf, x.dtype), abs(x)).max()
+
+
+@lru_cache(maxsize=256)
+def norm_op(types: tuple[TensorType, ...], axes: Axes) -> NormOp:
+    """The Op for inputs of these types: find the peak, then sum squares relative to it."""
+    inputs = [each() for each in types]
+    bound, rescale = SAFE_RANGE[np.result_type("float32", *(x.dtype for x in inputs)).name]
+    with wide_literals():
+        sizes = [
+            pt.switch(pt.isnan(x) | pt.isinf(x), 0.0, abs(x).astype("float64"))
+            for x in inputs
+            if 0 not in x.type.shape
+        ]
+        top = _reduce(pt.max, sizes, axes)
+        unit = pt.switch(top > bound, rescale, pt.switch(top < 1 / bound, 1 / rescale, 1.0))
+        # `minimum` keeps fast-math from squaring the unit separately, which would overflow.
+        scaled = [pt.minimum(size / unit, np.inf) for size in sizes]
+        root = pt.sqrt(_reduce(pt.sum, [pt.sqr(x) for x in scaled], axes))
+    op = NormOp(inputs, [root, unit], inline=True, on_unused_input="ignore")
+    op.axes = axes
+    return op
+
+
+def _reduce(reduction: Tensor, tensors: list[Tensor], axes: Axes) -> Tensor:
+    if not tensors:
+        return pt.zeros((), "float64")
+    if axes is not None:
+        return reduction(tensors[0], axis=axes, keepdims=True)
+    return reduction(pt.stack([reduction(x) for x in tensors]))

@@ -1,0 +1,154 @@
+"""Keeps float32 mathematics in float32, and lands a step exactly where it was aimed.
+
+Scalars are computed in float64, and PyTensor would promote every float32 tensor they touch.
+`settle` rebuilds an expression so that they adapt to the tensor, as Python numbers do in NumPy.
+"""
+
+from contextlib import AbstractContextManager
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor import config
+from pytensor.graph.basic import Apply, Constant
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.shape import Shape
+from pytensor.tensor.subtensor import Subtensor
+
+from optrules.graph import Tensor
+
+# Rules reuse subexpressions, so each is settled once. Entries go when their variables do.
+_final: WeakSet[Tensor] = WeakSet()
+_rebuilt: WeakKeyDictionary[Tensor, Tensor] = WeakKeyDictionary()
+
+
+def wide_literals() -> AbstractContextManager[None]:
+    """Make Python numbers float64 and int64 in new expressions, whatever `floatX` is."""
+    return config.change_flags(floatX="float64", cast_policy="numpy+floatX")
+
+
+def as_given(value: Tensor) -> Tensor:
+    """Tell `settle` to leave `value`, and the graph behind it, alone."""
+    _final.add(value)
+    return value
+
+
+def settle(value: Tensor) -> Tensor:
+    """Return `value` with scalars narrowed to the tensors they meet, and known shapes folded."""
+    pending = [value]
+    while pending:
+        top = pending[-1]
+        if _is_settled(top):
+            pending.pop()
+        elif waiting := [x for x in top.owner.inputs if not _is_settled(x)]:
+            pending += waiting
+        else:
+            for old, new in zip(top.owner.outputs, _rebuild(top.owner), strict=True):
+                _final.add(new)
+                if new is not old:
+                    _rebuilt[old] = new
+    return _rebuilt.get(value, value)
+
+
+def operands(value: Tensor, operation: type) -> list[Tensor]:
+    """The inputs of `value` if the given scalar operation made it, or else an empty list."""
+    node = value.owner
+    if node and isinstance(node.op, Elemwise) and isinstance(node.op.scalar_op, operation):
+        return list(node.inputs)
+    return []
+
+
+def scalar_behind(value: Tensor) -> Tensor | None:
+    """The scalar that `value` is, or that it broadcasts."""
+    while value.ndim and value.owner and isinstance(value.owner.op, DimShuffle):
+        value = value.owner.inputs[0]
+    return None if value.ndim else value
+
+
+def _is_settled(value: Tensor) -> bool:
+    return value.owner is None or value in _final or value in _rebuilt
+
+
+def _rebuild(node: Apply) -> list[Tensor]:
+    op: Tensor = node.op
+    inputs = [_rebuilt.get(x, x) for x in node.inputs]
+    if (folded := _fold_shape(node, inputs)) is not None:
+        return [folded]
+    if isinstance(op, Elemwise):
+        if isinstance(op.scalar_op, ps.Add) and len(inputs) == 2:
+            landing = _landing(*inputs)
+            if landing is not None and landing.type.shape == node.out.type.shape:
+                return [landing]
+        inputs = _typed_operands(op, inputs, node.out.dtype)
+    elif not isinstance(op, DimShuffle | CAReduce):
+        # Other Ops may have been built for their inputs' dtypes.
+        inputs = [
+            new if new is old else new.astype(old.dtype)
+            for old, new in zip(node.inputs, inputs, strict=True)
+        ]
+    unchanged = all(old is new for old, new in zip(node.inputs, inputs, strict=True))
+    return list((node if unchanged else op.make_node(*inputs)).outputs)
+
+
+def _fold_shape(node: Apply, inputs: list[Tensor]) -> Tensor | None:
+    """Turn `x.shape[0]` or `x.size` into a number, so that `x.mean()` can fuse."""
+    if isinstance(node.op, Shape) and None not in inputs[0].type.shape:
+        return pt.constant(np.array(inputs[0].type.shape, "int64"))
+    if (
+        isinstance(node.op, Subtensor | CAReduce | Elemwise)
+        and all(isinstance(x, Constant) for x in inputs)
+        and any(old is not new for old, new in zip(node.inputs, inputs, strict=True))
+    ):
+        result: list[list[Tensor]] = [[None]]
+        node.op.perform(node, [x.data for x in inputs], result)
+        return pt.constant(np.asarray(result[0][0], node.out.dtype))
+    return None
+
+
+def _landing(start: Tensor, step: Tensor) -> Tensor | None:
+    """The exact value of `start + step`, if the step says where it leads."""
+    if (difference := operands(step, ps.Sub)) and difference[1] is start:
+        return difference[0]
+    if (zeros := operands(step, ps.Second)) and zeros[0] is start:
+        fill = scalar_behind(zeros[1])
+        return start if isinstance(fill, Constant) and fill.data == 0 else None
+    if choice := operands(step, ps.Switch):
+        condition, *steps = choice
+        landings = [_landing(start, each) for each in steps]
+        if any(each is not None for each in landings):
+            ends = [start + s if end is None else end for s, end in zip(steps, landings)]  # noqa: B905
+            return settle(pt.switch(condition, *ends))
+    return None
+
+
+def _typed_operands(op: Elemwise, inputs: list[Tensor], result: str) -> list[Tensor]:
+    untouched = 1 if isinstance(op.scalar_op, ps.Switch | ps.Second) else 0
+    values = inputs[untouched:]
+    if {x.dtype for x in values if not _is_weak(x)} == {"float32"}:
+        values = [_as_float32(x) for x in values]
+    elif result.startswith("float") and not isinstance(op.scalar_op, ps.Cast):
+        # How integers promote depends on flags that may differ when the graph is compiled.
+        values = [x.astype(result) if "int" in x.dtype else x for x in values]
+    return inputs[:untouched] + values
+
+
+def _is_weak(value: Tensor) -> bool:
+    """Whether `value` takes its precision from the tensors it meets."""
+    if not value.dtype.startswith("float") or scalar_behind(value) is not None:
+        return True
+    # The values of `switch(mask, 1.2, 0.5)` and `0.1 * mask` still come from scalars.
+    parts = operands(value, ps.Switch)[1:] or operands(value, ps.Mul)
+    return value.dtype == "float64" and bool(parts) and all(map(_is_weak, parts))
+
+
+def _as_float32(value: Tensor) -> Tensor:
+    if value.dtype == "float32":
+        return value
+    if (scalar := scalar_behind(value)) is not None:
+        return scalar.astype("float32")
+    if choice := operands(value, ps.Switch):
+        return pt.switch(choice[0], *map(_as_float32, choice[1:]))
+    if factors := operands(value, ps.Mul) if value.dtype == "float64" else []:
+        return pt.mul(*map(_as_float32, factors))
+    return value.astype("float32")

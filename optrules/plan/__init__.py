@@ -1,0 +1,1 @@
+"""A step as data: `lifting` reads a graph into a `Dataflow`, and `stages` cuts that into loops."""

@@ -1,0 +1,167 @@
+"""A step's arithmetic as a flat list of typed nodes, free of PyTensor objects."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from optrules.graph import Shape
+
+# Named after PyTensor's scalar operations. Every back end prints all of these, and "cast".
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "neq", "isnan", "isinf")
+ELEMENTWISE = (
+    *COMPARISONS,
+    *("add", "sub", "mul", "true_div", "int_div", "mod", "pow", "neg", "abs", "sign"),
+    *("sqr", "sqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"),
+    *("floor", "ceil", "maximum", "minimum", "clip", "switch", "and_", "or_", "xor", "invert"),
+)
+REDUCTIONS = ("sum", "max", "min")
+DTYPES = ("bool", "int8", "int16", "int32", "int64", "float32", "float64")
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Buffer(NamedTuple):
+    """An array that the step is given. `label` names it in errors."""
+
+    dtype: str
+    shape: Shape
+    label: str
+
+
+class Place(NamedTuple):
+    """A C-ordered array that starts `offset` bytes into a buffer."""
+
+    buffer: int
+    offset: int
+    dtype: str
+    shape: Shape
+
+
+class Node(NamedTuple):
+    """One value. `args` are positions of earlier nodes, and `detail` depends on `op`:
+
+    - "read": the `Place` to read. "constant": the value's bytes.
+    - "norm_root", "norm_unit": the axes, as for `optrules.graph.norms.norm`.
+    - "stack" (scalars into a vector), "reshape", "cast", elementwise: nothing.
+    - A reduction: nothing. It runs over the axes on which its shape is 1, or over all if a scalar.
+
+    `owner` numbers the parameter that the value belongs to. Model-wide values have none.
+    """
+
+    op: str
+    args: tuple[int, ...]
+    dtype: str
+    shape: Shape
+    owner: int | None
+    detail: Any = None
+
+
+class Write(NamedTuple):
+    place: Place
+    value: int
+    owner: int | None
+
+
+class Requirement(NamedTuple):
+    """A scalar that must be true, or else the step raises and writes nothing."""
+
+    condition: int
+    error: type[Exception]
+    message: str
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """Every write sees the buffers as they were before the step."""
+
+    buffers: tuple[Buffer, ...]
+    nodes: tuple[Node, ...]
+    writes: tuple[Write, ...]
+    requirements: tuple[Requirement, ...]
+
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        """The buffers that the step changes."""
+        return tuple(sorted({write.place.buffer for write in self.writes}))
+
+    @cached_property
+    def digest(self) -> str:
+        return sha256(repr(self).encode()).hexdigest()
+
+
+class Builder:
+    """Collects nodes, keeping one copy of each."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._positions: dict[Node, int] = {}
+
+    def add(self, node: Node) -> int:
+        if node not in self._positions:
+            self._positions[node] = len(self.nodes)
+            self.nodes.append(node)
+        return self._positions[node]
+
+    def derive(
+        self, op: str, args: Sequence[int], dtype: str, shape: Shape, detail: Any = None
+    ) -> int:
+        owners = {owner for arg in args if (owner := self.nodes[arg].owner) is not None}
+        model_wide = not owners or op == "stack" or (len(owners) > 1 and not shape)
+        owner = None if model_wide else min(owners)
+        return self.add(Node(op, tuple(args), dtype, shape, owner, detail))
+
+    def constant(self, value: Any, dtype: str) -> int:
+        with np.errstate(over="ignore"):
+            data = np.asarray(value).astype(dtype).tobytes()
+        return self.add(Node("constant", (), dtype, (), None, data))
+
+    def elementwise(self, op: str, dtype: str, *args: int) -> int:
+        shapes = {self.nodes[arg].shape for arg in args}
+        return self.derive(op, args, dtype, np.broadcast_shapes(*shapes))
+
+    def cast(self, value: int, dtype: str, shape: Shape | None = None) -> int:
+        """Convert a value, and broadcast it to `shape` if that is given."""
+        node = self.nodes[value]
+        shape = node.shape if shape is None else shape
+        if (node.dtype, node.shape) == (dtype, shape):
+            return value
+        if node.op == "constant" and not shape:
+            return self.constant(np.frombuffer(node.detail, node.dtype), dtype)
+        return self.derive("cast", [value], dtype, shape)
+
+    def reshape(self, value: int, shape: Shape) -> int:
+        if self.nodes[value].op == "reshape":
+            (value,) = self.nodes[value].args
+        node = self.nodes[value]
+        return value if node.shape == shape else self.derive("reshape", [value], node.dtype, shape)
+
+    def reduce(self, op: str, value: int, shape: Shape = ()) -> int:
+        node = self.nodes[value]
+        return value if node.shape == shape else self.derive(op, [value], node.dtype, shape)
+
+    def stack(self, values: Sequence[int], dtype: str) -> int:
+        return self.derive("stack", [self.cast(x, dtype) for x in values], dtype, (len(values),))
+
+
+def squeezed(shape: Shape) -> Shape:
+    """An array of one element is a scalar to the plan."""
+    return () if math.prod(shape) == 1 else shape
+
+
+def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Each reachable item once, after its children, in an order set by structure alone."""
+    seen: set[T] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        item, expanded = pending.pop()
+        if expanded:
+            yield item
+        elif item not in seen:
+            seen.add(item)
+            pending.append((item, True))
+            pending += [(child, False) for child in reversed(list(children(item)))]

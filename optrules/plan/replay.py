@@ -1,0 +1,66 @@
+"""Turns a dataflow back into a plain PyTensor graph, for modes that compile their own kernels."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.tensor.elemwise import Elemwise
+
+from optrules.graph import Shape, Tensor
+from optrules.graph.checks import checked, with_shape
+from optrules.graph.norms import norm_op
+from optrules.plan.dataflow import REDUCTIONS, Dataflow, Node, Place
+
+
+def replay(flow: Dataflow, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The new values of the buffers in `flow.written`."""
+    buffers = [
+        with_shape(x, buffer.shape, buffer.label)
+        for x, buffer in zip(inputs, flow.buffers, strict=True)
+    ]
+    values: list[Tensor] = []
+    for node in flow.nodes:
+        values.append(_value(node, [values[arg] for arg in node.args], buffers))
+
+    parts = defaultdict(list)
+    for write in sorted(flow.writes):
+        parts[write.place.buffer].append(values[write.value])
+    results = [_joined(parts[index], flow.buffers[index].shape) for index in flow.written]
+    for condition, error, message in flow.requirements:
+        results[0] = checked(results[0], values[condition], message=message, error=error)
+    return results
+
+
+def _value(node: Node, args: list[Tensor], buffers: list[Tensor]) -> Tensor:
+    if node.op == "read":
+        return _read(buffers[node.detail.buffer], node.detail)
+    if node.op == "constant":
+        return pt.constant(np.frombuffer(node.detail, node.dtype).reshape(()))
+    if node.op == "reshape":
+        return args[0].reshape(node.shape)
+    if node.op == "stack":
+        return pt.stack(args)
+    if node.op == "cast":
+        value = args[0].astype(node.dtype)
+        return value if value.type.shape == node.shape else pt.broadcast_to(value, node.shape)
+    if node.op in REDUCTIONS:
+        axes = [i for i, n in enumerate(node.shape) if n == 1] if node.shape else None
+        return getattr(pt, node.op)(args[0], axis=axes, keepdims=bool(node.shape))
+    if node.op in ("norm_root", "norm_unit"):
+        return norm_op(tuple(x.type for x in args), node.detail)(*args)[node.op == "norm_unit"]
+    return Elemwise(getattr(ps, node.op))(*args).astype(node.dtype)
+
+
+def _read(buffer: Tensor, place: Place) -> Tensor:
+    size = int(np.prod(place.shape))
+    if np.prod(buffer.type.shape) != size:
+        start = place.offset // np.dtype(place.dtype).itemsize
+        buffer = buffer[start : start + size]
+    return buffer if buffer.type.shape == place.shape else buffer.reshape(place.shape)
+
+
+def _joined(parts: list[Tensor], shape: Shape) -> Tensor:
+    whole = parts[0] if len(parts) == 1 else pt.concatenate([x.ravel() for x in parts])
+    return whole if whole.type.shape == shape else whole.reshape(shape)

@@ -1,0 +1,240 @@
+"""Cuts a dataflow into stages of independent loops. This is what a back end prints.
+
+A loop runs a kernel over one shape: a tensor, its slices, or a scalar. Values of that shape are
+recomputed inside each loop that needs them. Only values that cross from one shape to another, such
+as a norm or a step size, are stored. All writes to the caller's buffers are in the last stage.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from optrules.graph import Shape
+from optrules.plan.dataflow import REDUCTIONS, Dataflow, Node, Place, postorder
+from optrules.plan.one_pass_norms import with_norms_as_sums
+
+# The plan's own two buffers. PRESET starts each step as `Plan.preset`, SCRATCH as anything.
+PRESET, SCRATCH = -1, -2
+
+
+class Instruction(NamedTuple):
+    """An operation on earlier instructions, or a "load" of the operand `args[0]`."""
+
+    op: str
+    args: tuple[int, ...]
+    dtype: str
+
+
+class Output(NamedTuple):
+    """Stores an instruction's value in an operand, or folds it in with a reduction."""
+
+    operand: int
+    value: int
+    reduction: str | None
+
+
+class Kernel(NamedTuple):
+    """The work on one element. It holds no sizes or numbers, so like tensors share it."""
+
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[Output, ...]
+
+
+class Loop(NamedTuple):
+    """A kernel over `shape`, to which the operands broadcast."""
+
+    kernel: Kernel
+    shape: Shape
+    operands: tuple[Place, ...]
+
+
+class Workspace:
+    """Hands out places in PRESET and SCRATCH."""
+
+    def __init__(self) -> None:
+        self.preset = bytearray()
+        self.scratch_size = 0
+
+    def holding(self, data: bytes, dtype: str, shape: Shape) -> Place:
+        place = Place(PRESET, len(self.preset), dtype, shape)
+        self.preset += data + bytes(-len(data) % 8)
+        return place
+
+    def accumulator(self, reduction: str, dtype: str, shape: Shape) -> Place:
+        start = np.full(shape, _identity(reduction, np.dtype(dtype)), dtype)
+        return self.holding(start.tobytes(), dtype, shape)
+
+    def empty(self, dtype: str, shape: Shape) -> Place:
+        place = Place(SCRATCH, self.scratch_size, dtype, shape)
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        self.scratch_size += size + -size % 8
+        return place
+
+
+@dataclass
+class Plan:
+    """`flags` has a boolean for each requirement, ready before the last stage starts."""
+
+    stages: list[list[Loop]]
+    workspace: Workspace
+    flags: list[Place]
+
+
+def plan(flow: Dataflow) -> Plan:
+    return _Planner(with_norms_as_sums(flow)).plan()
+
+
+# (passes over tensors so far, small stages since the last such pass)
+Time = tuple[float, float]
+_START: Time = (0, 0)
+_END: Time = (math.inf, 0)
+
+
+class _Job(NamedTuple):
+    """Put a node's value in a place."""
+
+    value: int
+    place: Place
+    reduction: str | None = None
+
+
+class _Planner:
+    def __init__(self, flow: Dataflow) -> None:
+        self.flow = flow
+        self.nodes = flow.nodes
+        self.workspace = Workspace()
+        self.jobs: dict[tuple[Time, int | None, Shape], list[_Job]] = defaultdict(list)
+        self.ready: dict[int, Time] = {}  # when a loop could first compute the node
+        self.stored: dict[int, tuple[Place, Time]] = {}  # where it is, and from when
+
+    def plan(self) -> Plan:
+        writes = [w for w in self.flow.writes if self.nodes[w.value].detail != w.place]
+        conditions = [requirement.condition for requirement in self.flow.requirements]
+        for position in postorder([w.value for w in writes] + conditions, self._args):
+            self._schedule(position)
+        flags = [self._store(condition)[0] for condition in conditions]
+        for write in writes:
+            self.jobs[_END, write.owner, write.place.shape].append(_Job(write.value, write.place))
+
+        stages: dict[Time, list[Loop]] = defaultdict(list, {_END: []})
+        for (time, owner, shape), jobs in self.jobs.items():
+            if math.prod(shape):
+                stages[time].append(self._loop(owner, shape, jobs))
+        stages[_START] += self._snapshots(stages[_END])
+        return Plan([stages[time] for time in sorted(stages)], self.workspace, flags)
+
+    def _snapshots(self, last: list[Loop]) -> list[Loop]:
+        """Point each loop at a copy of whatever another overwrites. Returns the copying loops."""
+        writers = {
+            loop.operands[output.operand][:2]: (i, output.operand)
+            for i, loop in enumerate(last)
+            for output in loop.kernel.outputs
+        }
+        copies: dict[Place, Place] = {}
+        for i, loop in enumerate(last):
+            operands = list(loop.operands)
+            for j, place in enumerate(operands):
+                if writers.get(place[:2], (i, j)) != (i, j):
+                    if place not in copies:
+                        copies[place] = self.workspace.empty(place.dtype, place.shape)
+                    operands[j] = copies[place]
+            last[i] = loop._replace(operands=tuple(operands))
+        return [copy_loop(source, copy) for source, copy in copies.items()]
+
+    def _args(self, position: int) -> tuple[int, ...]:
+        return self.nodes[position].args
+
+    def _schedule(self, position: int) -> None:
+        node, workspace = self.nodes[position], self.workspace
+        if node.op == "read":
+            self.stored[position] = node.detail, _START
+        elif node.op == "constant":
+            self.stored[position] = workspace.holding(node.detail, node.dtype, ()), _START
+        elif node.op == "reshape":
+            place, time = self._store(node.args[0])
+            self.stored[position] = place._replace(shape=node.shape), time
+        elif node.op == "stack":
+            place = workspace.empty(node.dtype, node.shape)
+            size = np.dtype(node.dtype).itemsize
+            times = [
+                self._assign(_Job(arg, place._replace(offset=place.offset + i * size, shape=())))
+                for i, arg in enumerate(node.args)
+            ]
+            self.stored[position] = place, max(times)
+        elif node.op in REDUCTIONS:
+            place = workspace.accumulator(node.op, node.dtype, node.shape)
+            self.stored[position] = place, self._assign(_Job(node.args[0], place, node.op))
+        else:
+            self.ready[position] = max(self._usable(arg, node) for arg in node.args)
+            return
+        self.ready[position] = self.stored[position][1]
+
+    def _usable(self, position: int, reader: Node) -> Time:
+        inline = self._is_inline(position, reader.owner, reader.shape)
+        return self.ready[position] if inline else self._store(position)[1]
+
+    def _is_inline(self, position: int, owner: int | None, shape: Shape) -> bool:
+        node = self.nodes[position]
+        if node.op in ("read", "constant", "reshape", "stack", *REDUCTIONS):
+            return False
+        return node.shape == shape and (bool(shape) or node.owner == owner)
+
+    def _store(self, position: int) -> tuple[Place, Time]:
+        if position not in self.stored:
+            node = self.nodes[position]
+            place = self.workspace.empty(node.dtype, node.shape)
+            self.stored[position] = place, self._assign(_Job(position, place))
+        return self.stored[position]
+
+    def _assign(self, job: _Job) -> Time:
+        """Give the job to a loop, and return the time from which its result can be read."""
+        node = self.nodes[job.value]
+        passes, steps = self.ready[job.value]
+        if job.reduction and node.owner is not None:
+            # Wait for the small stages, so that one pass serves as many reductions as it can.
+            self.jobs[(passes, math.inf), node.owner, node.shape].append(job)
+            return passes + 1, 0
+        self.jobs[(passes, steps), node.owner, node.shape].append(job)
+        return passes, steps + 1
+
+    def _loop(self, owner: int | None, shape: Shape, jobs: Iterable[_Job]) -> Loop:
+        operands: dict[Place, int] = {}
+        instructions: list[Instruction] = []
+        computed: dict[int, int] = {}
+
+        def operand(place: Place) -> int:
+            return operands.setdefault(place, len(operands))
+
+        def inline_args(position: int) -> tuple[int, ...]:
+            return self._args(position) if self._is_inline(position, owner, shape) else ()
+
+        for position in postorder([job.value for job in jobs], inline_args):
+            node = self.nodes[position]
+            computed[position] = len(instructions)
+            if args := inline_args(position):
+                instructions.append(Instruction(node.op, tuple(computed[x] for x in args), node.dtype))
+            else:
+                instructions.append(Instruction("load", (operand(self.stored[position][0]),), node.dtype))
+        outputs = tuple(Output(operand(j.place), computed[j.value], j.reduction) for j in jobs)
+        return Loop(Kernel(tuple(instructions), outputs), shape, tuple(operands))
+
+
+def copy_loop(source: Place, target: Place, reduction: str | None = None) -> Loop:
+    """A loop that copies, or reduces, one place into another."""
+    kernel = Kernel((Instruction("load", (0,), source.dtype),), (Output(1, 0, reduction),))
+    return Loop(kernel, source.shape, (source, target))
+
+
+def _identity(reduction: str, dtype: np.dtype) -> float:
+    if reduction == "sum":
+        return 0
+    if dtype.kind == "i":
+        lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return lowest if reduction == "max" else highest
+    if dtype.kind == "b":
+        return reduction == "min"
+    return -math.inf if reduction == "max" else math.inf
