@@ -32,7 +32,10 @@ def from_config(config: Any) -> Rule[...]:
     have "wrappers" to put around it, the outermost first. Text is parsed, never evaluated.
     """
     _refuse_oversized(config)
-    return _rule(config)
+    try:
+        return _rule(config)
+    except TypeError as error:  # In a config, a wrong type or keyword is a wrong value.
+        raise ValueError(str(error)) from None
 
 
 def _rule(config: Any, inner: Any = None) -> Any:

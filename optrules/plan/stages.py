@@ -7,7 +7,6 @@ as a norm or a step size, are stored. All writes to the caller's buffers are in 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -109,6 +108,8 @@ class _Planner:
         self.workspace = Workspace()
         self.jobs: dict[tuple[Time, int | None, Shape], list[_Job]] = defaultdict(list)
         self.ready: dict[int, Time] = {}  # when a loop could first compute the node
+        self.form: dict[int, int] = {}  # equal for the same expression on different tensors
+        self.forms: dict[tuple[object, ...], int] = {}
         self.stored: dict[int, tuple[Place, Time]] = {}  # where it is, and from when
 
     def plan(self) -> Plan:
@@ -150,6 +151,8 @@ class _Planner:
 
     def _schedule(self, position: int) -> None:
         node, workspace = self.nodes[position], self.workspace
+        form = (node.op, node.dtype, *(self.form[arg] for arg in node.args))
+        self.form[position] = self.forms.setdefault(form, len(self.forms))
         if node.op == "read":
             self.stored[position] = node.detail, _START
         elif node.op == "constant":
@@ -201,7 +204,8 @@ class _Planner:
         self.jobs[(passes, steps), node.owner, node.shape].append(job)
         return passes, steps + 1
 
-    def _loop(self, owner: int | None, shape: Shape, jobs: Iterable[_Job]) -> Loop:
+    def _loop(self, owner: int | None, shape: Shape, jobs: list[_Job]) -> Loop:
+        jobs = sorted(jobs, key=lambda job: self.form[job.value])
         operands: dict[Place, int] = {}
         instructions: list[Instruction] = []
         computed: dict[int, int] = {}

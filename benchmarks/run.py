@@ -1,0 +1,147 @@
+"""Measures optrules beside its peers: python benchmarks/run.py [section ...]"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from importlib.util import find_spec
+from itertools import pairwise
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from contenders import (
+    Step,
+    arrays,
+    bare_rule,
+    contenders,
+    memory_loop,
+    optrules_rule,
+    pymc_rule,
+    pytensor_step,
+)
+from timing import race, report
+
+import optrules
+
+LARGE = [(2000, 1000)] * 8
+MANY = [(32, 32)] * 50 + [(32,)] * 50
+TINY = [(50,)] * 2
+RULES = {
+    "bare p - lr*g": lambda: bare_rule,
+    "adam": lambda: optrules_rule(stack=False),
+    "clip(nan_guard(adam))": lambda: optrules_rule(stack=True),
+    "adasecant": lambda: optrules.adasecant,
+    "PyMC's adam": lambda: pymc_rule(stack=False),
+}
+
+
+def large() -> None:
+    for stack in (False, True):
+        steps = {"memory loop": memory_loop(LARGE)} | contenders(LARGE, stack)
+        report("large" + ", stack" * stack, race(steps))
+
+
+def many() -> None:
+    for stack in (False, True):
+        report("many" + ", stack" * stack, race(contenders(MANY, stack)))
+
+
+def tiny() -> None:
+    report("tiny", race(contenders(TINY, stack=False)))
+
+
+def cold_compile() -> None:
+    print("\ncold compile of many, Numba: building, compiling and the first call")
+    seconds = {}
+    for name in list(RULES)[: None if find_spec("pymc") else -1]:
+        with tempfile.TemporaryDirectory() as empty_cache:
+            with mock.patch.dict(os.environ, PYTENSOR_FLAGS=f"base_compiledir={empty_cache}"):
+                seconds[name] = in_new_process(first_step_seconds, name)
+        ratio = seconds[name] / seconds["bare p - lr*g"]
+        print(f"  {name:<32}{seconds[name]:>10.1f} s   {ratio:.2f}", flush=True)
+
+
+def training() -> None:
+    steps = {"optrules adam": network_step(optrules.adam)}
+    if find_spec("pymc"):
+        steps["PyMC adam"] = network_step(pymc_rule(stack=False))
+    report("784-1024-1024-10, batch 32", race(steps))
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+        try:
+            report("the same, with one core held", race(steps))
+        finally:
+            hog.kill()
+
+
+def memory() -> None:
+    print(f"\n{'memory':<34}{'arrays':>12}{'peak beyond':>14}{'step':>12}")
+    for name in ("adam", "clip(nan_guard(adam))"):
+        for scale in (1, 10):
+            held, extra, seconds = in_new_process(footprint, name, scale)
+            label = f"{name}, large x{scale}"
+            print(f"  {label:<32}{held:>9.0f} MB{extra:>11.1f} MB{seconds * 1e3:>9.1f} ms", flush=True)
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def first_step_seconds(name: str) -> float:
+    rule = RULES[name]()
+    start = time.perf_counter()
+    pytensor_step(rule, MANY)()
+    return time.perf_counter() - start
+
+
+def footprint(name: str, scale: int) -> tuple[float, float, float]:
+    """Megabytes of parameters, gradients and state, peak resident megabytes beyond, and seconds."""
+
+    def peak() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
+    pytensor_step(RULES[name](), [(2, 2)] * len(LARGE))()  # Loads the compilers.
+    before = peak()
+    step: Any = pytensor_step(RULES[name](), [(rows * scale, columns) for rows, columns in LARGE])
+    seconds = np.median(race({name: step})[name])
+    held = sum(x.get_value(borrow=True).nbytes for x in step.get_shared()) / 1e6
+    return held, peak() - before - held, seconds
+
+
+def network_step(rule: Callable[..., Any]) -> Step:
+    sizes = list(pairwise([784, 1024, 1024, 10]))
+    weights = [pytensor.shared(w / len(w) ** 0.5) for w in arrays(sizes, 0)]
+    biases = [pytensor.shared(np.zeros(width, "float32")) for _, width in sizes]
+    x, y = pt.fmatrix("x"), pt.lvector("y")
+    hidden = x
+    for w, b in zip(weights, biases, strict=True):
+        scores = hidden @ w + b
+        hidden = pt.tanh(scores)
+    loss = -pt.special.log_softmax(scores, axis=1)[pt.arange(32), y].mean()
+    step = pytensor.function([x, y], loss, updates=rule(loss, weights + biases), mode="NUMBA")
+    # Fresh labels keep the loss from vanishing, which would time arithmetic on denormals.
+    rng, (batch,) = np.random.default_rng(0), arrays([(32, 784)], 1)
+    return lambda: step(batch, rng.integers(10, size=32))
+
+
+SECTIONS = {x.__name__: x for x in (large, many, tiny, cold_compile, training, memory)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
+    chosen = parser.parse_args().sections or list(SECTIONS)
+    if unknown := set(chosen) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(unknown)}")
+    packages = ["pytensor", "numba", "pymc", "pytensor_ml", "torch", "optax"]
+    print(*(f"{x} {version(x)}," for x in packages if find_spec(x)), optrules.get_num_threads(), "threads")
+    for section in chosen:
+        SECTIONS[section]()

@@ -1,0 +1,37 @@
+"""Times contenders in alternating rounds, so that all of them meet the same noise."""
+
+import time
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+ROUNDS = 15
+ROUND_SECONDS = 0.15
+
+
+def race(steps: Mapping[str, Callable[[], object]]) -> dict[str, np.ndarray]:
+    """Each contender's mean seconds per call, in each round."""
+    rounds: dict[str, list[float]] = {name: [] for name in steps}
+    for step in steps.values():
+        step()
+    for _ in range(ROUNDS):
+        for name, step in steps.items():
+            time.sleep(0.15)  # Lets the previous contender's threads stop spinning.
+            step()
+            calls, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < ROUND_SECONDS or calls < 3:
+                step()
+                calls += 1
+            rounds[name].append(elapsed / calls)
+    return {name: np.array(times) for name, times in rounds.items()}
+
+
+def report(title: str, rounds: Mapping[str, np.ndarray]) -> None:
+    """Print medians, and each contender's ratio to the first with its quartiles over the rounds."""
+    first = next(iter(rounds))
+    print(f"\n{title:<34}{'median':>12}   ratio to '{first}' (quartiles)")
+    for name, times in rounds.items():
+        low, middle, high = np.quantile(times / rounds[first], [0.25, 0.5, 0.75])
+        seconds = np.median(times)
+        shown = f"{seconds * 1e3:.2f} ms" if seconds > 2e-3 else f"{seconds * 1e6:.1f} µs"
+        print(f"  {name:<32}{shown:>12}   {middle:.2f} ({low:.2f} to {high:.2f})", flush=True)

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from optrules.core import definition
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _forget_rules_that_a_test_defines():
+    before = dict(definition.RULES_AND_WRAPPERS)
+    yield
+    definition.RULES_AND_WRAPPERS.clear()
+    definition.RULES_AND_WRAPPERS.update(before)

@@ -1,0 +1,82 @@
+"""Runs a rule on gradients that are given directly."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+
+from optrules.fusion.op import FusedStep
+
+needs_jax = pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
+needs_c = pytest.mark.skipif(not pytensor.config.cxx, reason="there is no C++ compiler")
+
+NUMBA, C, PYTHON = "NUMBA", pytest.param("CVM", marks=needs_c), "FAST_COMPILE"
+JAX = pytest.param("JAX", marks=needs_jax)
+# FAST_COMPILE runs the same native kernels as the other CPU modes, and compiles nothing else.
+PATHS = [
+    *(pytest.param({"fused": x}, id="fused" if x else "plain") for x in (True, False)),
+    pytest.param({"mode": "JAX"}, marks=needs_jax, id="jax"),
+]
+
+
+class Run:
+    def __init__(self, rule, *values, mode=PYTHON, names="abcdefghijklmnopqrstuvwxyz", **options):
+        values = [x if isinstance(x, np.ndarray) else np.array(x, "float64") for x in values]
+        labels = [*names, *[None] * len(values)]
+        self.params = [pytensor.shared(x, name) for x, name in zip(values, labels, strict=False)]
+        self.grads = [pt.tensor(dtype=x.dtype, shape=(None,) * x.ndim) for x in values]
+        self.updates = rule(self.grads, self.params, **options)
+        self.function = pytensor.function(
+            self.grads, [], updates=self.updates, mode=mode, on_unused_input="ignore"
+        )
+
+    def step(self, *grads):
+        """Returns the new value of a lone parameter, or a list of them all."""
+        self.function(*(np.asarray(g, p.dtype) for g, p in zip(grads, self.params, strict=True)))
+        return self.values[0] if len(self.params) == 1 else self.values
+
+    @property
+    def values(self):
+        return [np.array(p.get_value()) for p in self.params]
+
+    def state(self, slot):
+        """One slot's values for all parameters, flat, whether or not they are packed."""
+        found = [x for x in self.updates if (x.name or "").split("[")[0] == slot]
+        return np.concatenate([np.ravel(x.get_value()) for x in found])
+
+    def bits(self, leaving_out=()):
+        return {
+            x: np.asarray(x.get_value()).tobytes()
+            for x in self.updates
+            if not (x.name or "").startswith(leaving_out)
+        }
+
+
+def fused_steps(function):
+    return [node.op for node in function.maker.fgraph.toposort() if isinstance(node.op, FusedStep)]
+
+
+def normal(seed, shapes, dtype="float64"):
+    rng = np.random.default_rng(seed)
+    return [np.asarray(rng.standard_normal(shape), dtype) for shape in shapes]
+
+
+def assert_close(actual, wanted, rtol=1e-10, atol=0.0):
+    if isinstance(actual, list):
+        for a, w in zip(actual, wanted, strict=True):
+            np.testing.assert_allclose(a, w, rtol, atol, equal_nan=False)
+    else:
+        np.testing.assert_allclose(actual, wanted, rtol, atol, equal_nan=False)
+
+
+def python(*args, **options):
+    """Run a new interpreter, and return what it prints."""
+    done = subprocess.run(
+        [sys.executable, *args], capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,230 @@
+"""Rules and wrappers written as users write them."""
+
+import pickle
+
+import numpy as np
+import pytensor
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+import pytest
+from harness import JAX, NUMBA, PATHS, Run, assert_close, fused_steps, normal
+from pytensor.tensor.elemwise import Elemwise
+
+import optrules
+from optrules import adam, clip, momentum, nan_guard, rule, sgd, wrapper
+from optrules.plan.dataflow import ELEMENTWISE
+from optrules.plan.stages import plan
+
+
+@pytest.fixture(params=PATHS)
+def path(request):
+    return request.param
+
+
+def test_a_new_rule_gets_validation_configs_and_fusion():
+    @rule
+    def signum(p, g, state, t, *, learning_rate=0.1, beta1=0.5, signed=True):
+        state.m = beta1 * state.m + (1 - beta1) * g
+        return -learning_rate * (pt.sign(state.m) if signed else state.m)
+
+    stack = optrules.from_config("clip(Signum(lr='0.25', signed='true'))")
+    assert stack == clip(signum(learning_rate=0.25)) == pickle.loads(pickle.dumps(stack))
+    assert optrules.from_config(optrules.to_config(stack)) == stack
+    assert "signum" in optrules.names()
+    for options in ({"learning_rate": -1}, {"beta1": 1}, {"signed": 2}, {"bet": 0}):
+        with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+            signum(**options)
+    run = Run(stack, [1, 1])
+    assert_close(run.step([3, -4]), [0.75, 1.25])
+    assert len(fused_steps(run.function)) == 1
+
+
+def test_a_name_that_is_taken():
+    with pytest.warns(UserWarning, match="now means"):
+
+        @rule
+        def sgd(p, g, state, t):
+            return -g
+
+    assert optrules.get("sgd") == sgd != optrules.sgd
+    assert pickle.loads(pickle.dumps(optrules.sgd)) == optrules.sgd
+    with pytest.raises(ValueError, match="Rename"):
+        optrules.to_config(optrules.sgd)
+
+
+def from_formula(formula):
+    @rule
+    def custom(p, g, state, t):
+        state.x = formula(p, g, state.x, t)
+        return state.x
+
+    return custom
+
+
+def fused_and_plain(rule, shapes, dtype, **options):
+    runs = [Run(rule, *normal(0, shapes, dtype), **options), Run(rule, *normal(0, shapes, dtype), fused=False)]
+    for run in runs:
+        for seed in (1, 2, 3):
+            run.step(*normal(seed, shapes, dtype))
+    assert_close(runs[0].values, runs[1].values, *((1e-4, 1e-5) if dtype == "float32" else (1e-10, 1e-12)))
+    return runs[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_operation_matches_pytensor_on_awkward_values(dtype):
+    values = np.array([0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 1e-30, np.inf, -np.inf, np.nan], dtype)
+    a, b = (x.ravel() for x in np.meshgrid(values, values))
+
+    @rule
+    def everything(p, g, state, t):
+        for name in ELEMENTWISE:
+            op = getattr(ps, name)
+            args = {"switch": (p > 0, p, g), "clip": (p, -abs(g), abs(g)), "invert": (p > 0,)}
+            args |= dict.fromkeys(["and_", "or_", "xor"], (p > 0, g > 0))
+            setattr(state, name, Elemwise(op)(*args.get(name, (p, g)[: abs(op.nin) if op.nin > 0 else 2])))
+        return 0
+
+    fused, plain = Run(everything, a), Run(everything, a, fused=False)
+    with np.errstate(all="ignore"):
+        fused.step(b), plain.step(b)
+    assert len(fused.function.maker.fgraph.apply_nodes) == 1
+    for name in ELEMENTWISE:
+        slot = f"everything.{name}"
+        # PyTensor's back ends disagree with one another on these.
+        usual = np.isfinite(a) & np.isfinite(b) if name in ("int_div", "mod", "sign") else ...
+        np.testing.assert_allclose(fused.state(slot)[usual], plain.state(slot)[usual], 1e-6, err_msg=name)
+
+
+FUSABLE = {
+    "mean": lambda p, g, x, t: -g / pt.sqrt((g**2).mean() + 1e-8),
+    "size": lambda p, g, x, t: g / (2 * g).size + g / p.shape[0],
+    "rows": lambda p, g, x, t: g - (g * p).mean(axis=1, keepdims=True),
+    "dropped axis": lambda p, g, x, t: g * g.sum(axis=0) + pt.max(p, axis=1)[:, None],
+    "extremes": lambda p, g, x, t: (g - g.min()) / (1 + abs(p + x).max()),
+    "chained norms": lambda p, g, x, t: g * pt.sqrt((p**2).sum()) / pt.sqrt(((g / abs(g).sum() + x) ** 2).sum()),
+    "masks": lambda p, g, x, t: g * pt.switch(g * x > 0, 1.2, 0.5) + 0.1 * (p > 0) + (g > 0).sum(),
+    "any": lambda p, g, x, t: pt.switch((g > 1).any() & ~(p > 0).all(), g, x),
+    "the step": lambda p, g, x, t: pt.switch(pt.eq(t % 2, 0), g / t, x * 0.9**t + t // 2),
+    "fill": lambda p, g, x, t: pt.ones_like(p) * g.sum() + pt.zeros_like(g),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", FUSABLE)
+def test_elementwise_work_and_reductions_make_one_op(name, dtype):
+    run = fused_and_plain(from_formula(FUSABLE[name]), [(3, 4), (3, 4), (1, 5), (1, 1)], dtype)
+    assert len(run.function.maker.fgraph.apply_nodes) == 1
+
+
+OPAQUE = {
+    "product": lambda p, g, x, t: 0.1 * (g + x) @ (g + x).T @ pt.tanh(p),
+    "sort": lambda p, g, x, t: pt.sort(pt.sort(g * 2 + x, axis=0) * p, axis=1) / t,
+    "scatter": lambda p, g, x, t: pt.set_subtensor((g / abs(g).max())[0], x[0] + 1),
+    "special": lambda p, g, x, t: pt.erf(g + x) * pt.constant(np.array([0.5, 0.25, 0.125, 1]))[t],
+    "closure": lambda p, g, x, t: g * pytensor.shared(np.arange(4.0)) + x,
+}
+
+
+@pytest.mark.parametrize("name", OPAQUE)
+@pytest.mark.parametrize("mode", ["FAST_COMPILE", JAX])
+def test_other_nodes_stay_between_fused_ops(name, mode):
+    stack = clip(nan_guard(momentum(from_formula(OPAQUE[name]))), 3)
+    fused_and_plain(stack, [(3, 4), (3, 4), (2, 4)], "float32", mode=mode)
+
+
+def test_a_matrix_product_in_place():
+    run = fused_and_plain(clip(from_formula(OPAQUE["product"])), [(3, 4), (3, 4)], "float64", mode=NUMBA)
+    assert len(fused_steps(run.function)) == 2
+
+
+@pytest.mark.parametrize("name", [*optrules.names(), "masks"])
+def test_float32_element_loops_hold_no_float64(name):
+    base = from_formula(FUSABLE[name]) if name in FUSABLE else optrules.get(name, lr=pytensor.shared(0.1))
+    run = Run(clip(nan_guard(momentum(base), "shrink")), np.ones(5, "float32"))
+    (op,) = fused_steps(run.function)
+    (loop,) = [loop for loop in plan(op.flow).stages[-1] if loop.shape]
+    assert {instruction.dtype for instruction in loop.kernel.instructions} == {"float32", "bool"}
+
+
+def test_state_with_other_starts_and_shapes(path):
+    @rule
+    def factored(p, g, state, t):
+        state.declare(scale=2, rows=np.ones(p.type.shape[0], p.dtype), count=np.array(5))
+        state.rows = state.rows + g.sum(axis=1)
+        state.count = state.count + 1
+        return state.scale * state.rows[:, None] * state.count + 0 * g
+
+    run = Run(factored, np.zeros((2, 3)), np.zeros((1, 2)), **path)
+    assert_close(run.step(np.ones((2, 3)), np.ones((1, 2))), [48, 36])
+    assert run.state("factored.count").tolist() == [6, 6]
+
+
+def test_the_loss_survives_wrappers(path):
+    @rule
+    def polyak(p, g, state, t, *, loss):
+        return -loss / (g**2).sum() * g
+
+    p = pytensor.shared(np.array([3.0, 4]))
+    loss, stack = (p**2).sum(), clip(nan_guard(polyak), 100)
+    fused = path.get("fused", True)
+    for updates in (stack(loss, p, fused=fused), stack([2 * p], p, loss=loss, fused=fused)):
+        assert_close(updates[p].eval(mode=path.get("mode", "FAST_COMPILE")), [1.5, 2])
+    with pytest.raises(TypeError, match="polyak needs the loss"):
+        stack([2 * p], p)
+
+
+def test_a_wrapper_can_mix_tensors(path):
+    @wrapper
+    def swap(inner, params, grads, state, t):
+        total = pt.sqrt(sum((g**2).sum() for g in grads))
+        a, b = inner([g / total for g in grads])
+        state.seen = state.seen + total
+        return [params[1] - params[0] + a * state.seen, params[0] - params[1] + b]
+
+    run = Run(swap(sgd(learning_rate=1)), [1, 2], [10, 20], **path)
+    assert_close(run.step([3, 0], [0, 4]), [[7, 20], [1, 1.2]])
+
+
+def test_a_wrapper_can_hold_the_rule_back(path):
+    @wrapper
+    def every_other(inner, params, grads, state, t, decay=0.0):
+        state.calls = state.calls + 1
+        steps = inner(grads, when=pt.eq(state.calls % 2, 0))
+        return [u - inner.learning_rate * decay * p for p, u in zip(params, steps, strict=True)]
+
+    run = Run(every_other(adam(learning_rate=lambda k: 0.1 / (k + 1))), [1, 1], **path)
+    assert_close([run.step([1, 1])[0] for _ in range(4)], [1, 0.9, 0.9, 0.85], 1e-7)
+    assert_close(Run(every_other(sgd, 10), [1, 1], **path).step([1, 1]), 0.9)
+
+
+def test_a_random_draw_is_fresh_each_step():
+    @wrapper
+    def noisy(inner, params, grads, state, t):
+        stream = pt.random.RandomStream(0)
+        return inner([g + stream.normal(size=g.shape) for g in grads])
+
+    fused, plain = (Run(clip(noisy(sgd)), np.zeros(50), fused=x) for x in (True, False))
+    first, second = fused.step(np.zeros(50)), fused.step(np.zeros(50))
+    assert_close([first, second], [plain.step(np.zeros(50)), plain.step(np.zeros(50))])
+    assert not np.allclose(second, 2 * first)
+
+
+@pytest.mark.parametrize(
+    ("decorate", "function", "message"),
+    [
+        (rule, lambda p, g: g, r"must start with \(p, g, state, t\)"),
+        (rule, lambda p, g, state, t, *, fused=1: g, "cannot declare"),
+        (rule, lambda p, g, state, t: None, "must be a tensor"),
+        (rule, lambda p, g, state, t: g[:1], r"must have shape \(2,\)"),
+        (rule, lambda p, g, state, t: state.m + state.declare(m=1), "before it is used"),
+        (rule, lambda p, g, state, t: state.declare(m=p), "number or a NumPy array"),
+        (wrapper, lambda inner, params, grads, state, t: grads, "must call inner"),
+        (wrapper, lambda inner, params, grads, state, t: inner(inner(grads)), "only once"),
+        (wrapper, lambda inner, params, grads, state, t: inner([]), "one for each"),
+        (wrapper, lambda inner, params, grads, state, t: inner(grads, when=grads[0] > 0), "scalar"),
+    ],
+)
+def test_mistakes_in_a_definition_are_explained(decorate, function, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        made = decorate(function)
+        Run(made if decorate is rule else made(sgd), [1, 1])
