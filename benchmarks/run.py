@@ -125,7 +125,7 @@ def network_step(rule: Callable[..., Any]) -> Step:
     hidden = x
     for w, b in zip(weights, biases, strict=True):
         scores = hidden @ w + b
-        hidden = pt.tanh(scores)
+        hidden = pt.maximum(scores, 0)
     loss = -pt.special.log_softmax(scores, axis=1)[pt.arange(32), y].mean()
     step = pytensor.function([x, y], loss, updates=rule(loss, weights + biases), mode="NUMBA")
     # Fresh labels keep the loss from vanishing, which would time arithmetic on denormals.

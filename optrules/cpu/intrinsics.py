@@ -80,10 +80,19 @@ def call_python(typing: Any, function: Any, first: Any, second: Any) -> Any:
 @intrinsic
 def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
     """Add to the int64 at an address atomically, and return what it held."""
+    return _atomic("add")
 
+
+@intrinsic
+def exchange(typing: Any, address: Any, value: Any) -> Any:
+    """Replace the int64 at an address atomically, and return what it held."""
+    return _atomic("xchg")
+
+
+def _atomic(operation: str) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        counter = builder.inttoptr(args[0], WORD.as_pointer())
-        return builder.atomic_rmw("add", counter, args[1], "seq_cst")
+        word = builder.inttoptr(args[0], WORD.as_pointer())
+        return builder.atomic_rmw(operation, word, args[1], "seq_cst")
 
     return types.int64(types.int64, types.int64), emit
 

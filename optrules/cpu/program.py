@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from optrules.cpu import driver, threads
+from optrules.cpu import driver, tables, threads
 from optrules.cpu.kernels import compiled_kernel
+from optrules.cpu.pool import compiled_helper_main
 from optrules.cpu.tasks import Split, axes, split, unsplit
 from optrules.graph.checks import shape_message
 from optrules.plan.dataflow import Dataflow
 from optrules.plan.stages import plan
 
-# Starting a thread costs about as much as updating a quarter of this many elements.
+# With less work than this each, waking threads costs about what they save.
 _ELEMENTS_PER_THREAD = 2**17
 
 
@@ -29,6 +30,7 @@ class Program:
         self._tables: list[np.ndarray] = []
         self._complaint = self._complain
 
+        _keep_gradient_memory(flow)
         planned = plan(flow)
         stages: list[list[Split]] = []
         for loops in planned.stages:
@@ -38,20 +40,20 @@ class Program:
                 stages.append(gathers)
         preset = planned.workspace.preset
         self.address = self._record(
-            driver.PROGRAM,
-            stages=self._table([self._stage(stage) for stage in stages], driver.STAGE),
+            tables.PROGRAM,
+            stages=self._table([self._stage(stage) for stage in stages], tables.STAGE),
             stage_count=len(stages),
             lengths=self._table(self.lengths),
             length_count=len(self.lengths),
             buffer_count=len(flow.buffers),
-            flags=self._table([(f.buffer, f.offset, 0) for f in planned.flags], driver.OPERAND),
+            flags=self._table([(f.buffer, f.offset, 0) for f in planned.flags], tables.OPERAND),
             flag_count=len(planned.flags),
             preset=self._table(preset, "uint8"),
             preset_size=len(preset),
             scratch_size=planned.workspace.scratch_size,
             most_operands=max((len(s.loop.operands) for each in stages for s in each), default=0),
-            thread_limit=threads.limit.ctypes.data,
-            helper=driver.compiled_helper().address,
+            pool=threads.pool.ctypes.data,
+            helper_main=compiled_helper_main().address,
             complain=id(self._complaint),
         )
 
@@ -61,8 +63,8 @@ class Program:
             loop = self._loop(each)
             tasks += [(loop, start, stop, part) for part, (start, stop) in enumerate(each.ranges)]
         elements = sum(math.prod(each.loop.shape) for each in splits)
-        most_threads = min(len(tasks), elements // _ELEMENTS_PER_THREAD)
-        return self._table(tasks, driver.TASK), len(tasks), most_threads
+        most_threads = min(len(tasks), threads.MOST_THREADS, elements // _ELEMENTS_PER_THREAD)
+        return self._table(tasks, tables.TASK), len(tasks), most_threads
 
     def _loop(self, tasks: Split) -> int:
         loop = tasks.loop
@@ -72,9 +74,9 @@ class Program:
             for place, part_stride in zip(loop.operands, tasks.part_strides, strict=True)
         ]
         return self._record(
-            driver.LOOP,
+            tables.LOOP,
             kernel=compiled_kernel(loop.kernel, tuple(map(bool, strides[0]))).address,
-            operands=self._table(operands, driver.OPERAND),
+            operands=self._table(operands, tables.OPERAND),
             operand_count=len(operands),
             lengths=self._table(lengths),
             strides=self._table(strides),
@@ -98,6 +100,18 @@ class Program:
                     raise ValueError(shape_message(label, shape, found))
         _, error, message = self.requirements[problem]
         raise error(message)
+
+
+def _keep_gradient_memory(flow: Dataflow) -> None:
+    """Stop glibc from handing the gradients' pages back to the system after every step.
+
+    A fused step frees all gradients at once, and faulting their pages in again can double the time
+    of a training step. glibc keeps up to twice the largest block it has seen freed, if that block
+    was under 32 MiB, so show it one. The block is never touched.
+    """
+    read = [buffer for i, buffer in enumerate(flow.buffers) if i not in flow.written]
+    size = sum(math.prod(buffer.shape) * np.dtype(buffer.dtype).itemsize for buffer in read)
+    np.empty(min(4 * size, 31 * 2**20), "uint8")
 
 
 _programs: dict[str, Program] = {}

@@ -1,17 +1,27 @@
-"""The number of threads that a step may use."""
+"""The number of threads that a step may use, and the memory that their pool lives in."""
 
+import os
 from numbers import Integral
 
 import numba
 import numpy as np
 
+from optrules.cpu.tables import HELPER, POOL
+
+MOST_THREADS = 256
+
+_helpers = np.zeros(MOST_THREADS, HELPER)
 # The driver reads this at each step, so a change reaches functions that are already compiled.
-limit = np.array(numba.config.NUMBA_NUM_THREADS, "int64")
+pool = np.array((numba.config.NUMBA_NUM_THREADS, _helpers.ctypes.data), POOL)
+
+if hasattr(os, "register_at_fork"):
+    # A child has none of its parent's threads, and starts its own when it needs them.
+    os.register_at_fork(after_in_child=lambda: _helpers.fill(0))
 
 
 def get_num_threads() -> int:
     """The most threads that a fused step uses."""
-    return int(limit)
+    return int(pool["limit"])
 
 
 def set_num_threads(count: int) -> None:
@@ -23,4 +33,4 @@ def set_num_threads(count: int) -> None:
         raise TypeError(f"count must be a whole number of threads, not {count!r}.")
     if count < 1:
         raise ValueError(f"count must be at least 1 thread, not {count}.")
-    limit[()] = count
+    pool["limit"] = count

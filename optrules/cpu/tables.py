@@ -1,0 +1,26 @@
+"""The records that Python lays out and native code reads. A plural name holds an array's address."""
+
+import numpy as np
+
+
+def _record(fields: str) -> np.dtype:
+    return np.dtype([(name, "int64") for name in fields.split()])
+
+
+PROGRAM = _record(
+    "stages stage_count lengths length_count buffer_count flags flag_count "
+    "preset preset_size scratch_size most_operands pool helper_main complain"
+)
+STAGE = _record("tasks task_count most_threads")
+# Elements `start` to `stop` of a loop, which make up its `part`-th task.
+TASK = _record("loop start stop part")
+# `lengths` are the loop's axes, innermost first. `strides` has a row of operands for each.
+LOOP = _record("kernel operands operand_count lengths strides")
+OPERAND = _record("buffer offset part_stride")
+
+POOL = _record("limit helpers")
+# `job` is an atomic mailbox, and `wake` is released when it stops being empty.
+HELPER = _record("job wake thread share")
+# What the threads of one stage share. It starts with two atomic counters, and is followed by one
+# for each thread's share of the tasks.
+JOB = _record("unfinished users threads done tasks task_count buffers most_operands")
