@@ -58,7 +58,9 @@ def pytensor_ml_rule(stack: bool) -> Any:
     from pytensor_ml import optim
 
     rule = optim.adam(RATE)
-    return optim.apply_if_finite(optim.chain(optim.clip_by_global_norm(1.0), rule)) if stack else rule
+    return (
+        optim.apply_if_finite(optim.chain(optim.clip_by_global_norm(1.0), rule)) if stack else rule
+    )
 
 
 def optax_step(shapes: Shapes, stack: bool) -> Step:

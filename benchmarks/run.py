@@ -63,9 +63,11 @@ def cold_compile() -> None:
     print("\ncold compile of many, Numba: building, compiling and the first call")
     seconds = {}
     for name in list(RULES)[: None if find_spec("pymc") else -1]:
-        with tempfile.TemporaryDirectory() as empty_cache:
-            with mock.patch.dict(os.environ, PYTENSOR_FLAGS=f"base_compiledir={empty_cache}"):
-                seconds[name] = in_new_process(first_step_seconds, name)
+        with (
+            tempfile.TemporaryDirectory() as empty_cache,
+            mock.patch.dict(os.environ, PYTENSOR_FLAGS=f"base_compiledir={empty_cache}"),
+        ):
+            seconds[name] = in_new_process(first_step_seconds, name)
         ratio = seconds[name] / seconds["bare p - lr*g"]
         print(f"  {name:<32}{seconds[name]:>10.1f} s   {ratio:.2f}", flush=True)
 
@@ -88,7 +90,9 @@ def memory() -> None:
         for scale in (1, 10):
             held, extra, seconds = in_new_process(footprint, name, scale)
             label = f"{name}, large x{scale}"
-            print(f"  {label:<32}{held:>9.0f} MB{extra:>11.1f} MB{seconds * 1e3:>9.1f} ms", flush=True)
+            print(
+                f"  {label:<32}{held:>9.0f} MB{extra:>11.1f} MB{seconds * 1e3:>9.1f} ms", flush=True
+            )
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -142,6 +146,10 @@ if __name__ == "__main__":
     if unknown := set(chosen) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(unknown)}")
     packages = ["pytensor", "numba", "pymc", "pytensor_ml", "torch", "optax"]
-    print(*(f"{x} {version(x)}," for x in packages if find_spec(x)), optrules.get_num_threads(), "threads")
+    print(
+        *(f"{x} {version(x)}," for x in packages if find_spec(x)),
+        optrules.get_num_threads(),
+        "threads",
+    )
     for section in chosen:
         SECTIONS[section]()

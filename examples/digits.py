@@ -37,7 +37,9 @@ def train(rule: optrules.Rule, epochs: int) -> float:
         batches = np.array_split(rng.permutation(len(train_y)), len(train_y) // BATCH)
         mean_loss = np.mean([step(train_x[batch], train_y[batch]) for batch in batches])
         accuracy = np.mean(predict(test_x) == test_y)
-        print(f"epoch {epoch:3}  loss {mean_loss:.4f}  held-out accuracy {accuracy:.1%}", flush=True)
+        print(
+            f"epoch {epoch:3}  loss {mean_loss:.4f}  held-out accuracy {accuracy:.1%}", flush=True
+        )
     return accuracy
 
 

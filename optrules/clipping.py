@@ -56,12 +56,13 @@ def nan_guard(
     state.declare(skipped=np.array(0, "int64"), in_a_row=np.array(0, "int64"))
     proceed = ~bad if on_bad == "skip" else None
     if patience is not None:
-        patient = ~bad | (state.in_a_row < patience)
         limit = f"patience={patience}" if isinstance(patience, int) else "its patience"
         message = f"nan_guard met more bad steps in a row than {limit}. Lower the learning rate."
-        bad = checked(bad, patient, message=message, error=FloatingPointError)
-        # The rule waits for the check in every mode, so that a call that raises moves nothing.
-        proceed = ~bad if on_bad == "skip" else checked(patient, patient, message=message, error=FloatingPointError)
+        patient = ~bad | (state.in_a_row < patience)
+        patient = checked(patient, patient, FloatingPointError, message)
+        # Every write waits for the check, so that a call that raises moves nothing.
+        bad &= patient
+        proceed = ~bad if on_bad == "skip" else patient
     state.skipped = state.skipped + bad
     state.in_a_row = pt.switch(bad, state.in_a_row + 1, 0)
 

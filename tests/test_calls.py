@@ -76,7 +76,7 @@ LOSS = P.sum()
         (lambda: adam(learning_rate=10**400), "finite"),
         (lambda: adam(learning_rate=pytensor.shared(-1.0)), "not -1"),
         (lambda: adam(learning_rate=cosine(0.1, 10, end=-1)), "schedule for adam's learning_rate"),
-        (lambda: adam(learning_rate=cosine), "schedule"),
+        (lambda: adam(LOSS, [P], cosine), "cosine needs a value for steps"),
         (lambda: adam(LOSS, [P], lambda k: 0.1 if k < 5 else 0.01), "pt.switch"),
         (lambda: adam(LOSS, [P], lambda k: -1), "not -1"),
         (lambda: adam(LOSS, [P], lambda k: P), "real scalar"),
@@ -102,7 +102,8 @@ def test_bad_input_is_explained(call, message):
 
 def test_a_rule_prints_as_the_expression_that_builds_it():
     rule = clip(nan_guard(rmsprop(learning_rate=cosine(0.1, 50)), "zero"), np.inf)
-    text = "clip(nan_guard(rmsprop(learning_rate=cosine(peak=0.1, steps=50)), on_bad='zero'), max_norm=1e999)"
+    text = "rmsprop(learning_rate=cosine(peak=0.1, steps=50))"
+    text = f"clip(nan_guard({text}, on_bad='zero'), max_norm=1e999)"
     assert repr(rule) == text
     assert optrules.from_config(text) == rule == copy.deepcopy(rule)
     assert repr(adam(beta1=0.9)) == "adam"
@@ -140,7 +141,10 @@ def test_cosine_gives_numbers_and_expressions():
 
 @pytest.mark.parametrize(
     "imports",
-    ["import optrules.adam; from optrules import adam", "from optrules import adam; import optrules.adam"],
+    [
+        "import optrules.adam; from optrules import adam",
+        "from optrules import adam; import optrules.adam",
+    ],
 )
 def test_a_module_never_hides_its_rule(imports):
     check = "from optrules.adam import adam as a; print(a is adam is optrules.adam, callable(a))"

@@ -25,7 +25,9 @@ def test_a_float64_rate_keeps_a_float32_scalar(path, rate):
     with pytensor.config.change_flags(floatX="float64"):
         run = Run(adam, np.array(1, "float32"), learning_rate=rate, **path)
     assert_close(run.step(1), 0.9, 1e-6)
-    assert run.values[0].dtype == run.state("adam.m").dtype == run.state("adam.v").dtype == "float32"
+    assert (
+        run.values[0].dtype == run.state("adam.m").dtype == run.state("adam.v").dtype == "float32"
+    )
 
 
 def test_centered_rmsprop_survives_rounding(path):
@@ -88,7 +90,9 @@ def test_the_norm_is_joint(path):
 
 
 def test_default_axes(path):
-    assert_close(Run(max_norm(SGD, 1), np.ones((2, 1, 2, 2)), **path).step(np.zeros((2, 1, 2, 2))), 0.5)
+    assert_close(
+        Run(max_norm(SGD, 1), np.ones((2, 1, 2, 2)), **path).step(np.zeros((2, 1, 2, 2))), 0.5
+    )
 
 
 @pytest.mark.parametrize("rule", [clip(nan_guard(SGD)), nan_guard(clip(SGD))], ids=repr)
@@ -107,7 +111,9 @@ def test_a_plain_guard_survives_fast_math(mode):
     assert_close(run.step([3, 4]), [0.94, 0.92])
 
 
-@pytest.mark.parametrize(("dtype", "bad"), [("float64", np.nan), ("float32", 1e21), ("float64", 1e155)])
+@pytest.mark.parametrize(
+    ("dtype", "bad"), [("float64", np.nan), ("float32", 1e21), ("float64", 1e155)]
+)
 def test_a_skip_does_not_count_as_a_step(path, dtype, bad):
     run = Run(nan_guard(ADAM), np.array(1, dtype), **path)
     assert run.step(bad) == 1

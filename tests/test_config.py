@@ -25,26 +25,70 @@ def test_names_and_get():
         ("adam", adam),
         ("\ufeff RMS-Prop\r\n", rmsprop),
         (adam, adam),
-        ("clip(nan_guard(rmsprop(learning_rate=1e-2)), max_norm=5)", clip(nan_guard(rmsprop(learning_rate=0.01)), 5)),
-        ("Clip(\r\n  NanGuard(SGD(nesterov=true), zero),  # why\r\n  5,\r\n)", clip(nan_guard(sgd(nesterov=True), "zero"), 5)),
-        ("clip(rule=adam(lr=cosine(0.1, 50), betas=(0.5, .6)))", clip(adam(learning_rate=cosine(0.1, 50), beta1=0.5, beta2=0.6))),
+        (
+            "clip(nan_guard(rmsprop(learning_rate=1e-2)), max_norm=5)",
+            clip(nan_guard(rmsprop(learning_rate=0.01)), 5),
+        ),
+        (
+            "Clip(\r\n  NanGuard(SGD(nesterov=true), zero),  # why\r\n  5,\r\n)",
+            clip(nan_guard(sgd(nesterov=True), "zero"), 5),
+        ),
+        (
+            "clip(rule=adam(lr=cosine(0.1, 50), betas=(0.5, .6)))",
+            clip(adam(learning_rate=cosine(0.1, 50), beta1=0.5, beta2=0.6)),
+        ),
         ("max_norm(sgd, 2, -1, only=['W*', 'V'])", max_norm(sgd, 2, -1, only=("W*", "V"))),
         ("clip(adam(bias_correction=None), inf)", clip(adam(bias_correction=None), float("inf"))),
         (
-            {"name": "clip", "max_norm": 5, "rule": {"name": "adam", "learning_rate": {"name": "cosine", "peak": 1e-3, "steps": 5000}}},
+            {
+                "name": "clip",
+                "max_norm": 5,
+                "rule": {
+                    "name": "adam",
+                    "learning_rate": {"name": "cosine", "peak": 1e-3, "steps": 5000},
+                },
+            },
             clip(adam(learning_rate=cosine(1e-3, 5000)), 5),
         ),
         (
-            {"name": "adam", "lr": "1e-2", "wrappers": [{"name": "clip", "max_norm": 5}, "nan_guard"]},
+            {
+                "name": "adam",
+                "lr": "1e-2",
+                "wrappers": [{"name": "clip", "max_norm": 5}, "nan_guard"],
+            },
             clip(nan_guard(adam(learning_rate=0.01)), 5),
         ),
-        ({"name": "sgd", "wrappers": ["clip(5)", "momentum(beta=0.5)"]}, clip(momentum(sgd, 0.5), 5)),
+        (
+            {"name": "sgd", "wrappers": ["clip(5)", "momentum(beta=0.5)"]},
+            clip(momentum(sgd, 0.5), 5),
+        ),
         ({"name": "sgd", "wrappers": "clip"}, clip(sgd)),
-        ({"Name": "Adam", "Learning-Rate": "cosine(1e-3, 1e4)"}, adam(learning_rate=cosine(1e-3, 10_000))),
-        ({"name": "adam", "eps": "1E-6", "betas": ["0.5", 0.6], "amsgrad": "True"}, adam(epsilon=1e-6, beta1=0.5, beta2=0.6, amsgrad=True)),
-        ({"name": "adam", "lr": "0.5", "learning_rate": 0.5, "bias_correction": "none"}, adam(learning_rate=0.5, bias_correction=None)),
-        ({"name": "nan_guard", "rule": "sgd", "on_bad": "Zero", "patience": "3", "max_norm": "null"}, nan_guard(sgd, "zero", patience=3)),
-        ({"name": "max_norm", "rule": "sgd", "limit": 1, "axis": ["0", 1], "only": "f(x)"}, max_norm(sgd, 1, (0, 1), only="f(x)")),
+        (
+            {"Name": "Adam", "Learning-Rate": "cosine(1e-3, 1e4)"},
+            adam(learning_rate=cosine(1e-3, 10_000)),
+        ),
+        (
+            {"name": "adam", "eps": "1E-6", "betas": ["0.5", 0.6], "amsgrad": "True"},
+            adam(epsilon=1e-6, beta1=0.5, beta2=0.6, amsgrad=True),
+        ),
+        (
+            {"name": "adam", "lr": "0.5", "learning_rate": 0.5, "bias_correction": "none"},
+            adam(learning_rate=0.5, bias_correction=None),
+        ),
+        (
+            {
+                "name": "nan_guard",
+                "rule": "sgd",
+                "on_bad": "Zero",
+                "patience": "3",
+                "max_norm": "null",
+            },
+            nan_guard(sgd, "zero", patience=3),
+        ),
+        (
+            {"name": "max_norm", "rule": "sgd", "limit": 1, "axis": ["0", 1], "only": "f(x)"},
+            max_norm(sgd, 1, (0, 1), only="f(x)"),
+        ),
         (MappingProxyType({"name": "clip", "rule": "adam(lr=1)"}), clip(adam(learning_rate=1))),
     ],
 )
@@ -95,7 +139,14 @@ def test_bad_configs_are_explained(config, message):
         from_config(config)
 
 
-@pytest.mark.parametrize("code", ["open({!r}, 'w')", "__import__('pathlib').Path({!r}).touch()", "[open({!r}, 'w') for _ in 'x']"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "open({!r}, 'w')",
+        "__import__('pathlib').Path({!r}).touch()",
+        "[open({!r}, 'w') for _ in 'x']",
+    ],
+)
 @pytest.mark.parametrize("frame", ["{}", "adam(lr={})", "clip({})", "adam(**{})"])
 def test_text_is_never_evaluated(tmp_path, code, frame):
     with pytest.raises(ValueError):
@@ -124,11 +175,14 @@ def test_oversized_configs_are_refused():
             from_config(config)
 
 
-PIECES = "adam sgd clip nan_guard max_norm cosine lr= betas= rule= only= wrappers= ( ( ) ) [ ] , , 1 0.5 -1 1e999 'a' None True . \0"
+PIECES = "adam sgd clip nan_guard max_norm cosine lr= betas= rule= only= wrappers="
+PIECES += " ( ( ) ) [ ] , , 1 0.5 -1 1e999 'a' None True . \0"
 
 
 @settings(max_examples=500)
-@given(st.lists(st.sampled_from(PIECES.split(" ")), max_size=12).map("".join) | st.text(max_size=20))
+@given(
+    st.lists(st.sampled_from(PIECES.split(" ")), max_size=12).map("".join) | st.text(max_size=20)
+)
 def test_any_text_gives_a_rule_or_a_value_error(text):
     try:
         rule = from_config(text)

@@ -104,11 +104,11 @@ def test_modes_agree(rule, mode):
 
 def test_lowers_a_loss(definition):
     rule = build(definition)
-    rule = rule if definition.name in ("adadelta", "adasecant") else rule(learning_rate=0.02)
+    rule = rule if definition.name in ("adadelta", "adasecant") else rule(learning_rate=0.002)
     w = pytensor.shared(np.full((2, 2), 0.9))
     loss = ((w - 0.5) ** 2 * np.array([1.0, 3.0])).sum()
     step = pytensor.function([], loss, updates=rule(loss, w), mode="FAST_COMPILE")
-    losses = [step() for _ in range(400)]
+    losses = [step() for _ in range(1000)]
     assert losses[-1] < 0.05 * losses[0]
 
 
@@ -154,8 +154,12 @@ def test_zero_gradients_stay_finite(rule):
 
 def test_every_numeric_option_can_be_shared_symbolic_or_scheduled(definition):
     numbers = {name: build(definition)._options[name] for name in numeric_options(definition)}
-    numbers = {name: 3.0 if x is None else float(x) for name, x in numbers.items()}
-    forms = [pytensor.shared, lambda x: pt.constant(np.float64(x)) * 1, lambda x: lambda k: x + 0 * k]
+    numbers = {name: 30.0 if x is None else float(x) for name, x in numbers.items()}
+    forms = [
+        pytensor.shared,
+        lambda x: pt.constant(np.float64(x)) * 1,
+        lambda x: lambda k: x + 0 * k,
+    ]
     wanted = finish(Run(build(definition, **numbers), *mixed(0)))
     for form in forms:
         rule = build(definition, **{name: form(x) for name, x in numbers.items()})

@@ -13,7 +13,9 @@ import optrules
 from optrules.core.definition import RULES_AND_WRAPPERS
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {
+    page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
 CODE = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}
 DIGITS = str(ROOT / "examples" / "digits.py")
 
@@ -29,7 +31,9 @@ def test_the_reference_gives_the_real_defaults(name):
     documented = inspect.signature(eval(f"lambda {heading}: None")).parameters
     real = inspect.signature(getattr(optrules, name)).parameters
     assert {key: x.default for key, x in documented.items()} == {
-        key: x.default for key, x in real.items() if key not in ("loss_or_grads", "params", "loss", "fused")
+        key: x.default
+        for key, x in real.items()
+        if key not in ("loss_or_grads", "params", "loss", "fused")
     }
 
 
@@ -50,6 +54,8 @@ def test_digits_takes_an_expression():
 
 
 def test_digits_explains_an_unknown_rule():
-    done = subprocess.run([sys.executable, DIGITS, "--rule", "adan"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, DIGITS, "--rule", "adan"], capture_output=True, text=True
+    )
     assert done.returncode == 2
     assert "Did you mean 'adam'" in done.stderr

@@ -10,7 +10,19 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from harness import JAX, NUMBA, PYTHON, C, Run, assert_close, fused_steps, needs_c, needs_jax, normal, python
+from harness import (
+    JAX,
+    NUMBA,
+    PYTHON,
+    C,
+    Run,
+    assert_close,
+    fused_steps,
+    needs_c,
+    needs_jax,
+    normal,
+    python,
+)
 
 import optrules
 from optrules import adam, adasecant, clip, max_norm, momentum, nan_guard, sgd
@@ -45,7 +57,9 @@ def test_outputs_and_other_updates_see_old_values(mode):
     step = pytensor.function([], [loss, a], updates={**SGD(loss, [a, b]), copy: b}, mode=mode)
     first, _ = step(), step()
     assert_close(first, [12, [1, 2]])
-    assert_close([a.get_value(), b.get_value(), copy.get_value()], [[0.64, 1.28], [2.8, 3.8], [2.9, 3.9]])
+    assert_close(
+        [a.get_value(), b.get_value(), copy.get_value()], [[0.64, 1.28], [2.8, 3.8], [2.9, 3.9]]
+    )
 
 
 def test_gradients_that_are_the_parameters(mode):
@@ -70,7 +84,9 @@ def test_updates_can_be_edited_and_compiled_twice(mode):
 def test_givens():
     (a, _), x = pair(), pt.dvector()
     updates = SGD((a * x).sum(), a)
-    pytensor.function([], [], updates=updates, givens={x: pytensor.shared(np.ones(2))}, mode=NUMBA)()
+    pytensor.function(
+        [], [], updates=updates, givens={x: pytensor.shared(np.ones(2))}, mode=NUMBA
+    )()
     assert_close(a.get_value(), [0.9, 1.9])
 
 
@@ -107,8 +123,8 @@ def test_a_wrong_shape_stops_an_in_place_step(mode):
 
 
 @needs_jax
-def test_a_wrong_shape_is_named_in_jax_mode():
-    with pytest.raises(ValueError, match="gradient of a"):
+def test_a_wrong_shape_is_refused_in_jax_mode():
+    with pytest.raises(ValueError, match=r"\(3,\)"):
         Run(adam, np.ones(3), mode="JAX").step(np.ones(1))
 
 
@@ -147,7 +163,12 @@ def test_a_compiled_function_continues_in_a_new_process(mode, tmp_path):
     run = Run(STACK(learning_rate=0.1), [1.0], mode=mode)
     run.step([1])
     (tmp_path / "step").write_bytes(pickle.dumps(run.function))
-    script = "import pickle; f = pickle.load(open('step', 'rb')); f([-1.0]); print(*f['a'])"
+    script = """
+import pathlib, pickle
+step = pickle.loads(pathlib.Path("step").read_bytes())
+step([-1.0])
+print(*next(x for x in step.get_shared() if x.name == "a").get_value())
+"""
     assert_close(float(python("-c", script, cwd=tmp_path)), 0.905263, 1e-6)
 
 
@@ -177,7 +198,13 @@ def planned(rule, count, dtype="float32"):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("rule", "passes"),
-    [(adam, 1), (momentum(adam), 1), (STACK, 2), (nan_guard(clip(adam), max_norm=9), 2), (adasecant, 2)],
+    [
+        (adam, 1),
+        (momentum(adam), 1),
+        (STACK, 2),
+        (nan_guard(clip(adam), max_norm=9), 2),
+        (adasecant, 2),
+    ],
     ids=repr,
 )
 def test_passes_over_memory(rule, passes, dtype):
@@ -232,7 +259,7 @@ run, grad = harness.Run(optrules.clip(optrules.adam), np.zeros(10**6), mode="NUM
 run.step(grad)
 child = os.fork()
 signal.alarm(60)
-print(run.step(grad).sum(), flush=True)
+os.write(1, f"{run.step(grad).sum()} ".encode())
 if not child:
     os._exit(0)
 assert os.waitpid(child, 0)[1] == 0

@@ -62,11 +62,16 @@ def from_formula(formula):
 
 
 def fused_and_plain(rule, shapes, dtype, **options):
-    runs = [Run(rule, *normal(0, shapes, dtype), **options), Run(rule, *normal(0, shapes, dtype), fused=False)]
+    runs = [
+        Run(rule, *normal(0, shapes, dtype), **options),
+        Run(rule, *normal(0, shapes, dtype), fused=False),
+    ]
     for run in runs:
         for seed in (1, 2, 3):
             run.step(*normal(seed, shapes, dtype))
-    assert_close(runs[0].values, runs[1].values, *((1e-4, 1e-5) if dtype == "float32" else (1e-10, 1e-12)))
+    assert_close(
+        runs[0].values, runs[1].values, *((1e-4, 1e-5) if dtype == "float32" else (1e-10, 1e-12))
+    )
     return runs[0]
 
 
@@ -81,7 +86,11 @@ def test_every_operation_matches_pytensor_on_awkward_values(dtype):
             op = getattr(ps, name)
             args = {"switch": (p > 0, p, g), "clip": (p, -abs(g), abs(g)), "invert": (p > 0,)}
             args |= dict.fromkeys(["and_", "or_", "xor"], (p > 0, g > 0))
-            setattr(state, name, Elemwise(op)(*args.get(name, (p, g)[: abs(op.nin) if op.nin > 0 else 2])))
+            setattr(
+                state,
+                name,
+                Elemwise(op)(*args.get(name, (p, g)[: abs(op.nin) if op.nin > 0 else 2])),
+            )
         return 0
 
     fused, plain = Run(everything, a), Run(everything, a, fused=False)
@@ -92,7 +101,9 @@ def test_every_operation_matches_pytensor_on_awkward_values(dtype):
         slot = f"everything.{name}"
         # PyTensor's back ends disagree with one another on these.
         usual = np.isfinite(a) & np.isfinite(b) if name in ("int_div", "mod", "sign") else ...
-        np.testing.assert_allclose(fused.state(slot)[usual], plain.state(slot)[usual], 1e-6, err_msg=name)
+        np.testing.assert_allclose(
+            fused.state(slot)[usual], plain.state(slot)[usual], 1e-6, err_msg=name
+        )
 
 
 FUSABLE = {
@@ -101,7 +112,9 @@ FUSABLE = {
     "rows": lambda p, g, x, t: g - (g * p).mean(axis=1, keepdims=True),
     "dropped axis": lambda p, g, x, t: g * g.sum(axis=0) + pt.max(p, axis=1)[:, None],
     "extremes": lambda p, g, x, t: (g - g.min()) / (1 + abs(p + x).max()),
-    "chained norms": lambda p, g, x, t: g * pt.sqrt((p**2).sum()) / pt.sqrt(((g / abs(g).sum() + x) ** 2).sum()),
+    "chained norms": lambda p, g, x, t: (
+        g * pt.sqrt((p**2).sum()) / pt.sqrt(((g / abs(g).sum() + x) ** 2).sum())
+    ),
     "masks": lambda p, g, x, t: g * pt.switch(g * x > 0, 1.2, 0.5) + 0.1 * (p > 0) + (g > 0).sum(),
     "any": lambda p, g, x, t: pt.switch((g > 1).any() & ~(p > 0).all(), g, x),
     "the step": lambda p, g, x, t: pt.switch(pt.eq(t % 2, 0), g / t, x * 0.9**t + t // 2),
@@ -133,13 +146,19 @@ def test_other_nodes_stay_between_fused_ops(name, mode):
 
 
 def test_a_matrix_product_in_place():
-    run = fused_and_plain(clip(from_formula(OPAQUE["product"])), [(3, 4), (3, 4)], "float64", mode=NUMBA)
+    run = fused_and_plain(
+        clip(from_formula(OPAQUE["product"])), [(3, 4), (3, 4)], "float64", mode=NUMBA
+    )
     assert len(fused_steps(run.function)) == 2
 
 
 @pytest.mark.parametrize("name", [*optrules.names(), "masks"])
 def test_float32_element_loops_hold_no_float64(name):
-    base = from_formula(FUSABLE[name]) if name in FUSABLE else optrules.get(name, lr=pytensor.shared(0.1))
+    base = (
+        from_formula(FUSABLE[name])
+        if name in FUSABLE
+        else optrules.get(name, lr=pytensor.shared(0.1))
+    )
     run = Run(clip(nan_guard(momentum(base), "shrink")), np.ones(5, "float32"))
     (op,) = fused_steps(run.function)
     (loop,) = [loop for loop in plan(op.flow).stages[-1] if loop.shape]

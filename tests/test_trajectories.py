@@ -25,11 +25,36 @@ def grid(name, **choices):
 OPTIONS = [
     *((name, {}) for name in optrules.names()),
     *grid("sgd", learning_rate=[0.3], momentum=[0, 0.7], nesterov=BOTH),
-    *grid("adam", beta1=[0.6], beta2=[0.8], epsilon=[0.01], amsgrad=BOTH, epsilon_in_root=BOTH, bias_correction=["moments", "rate", None]),
+    *grid(
+        "adam",
+        beta1=[0.6],
+        beta2=[0.8],
+        epsilon=[0.01],
+        amsgrad=BOTH,
+        epsilon_in_root=BOTH,
+        bias_correction=["moments", "rate", None],
+    ),
     *grid("adam", beta1=[0], beta2=[0]),
-    *grid("rmsprop", rho=[0.7], epsilon=[0.01], centered=BOTH, momentum=[0.5], nesterov=BOTH, epsilon_in_root=BOTH),
+    *grid(
+        "rmsprop",
+        rho=[0.7],
+        epsilon=[0.01],
+        centered=BOTH,
+        momentum=[0.5],
+        nesterov=BOTH,
+        epsilon_in_root=BOTH,
+    ),
     *grid("adadelta", learning_rate=[0.5], rho=[0.6], epsilon=[1e-3]),
-    *grid("adasecant", learning_rate=[0.5], decay=[0.75], damping=[1e-3], gamma_clip=[0.5], rate_clip=[0.4], adagrad=BOTH, warmup=[4]),
+    *grid(
+        "adasecant",
+        learning_rate=[0.5],
+        decay=[0.75],
+        damping=[1e-3],
+        gamma_clip=[0.5],
+        rate_clip=[0.4],
+        adagrad=BOTH,
+        warmup=[4],
+    ),
     ("adam", {"learning_rate": cosine(0.1, 20, 0.01), "beta1": lambda k: 0.9 - 0.5 / (k + 1)}),
 ]
 
@@ -62,7 +87,9 @@ AGAINST_OPTAX = {
     adam: lambda o: o.adam(1e-3),
     adam(epsilon_in_root=True): lambda o: o.adam(1e-3, eps=0, eps_root=1e-8),
     adam(learning_rate=cosine(0.1, 20)): lambda o: o.adam(o.cosine_decay_schedule(0.1, 20)),
-    rmsprop(centered=True, momentum=0.5): lambda o: o.rmsprop(1e-3, eps=1e-6, centered=True, momentum=0.5),
+    rmsprop(centered=True, momentum=0.5): lambda o: o.rmsprop(
+        1e-3, eps=1e-6, centered=True, momentum=0.5
+    ),
     rmsprop(epsilon_in_root=False): lambda o: o.rmsprop(1e-3, eps=1e-6, eps_in_sqrt=False),
     adadelta: lambda o: o.adadelta(1.0, rho=0.95),
     clip(adam, 4.5): lambda o: o.chain(o.clip_by_global_norm(4.5), o.adam(1e-3)),
@@ -89,7 +116,11 @@ def test_against_optax(rule):
 
 @pytest.mark.parametrize(
     ("rule", "name"),
-    [(adam(bias_correction="rate"), "adam"), (rmsprop(learning_rate=1), "rmsprop"), (adadelta, "adadelta")],
+    [
+        (adam(bias_correction="rate"), "adam"),
+        (rmsprop(learning_rate=1), "rmsprop"),
+        (adadelta, "adadelta"),
+    ],
 )
 def test_against_pymc(rule, name):
     assert_close(final(rule), final(getattr(pytest.importorskip("pymc"), name)), 1e-9)
@@ -110,7 +141,11 @@ TENSORS = st.tuples(
 
 
 @settings(max_examples=30)
-@given(st.sampled_from(OPTIONS), st.lists(WRAPPERS, max_size=4), st.lists(TENSORS, min_size=1, max_size=4))
+@given(
+    st.sampled_from(OPTIONS),
+    st.lists(WRAPPERS, max_size=4),
+    st.lists(TENSORS, min_size=1, max_size=4),
+)
 def test_random_stacks_agree_fused_plain_and_in_numpy(base, wrappers, tensors):
     rule, model = optrules.get(base[0], **base[1]), getattr(reference, base[0])(**base[1])
     for name, options in wrappers:

@@ -80,7 +80,9 @@ def test_patience_raises_and_changes_nothing(path, on_bad):
     exhaust_patience(run, Exception if "mode" in path else FloatingPointError)
 
 
-@pytest.mark.parametrize(("mode", "fused"), [(NUMBA, True), (NUMBA, False), pytest.param("CVM", True, marks=C.marks)])
+@pytest.mark.parametrize(
+    ("mode", "fused"), [(NUMBA, True), (NUMBA, False), pytest.param("CVM", True, marks=C.marks)]
+)
 def test_patience_when_steps_run_in_place(mode, fused):
     exhaust_patience(Run(nan_guard(adam, "zero", patience=2), [1, 1], mode=mode, fused=fused))
 
@@ -95,23 +97,36 @@ def test_a_satisfied_constraint_keeps_every_bit(path):
 
 
 def test_a_projection_lands_exactly_from_far_away(path):
-    run = Run(nan_guard(max_norm(max_norm(SGD, 5), 1)), np.array([[3e12], [4e12]], "float32"), **path)
+    run = Run(
+        nan_guard(max_norm(max_norm(SGD, 5), 1)), np.array([[3e12], [4e12]], "float32"), **path
+    )
     assert_close(run.step([[0], [0]]), [[0.6], [0.8]], 1e-6)
 
 
 def test_max_norm_leaves_vectors_and_scalars_unless_selected(path):
     assert_close(Run(max_norm(SGD, 1), [3, 4], -2, **path).step([0, 0], 0), [[3, 4], -2])
-    assert_close(Run(max_norm(SGD, 1, only="*"), [3, 4], -2, **path).step([0, 0], 0), [[0.6, 0.8], -1])
+    assert_close(
+        Run(max_norm(SGD, 1, only="*"), [3, 4], -2, **path).step([0, 0], 0), [[0.6, 0.8], -1]
+    )
 
 
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((700, 300), 0), ((700, 300), 1), ((3, 90_000), 1), ((90_000, 3), 0), ((40, 70, 50), (0, 2)), ((40, 70, 50), 1)],
+    [
+        ((700, 300), 0),
+        ((700, 300), 1),
+        ((3, 90_000), 1),
+        ((90_000, 3), 0),
+        ((40, 70, 50), (0, 2)),
+        ((40, 70, 50), 1),
+    ],
 )
 def test_max_norm_across_tasks(shape, axis):
     start, grad = normal(0, [shape] * 2)
     limit = np.median(np.sqrt((start**2).sum(axis)))
-    wanted = reference.trajectory(reference.max_norm(reference.sgd(), limit, axis), [start], [[grad]])
+    wanted = reference.trajectory(
+        reference.max_norm(reference.sgd(), limit, axis), [start], [[grad]]
+    )
     assert_close(Run(max_norm(sgd, limit, axis), start).step(grad), wanted[0], atol=1e-14)
 
 
@@ -144,7 +159,9 @@ def test_selectors(selection, chosen):
     updates = momentum(SGD, 0.5, **selection(params))([np.ones(2)] * 3, params)
     step = pytensor.function([], [], updates=updates, mode="FAST_COMPILE")
     step(), step()
-    assert_close([p.get_value()[0] for p in params], [-0.25 if i in chosen else -0.2 for i in range(3)])
+    assert_close(
+        [p.get_value()[0] for p in params], [-0.25 if i in chosen else -0.2 for i in range(3)]
+    )
 
 
 def test_a_mapping_names_the_parameters():
@@ -154,7 +171,15 @@ def test_a_mapping_names_the_parameters():
 
 
 @pytest.mark.parametrize(
-    "selection", [{"only": "x*"}, {"only": ["a", "typo"]}, {"exclude": "x"}, {"exclude": "*"}, {"only": []}, {"only": lambda p: False}]
+    "selection",
+    [
+        {"only": "x*"},
+        {"only": ["a", "typo"]},
+        {"exclude": "x"},
+        {"exclude": "*"},
+        {"only": []},
+        {"only": lambda p: False},
+    ],
 )
 def test_a_selector_that_matches_nothing_is_an_error(selection):
     with pytest.raises(ValueError, match="no parameter"):

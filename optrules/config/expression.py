@@ -5,6 +5,8 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
+from optrules.core.rules import MAX_DEPTH
+
 MAX_LENGTH = 10_000
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -25,7 +27,7 @@ def parse(text: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text, mode="eval").body
-        result = _value(tree)
+        result = _value(tree, 0)
     except (SyntaxError, RecursionError, MemoryError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else "it is nested too deeply"
         raise ValueError(f"Cannot read the config {text[:200]!r}: {reason}.") from None
@@ -34,7 +36,9 @@ def parse(text: str) -> Any:
     return result if isinstance(result, Call) else Call(result)
 
 
-def _value(node: ast.expr) -> Any:
+def _value(node: ast.expr, depth: int) -> Any:
+    if depth > 2 * MAX_DEPTH:
+        raise RecursionError
     match node:
         case ast.Constant(value=bool() | int() | float() | str() | None as value):
             return value
@@ -43,10 +47,12 @@ def _value(node: ast.expr) -> Any:
         case ast.Name(id=word):
             return _WORDS.get(word.lower(), word)
         case ast.List(elts=items) | ast.Tuple(elts=items):
-            return [_value(item) for item in items]
+            return [_value(item, depth + 1) for item in items]
         case ast.Call(func=ast.Name(id=name)) if all(keyword.arg for keyword in node.keywords):
-            options = tuple((keyword.arg, _value(keyword.value)) for keyword in node.keywords)
-            return Call(name, tuple(_value(arg) for arg in node.args), options)
+            options = tuple(
+                (keyword.arg, _value(keyword.value, depth + 1)) for keyword in node.keywords
+            )
+            return Call(name, tuple(_value(arg, depth + 1) for arg in node.args), options)
     raise SyntaxError(
         f"{ast.unparse(node)[:80]} is not allowed. Use only names, calls, numbers, text and lists"
     )

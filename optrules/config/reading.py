@@ -7,10 +7,9 @@ from optrules.config.expression import Call, parse
 from optrules.core.definition import RULES_AND_WRAPPERS, SCHEDULES, Definition
 from optrules.core.rules import MAX_DEPTH, Rule, Wrapper
 from optrules.core.schedule import Schedule
-from optrules.core.spelling import canonical, suggestion
+from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
 
 MAX_ITEMS = 10_000
-_SHORT_NAMES = {"lr": "learning_rate", "eps": "epsilon"}
 
 
 def names() -> list[str]:
@@ -46,6 +45,7 @@ def _rule(config: Any, inner: Any = None) -> Any:
     definition = _lookup(name, RULES_AND_WRAPPERS, "rule or wrapper")
     options = _options(definition, pairs, ["wrappers", "rule"])
     wrappers = options.pop("wrappers", None) or []
+    result: Rule[...]
     if definition.role == "rule":
         if inner is not None or "rule" in options:
             raise ValueError(f"{definition.name} is a rule, so it cannot wrap another.")
@@ -79,7 +79,9 @@ def _call(config: Any) -> Call:
         raise TypeError(f"A config is a name, an expression or a mapping, not {config!r}.")
     given = [value for key, value in config.items() if canonical(str(key)) == "name"]
     if len(given) != 1 or not isinstance(given[0], str):
-        raise ValueError(f"A config mapping needs one 'name' with text, but has keys {list(config)}.")
+        raise ValueError(
+            f"A config mapping needs one 'name' with text, but has keys {list(config)}."
+        )
     return Call(given[0], (), tuple(x for x in config.items() if canonical(str(x[0])) != "name"))
 
 
@@ -94,7 +96,7 @@ def _options(
     definition: Definition, pairs: Iterable[tuple[Any, Any]], extra: Sequence[str] = ()
 ) -> dict[str, Any]:
     """The options under their own names, with text converted. `extra` keys pass unread."""
-    known = {short: name for short, name in _SHORT_NAMES.items() if name in definition.kinds}
+    known = {short: name for short, name in SHORT_NAMES.items() if name in definition.kinds}
     known |= {canonical(name): name for name in (*definition.kinds, *extra)}
     options: dict[str, Any] = {}
     spelled: dict[str, Any] = {}
@@ -150,6 +152,8 @@ def _refuse_oversized(config: Any) -> None:
         if isinstance(value, Mapping) or _is_list(value):
             count += len(value)
             if count > MAX_ITEMS or depth > 2 * MAX_DEPTH:
-                raise ValueError(f"A config can have {MAX_ITEMS} entries, nested {2 * MAX_DEPTH} deep.")
+                raise ValueError(
+                    f"A config can have {MAX_ITEMS} entries, nested {2 * MAX_DEPTH} deep."
+                )
             items = value.values() if isinstance(value, Mapping) else value
             pending += [(item, depth + 1) for item in items]

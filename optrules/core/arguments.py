@@ -42,7 +42,9 @@ def read_arguments(rule: str, loss_or_grads: Any, params: Any, loss: Any) -> Arg
         )
     if loss_or_grads is None or params is None:
         missing = "params" if params is None else "loss_or_grads"
-        raise TypeError(f"{rule} was given no {missing}. Call it with (loss, params), or with neither.")
+        raise TypeError(
+            f"{rule} was given no {missing}. Call it with (loss, params), or with neither."
+        )
     parameters = _parameters(params)
     if isinstance(loss_or_grads, Variable):
         if loss is not None:
@@ -57,10 +59,13 @@ def read_arguments(rule: str, loss_or_grads: Any, params: Any, loss: Any) -> Arg
 
 
 def _parameters(params: Any) -> list[Parameter]:
+    names: list[str | None]
     if isinstance(params, Mapping):
         names, variables = [str(name) for name in params], list(params.values())
     else:
-        several = isinstance(params, Iterable) and not isinstance(params, Variable | np.ndarray | str)
+        several = isinstance(params, Iterable) and not isinstance(
+            params, Variable | np.ndarray | str
+        )
         variables = list(params) if several else [params]
         names = [getattr(variable, "name", None) for variable in variables]
     if not variables:
@@ -104,7 +109,9 @@ def _scalar_loss(loss: Any) -> Tensor:
 
 def _differentiate(loss: Tensor, parameters: list[Parameter]) -> list[Tensor]:
     variables = [p.variable for p in parameters]
-    grads: Any = grad(loss, variables, disconnected_inputs="ignore", return_disconnected="disconnected")
+    grads: Any = grad(
+        loss, variables, disconnected_inputs="ignore", return_disconnected="disconnected"
+    )
     for g, p in zip(grads, parameters, strict=True):
         if isinstance(g.type, DisconnectedType):
             raise ValueError(
@@ -144,7 +151,9 @@ def _gradient(g: Any, p: Parameter) -> Tensor:
         found = getattr(g, "type", repr(g))
         raise TypeError(f"The gradient of {p.label} must be a dense real tensor, not {found}.")
     shape = g.get_value(borrow=True).shape if isinstance(g, SharedVariable) else g.type.shape
-    if g.ndim != len(p.shape) or any(n not in (None, m) for n, m in zip(shape, p.shape, strict=True)):
+    if g.ndim != len(p.shape) or any(
+        n not in (None, m) for n, m in zip(shape, p.shape, strict=True)
+    ):
         raise ValueError(
             f"The gradient of {p.label} has shape {shape}, but the parameter has shape {p.shape}. "
             "They must be equal: gradients are not broadcast."

@@ -48,7 +48,9 @@ class Definition:
                 raise TypeError(f"The {role} {self.name} cannot declare {option}. Rename it.")
         self.kinds = {name: _kind(option) for name, option in options.items()}
         self.parameters = [x.replace(annotation=x.empty) for x in options.values()]
-        self.defaults = self.clean({n: x.default for n, x in options.items() if x.default is not x.empty})
+        self.defaults = self.clean(
+            {n: x.default for n, x in options.items() if x.default is not x.empty}
+        )
         self._register()
 
     @property
@@ -58,8 +60,12 @@ class Definition:
     def clean(self, options: Mapping[str, Any]) -> dict[str, Any]:
         for name in options:
             if name not in self.kinds:
-                raise TypeError(f"{self.name} has no option {name!r}. {suggestion(name, self.kinds)}")
-        return {name: self.kinds[name].clean(x, f"{self.name}'s {name}") for name, x in options.items()}
+                raise TypeError(
+                    f"{self.name} has no option {name!r}. {suggestion(name, self.kinds)}"
+                )
+        return {
+            name: self.kinds[name].clean(x, f"{self.name}'s {name}") for name, x in options.items()
+        }
 
     def named(self, args: Sequence[Any]) -> list[tuple[str, Any]]:
         """Positional options, with their names."""

@@ -23,7 +23,9 @@ class Kind:
 
     def clean(self, value: Any, where: str) -> Any:
         """Check `value`, and return it in the form that a rule stores and compares."""
-        return tuple(self.clean(x, where) for x in value) if isinstance(value, list | tuple) else value
+        return (
+            tuple(self.clean(x, where) for x in value) if isinstance(value, list | tuple) else value
+        )
 
     def from_text(self, text: str) -> Any:
         """What `text` stands for in a config. Text that does not fit is left for `clean`."""
@@ -51,7 +53,10 @@ class Numeric(Kind):
             raise TypeError(
                 f"{where} must be {self.wanted}, a symbolic scalar or a schedule, not {value!r}."
             )
-        number = float(value) if abs(value) < 2**1023 or isinstance(value, float) else math.nan
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.nan
         if not self.allows(number) or (self.whole and not number.is_integer()):
             raise ValueError(f"{where} must be {self.wanted}, not {value}.")
         return int(number) if self.whole else number
@@ -111,7 +116,9 @@ class Choice(Kind):
 
     def clean(self, value: Any, where: str) -> Any:
         if not any(isinstance(value, type(x)) and value == x for x in self.choices):
-            raise ValueError(f"{where} cannot be {value!r}. {suggestion(value, map(str, self.choices))}")
+            raise ValueError(
+                f"{where} cannot be {value!r}. {suggestion(value, map(str, self.choices))}"
+            )
         return value
 
     def from_text(self, text: str) -> Any:
@@ -156,6 +163,8 @@ NonNegative = Annotated[Any, Numeric("a finite number of 0 or more", lambda x: 0
 Limit = Annotated[Any, Numeric("a number of 0 or more", lambda x: x >= 0)]
 Fraction = Annotated[Any, Numeric("a number in [0, 1)", lambda x: 0 <= x < 1)]
 Count = Annotated[Any, Numeric("a whole number of 0 or more", lambda x: 0 <= x < 2**63, True)]
-PositiveCount = Annotated[Any, Numeric("a whole number of 1 or more", lambda x: 1 <= x < 2**63, True)]
+PositiveCount = Annotated[
+    Any, Numeric("a whole number of 1 or more", lambda x: 1 <= x < 2**63, True)
+]
 Axis = Annotated[Any, AxisList()]
 Selector = Annotated[Any, Selection()]

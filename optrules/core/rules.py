@@ -60,7 +60,12 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
     @overload
     def __call__(self, *args: Options.args, **options: Options.kwargs) -> Self: ...
 
-    def __call__(self, loss_or_grads: Any = None, params: Any = None, *args: Any, **options: Any) -> Any:
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._call(*args, **options)
+
+    def _call(
+        self, loss_or_grads: Any = None, params: Any = None, *args: Any, **options: Any
+    ) -> Any:
         if args:
             if len(args) > 1 or "learning_rate" in options:
                 raise TypeError(

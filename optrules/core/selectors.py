@@ -29,5 +29,7 @@ def _matches(selector: Any, params: list[Parameter], where: str) -> set[Paramete
         found = {p for p in params if selector(p.variable)}
     if not found:
         labels = ", ".join(p.label for p in params)
-        raise ValueError(f"{where}={selector!r} matches no parameter. The parameters are: {labels}.")
+        raise ValueError(
+            f"{where}={selector!r} matches no parameter. The parameters are: {labels}."
+        )
     return found

@@ -39,7 +39,9 @@ def conformed(value: Any, like: Tensor, what: str) -> Tensor:
     shape, wanted = value.type.shape, like.type.shape
     if not shape:
         return pt.second(like, value) if wanted else value
-    if len(shape) != len(wanted) or any(n not in (None, m) for n, m in zip(shape, wanted, strict=True)):
+    if len(shape) != len(wanted) or any(
+        n not in (None, m) for n, m in zip(shape, wanted, strict=True)
+    ):
         raise ValueError(f"{what} has shape {shape}, but must have shape {wanted}.")
     return value if shape == wanted else pt.specify_shape(value, wanted)
 
@@ -79,7 +81,9 @@ class Store:
             pack.set_value(np.empty(self._sizes[pack], dtype), borrow=True)
         for slot in self.slots.values():
             if (offset := slot.region.offset) is not None:
-                part = slot.region.variable.get_value(borrow=True)[offset : offset + slot.start.size]
+                part = slot.region.variable.get_value(borrow=True)[
+                    offset : offset + slot.start.size
+                ]
                 part.reshape(slot.start.shape)[...] = slot.start
 
 
@@ -102,7 +106,7 @@ class State:
         vars(self).update(_store=store, _scope=scope, _param=param, _params=params)
 
     def declare(self, **starts: Any) -> None:
-        """Set slots' first values. A number fills the usual shape, and an array is taken as it is."""
+        """Set slots' first values. A number fills the usual shape, and an array keeps its own."""
         for name, start in starts.items():
             if (f"{self._scope}.{name}", self._param) in self._store.slots:
                 raise ValueError(f"Declare state.{name} of {self._scope} once, before it is used.")

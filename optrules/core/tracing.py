@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor import config
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.shape import SpecifyShape
 
 from optrules.core.arguments import Arguments, Parameter
@@ -18,7 +18,7 @@ from optrules.core.selectors import select
 from optrules.core.state import State, Store, conformed
 from optrules.fusion.fuse import fuse
 from optrules.graph import Tensor
-from optrules.graph.checks import after_shape_check, checked
+from optrules.graph.checks import with_shapes
 from optrules.graph.precision import as_given, settle, wide_literals
 from optrules.plan.lifting import Region
 
@@ -40,16 +40,27 @@ def build_updates(
     if fused:
         values = fuse(writes, trace.regions | {slot.old: slot.region for slot in slots})
     else:
-        values = {region.variable: value for region, value in writes}
+        values = {region.variable: _as_update(region.variable, value) for region, value in writes}
     updates = OrderedDict((region.variable, values[region.variable]) for region, _ in writes)
     updates.update(trace.foreign_state)
     return updates
 
 
+def _as_update(variable: Tensor, value: Tensor) -> Tensor:
+    """PyTensor refuses an update that is known to have length 1 where its variable is not."""
+    if value.type.broadcastable == variable.type.broadcastable:
+        return value
+    # No Op forgets a static shape, so build a harmless node by hand with the looser type.
+    node = SpecifyShape().make_node(value, *value.type.shape)
+    return Apply(node.op, node.inputs, [variable.type()]).outputs[0]
+
+
 class Inner:
     """The rule inside a wrapper."""
 
-    def __init__(self, trace: "_Trace", depth: int, grads: Tensors, chosen: list[Parameter]) -> None:
+    def __init__(
+        self, trace: "_Trace", depth: int, grads: Tensors, chosen: list[Parameter]
+    ) -> None:
         self._trace, self._depth, self._grads, self._chosen = trace, depth, grads, chosen
         self._steps: Tensors | None = None
 
@@ -103,16 +114,10 @@ class _Trace:
             Region(g, p.shape, p.position, f"The gradient of {p.label}")
             for p, g in zip(params, grads, strict=True)
         ]
-        # Everything depends on all the checks, so that a plain graph fails before it writes.
-        taken = self.clock.old
-        for region in regions:
-            taken = after_shape_check(taken, region.variable, region.shape, region.label)
-        self.taken = self._input(taken, self.clock.region)
+        regions.append(self.clock.region)
+        views = with_shapes([(region.variable, region.shape, region.label) for region in regions])
+        *views, self.taken = map(self._input, views, regions)
         self.t = self.taken + 1
-        views = [
-            self._input(SpecifyShape()(checked(r.variable, taken >= 0, message="The step count is negative."), *r.shape), r)
-            for r in regions
-        ]
         self.tensors = dict(zip(params, views, strict=False))
         for p, view in self.tensors.items():
             view.name = p.label
@@ -126,7 +131,11 @@ class _Trace:
         self.clock.assign(self.t)
         if not isinstance(layer, Configured):
             return self._foreign_steps(layer, grads)
-        function, options, scope = layer._definition.function, self.options(layer), self.scopes[depth]
+        function, options, scope = (
+            layer._definition.function,
+            self.options(layer),
+            self.scopes[depth],
+        )
         steps = [
             function(x, grads[p], State(self.store, scope, p, {}), self.t, **options)
             for p, x in self.tensors.items()
@@ -144,7 +153,9 @@ class _Trace:
         for variable, value in self.foreign_state.items():
             if isinstance(variable, pt.TensorVariable):
                 self.foreign_state[variable] = pt.switch(when, value, variable)
-        return {p: settle(pt.switch(when, steps[p], pt.zeros_like(x))) for p, x in self.tensors.items()}
+        return {
+            p: settle(pt.switch(when, steps[p], pt.zeros_like(x))) for p, x in self.tensors.items()
+        }
 
     def options(self, layer: Configured) -> dict[str, Any]:
         """The layer's options at this step. A numeric one is a number or a float64 scalar."""
@@ -180,7 +191,9 @@ class _Trace:
             inner, list(params), [grads[p] for p in chosen], state, self.t, **options
         )
         if inner._steps is None:
-            raise ValueError(f"{scope} must call inner(grads) to get the steps of the rule it wraps.")
+            raise ValueError(
+                f"{scope} must call inner(grads) to get the steps of the rule it wraps."
+            )
         return inner._steps | self.per_parameter(steps, chosen, f"{scope}'s step")
 
     def _foreign_steps(self, rule: Any, grads: Tensors) -> Tensors:

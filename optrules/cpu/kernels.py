@@ -16,8 +16,8 @@ _OPERATORS = {
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "neq": "!="},
     **{"pow": "**", "and_": "&", "or_": "|", "xor": "^"},
 }
-_NUMPY = ("abs", "sign", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")
-_NUMPY += ("floor", "ceil", "isnan", "isinf")  # type: ignore[assignment]
+_NUMPY = ["abs", "sign", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"]
+_NUMPY += ["floor", "ceil", "isnan", "isinf"]
 EXPRESSIONS = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _OPERATORS.items()},
     **{name: f"np.{name}({{0}})" for name in _NUMPY},
@@ -90,7 +90,11 @@ def _combined(reduction: str | None, dtype: str, total: str, value: str) -> str:
 @cache
 def compiled_kernel(kernel: Kernel, moving: tuple[bool, ...]) -> Any:
     source = kernel_source(kernel, moving)
-    namespace = vars(intrinsics) | {"__name__": __name__, "np": np, "internal": internal}
+    namespace: dict[str, Any] = vars(intrinsics) | {
+        "__name__": __name__,
+        "np": np,
+        "internal": internal,
+    }
     namespace |= {dtype: numba.from_dtype(np.dtype(dtype)) for dtype in DTYPES}
     exec(source, namespace)
     return c_function(namespace["kernel"], "void(int64, int64)", source)

@@ -26,27 +26,37 @@ def step_function(flow: Dataflow, in_place: Collection[int]) -> tuple[Any, str]:
     program, symbol = program_for(flow), f"optrules_{flow.digest}"
     llvmlite.binding.add_symbol("optrules_run", program.run)
     llvmlite.binding.add_symbol(symbol, program.address)
-    kinds = [types.Array(numba.from_dtype(np.dtype(b.dtype)), len(b.shape), "C") for b in flow.buffers]
+    kinds = [
+        types.Array(numba.from_dtype(np.dtype(b.dtype)), len(b.shape), "C") for b in flow.buffers
+    ]
     results = [kinds[index] for index in flow.written]
     result = results[0] if len(results) == 1 else types.Tuple(results)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         arrays, copies = [], []
-        for i, (value, given) in enumerate(zip(cgutils.unpack_tuple(builder, args[0]), signature.args[0], strict=True)):
-            usable = _is_c_array(given, kinds[i]) and (i not in flow.written or (i in in_place and given.mutable))
+        for i, (value, given) in enumerate(
+            zip(cgutils.unpack_tuple(builder, args[0]), signature.args[0], strict=True)
+        ):
+            usable = _is_c_array(given, kinds[i]) and (
+                i not in flow.written or (i in in_place and given.mutable)
+            )
             if not usable:
                 convert = _converter(given, flow.buffers[i], private=i in flow.written)
                 value = context.compile_internal(builder, convert, kinds[i](given), [value])
                 copies.append(i)
             arrays.append(value)
 
-        views = [context.make_array(k)(context, builder, x) for k, x in zip(kinds, arrays, strict=True)]
+        views = [
+            context.make_array(k)(context, builder, x) for k, x in zip(kinds, arrays, strict=True)
+        ]
         words = [builder.ptrtoint(view.data, WORD) for view in views]
         words += [n for view in views for n in cgutils.unpack_tuple(builder, view.shape)]
         table = cgutils.alloca_once(builder, WORD, len(words))
         for i, word in enumerate(words):
             builder.store(word, builder.gep(table, [WORD(i)]))
-        run = cgutils.get_or_insert_function(builder.module, ir.FunctionType(WORD, [table.type] * 2), "optrules_run")
+        run = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(WORD, [table.type] * 2), "optrules_run"
+        )
         failed = builder.call(run, [ir.GlobalVariable(builder.module, WORD, symbol), table])
         with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, failed)):
             for i in copies:
@@ -54,7 +64,9 @@ def step_function(flow: Dataflow, in_place: Collection[int]) -> tuple[Any, str]:
             context.call_conv.return_exc(builder)
 
         for i in sorted(set(copies) ^ set(flow.written)):
-            (context.nrt.decref if i in copies else context.nrt.incref)(builder, kinds[i], arrays[i])
+            (context.nrt.decref if i in copies else context.nrt.incref)(
+                builder, kinds[i], arrays[i]
+            )
         outputs = [arrays[index] for index in flow.written]
         return outputs[0] if len(outputs) == 1 else context.make_tuple(builder, result, outputs)
 

@@ -16,7 +16,9 @@ _Run = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 def run_step(
     flow: Dataflow, in_place: Collection[int], inputs: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
-    arrays = [np.require(x, b.dtype, "CAE") for x, b in zip(inputs, flow.buffers, strict=True)]
+    arrays = [
+        np.require(x, b.dtype, ["C", "A", "E"]) for x, b in zip(inputs, flow.buffers, strict=True)
+    ]
     for index in flow.written:
         if index not in in_place or not arrays[index].flags.writeable:
             arrays[index] = arrays[index].copy()

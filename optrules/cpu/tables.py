@@ -1,4 +1,4 @@
-"""The records that Python lays out and native code reads. A plural name holds an array's address."""
+"""Records that Python lays out and native code reads. A plural name holds an array's address."""
 
 import numpy as np
 

@@ -46,7 +46,7 @@ def unsplit(loop: Loop) -> Split:
 
 
 def axes(loop: Loop) -> tuple[list[int], list[list[int]]]:
-    """The loop's axes, innermost first and merged where possible: lengths, and operands' strides."""
+    """The lengths and operand strides of the loop's axes, innermost first, merged if possible."""
     columns = [_strides(place, loop.shape) for place in loop.operands]
     lengths: list[int] = []
     rows: list[list[int]] = []

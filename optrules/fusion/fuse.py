@@ -61,7 +61,8 @@ def _phases(
 
     phase: dict[Tensor, int] = {}
     heavy: set[Tensor] = set()  # Work on tensors, and what kernels compute from it.
-    ordinary, handed_over = defaultdict(list), defaultdict(dict)
+    ordinary: dict[int, list[Tensor]] = defaultdict(list)
+    handed_over: dict[int, dict[Tensor, None]] = defaultdict(dict)
     for value in postorder(results, inputs):
         args = inputs(value)
         phase[value] = max((phase[x] for x in args), default=0)

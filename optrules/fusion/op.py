@@ -64,7 +64,9 @@ class FusedStep(COp):
         return c_entry.SUPPORT_CODE
 
     def c_code(self, node: Apply, name: str, inputs: Any, outputs: Any, sub: Any) -> str:
-        return c_entry.step_code(self.flow, self.in_place, inputs, outputs, sub["params"], sub["fail"])
+        return c_entry.step_code(
+            self.flow, self.in_place, inputs, outputs, sub["params"], sub["fail"]
+        )
 
     def c_code_cache_version(self) -> tuple[int, ...]:
         return (1,)

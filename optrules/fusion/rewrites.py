@@ -12,7 +12,7 @@ from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.numba.linker import NumbaLinker
 
 from optrules.fusion.op import FusedStep
-from optrules.graph.checks import keep_checks_in_jax
+from optrules.graph.checks import ShapeCheck, keep_checks_in_jax
 from optrules.plan.replay import replay
 
 
@@ -27,6 +27,9 @@ class Unfuse(GraphRewriter):
             for node, op in _fused_steps(fgraph):
                 plain = replay(op.flow, node.inputs)
                 fgraph.replace_all(zip(node.outputs, plain, strict=True), reason="optrules_unfuse")
+            for node in [x for x in fgraph.toposort() if isinstance(x.op, ShapeCheck)][::-1]:
+                if node in fgraph.apply_nodes:
+                    fgraph.replace(node.outputs[0], node.inputs[0], reason="optrules_unfuse")
 
 
 class InPlace(GraphRewriter):
@@ -57,6 +60,8 @@ def _fused_steps(fgraph: FunctionGraph) -> list[tuple[Apply, FusedStep]]:
     return [(node, node.op) for node in fgraph.toposort() if isinstance(node.op, FusedStep)]
 
 
-optdb.register("optrules_unfuse", Unfuse(), "fast_run", "fast_compile", "minimum_compile", position=-0.5)
+optdb.register(
+    "optrules_unfuse", Unfuse(), "fast_run", "fast_compile", "minimum_compile", position=-0.5
+)
 # Before PyTensor's own in-place rewrites, which would otherwise claim the parameters.
 optdb.register("optrules_in_place", InPlace(), "fast_run", "inplace", position=50.05)

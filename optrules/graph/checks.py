@@ -15,13 +15,13 @@ class Check(CheckAndRaise):
     """A `CheckAndRaise` that JAX mode keeps."""
 
 
-def checked(
-    value: Tensor, *conditions: Tensor, message: str, error: type[Exception] = ValueError
-) -> Tensor:
-    """Return `value`, which cannot be computed without raising unless all conditions hold."""
-    # PyTensor pastes the message into C source, and a message can hold a parameter's name.
-    harmless = re.sub(r"[^A-Za-z0-9_ .,:;'=#/()\[\]-]", "_", message)
-    return Check(error, harmless)(value, *conditions)
+class ShapeCheck(CheckAndRaise):
+    """Names a tensor of the wrong shape. Compilers that trace shapes find that by themselves."""
+
+
+def checked(value: Tensor, condition: Tensor, error: type[Exception], message: str) -> Tensor:
+    """Return `value`, which cannot be computed without raising unless the condition holds."""
+    return Check(error, _harmless(message))(value, condition)
 
 
 def shape_message(label: str, shape: Shape, found: Shape | None = None) -> str:
@@ -32,19 +32,24 @@ def shape_message(label: str, shape: Shape, found: Shape | None = None) -> str:
     )
 
 
-def after_shape_check(value: Tensor, tensor: Tensor, shape: Shape, label: str) -> Tensor:
-    """Return `value`, which cannot be computed without raising unless `tensor` has `shape`."""
-    conditions = [
-        pt.eq(tensor.shape[axis], length)
-        for axis, length in enumerate(shape)
-        if tensor.type.shape[axis] is None
-    ]
-    return checked(value, *conditions, message=shape_message(label, shape)) if conditions else value
+def with_shapes(expected: list[tuple[Tensor, Shape, str]]) -> list[Tensor]:
+    """For each tensor, shape and label, a new variable that has the shape statically.
+
+    Each depends on the checks of all, so that a plain graph fails before it overwrites anything.
+    """
+    passed = pt.constant(True)
+    for tensor, shape, label in expected:
+        unknown = [axis for axis, length in enumerate(tensor.type.shape) if length is None]
+        if conditions := [pt.eq(tensor.shape[axis], shape[axis]) for axis in unknown]:
+            check = ShapeCheck(ValueError, _harmless(shape_message(label, shape)))
+            passed = check(passed, *conditions)
+    after_checks = ShapeCheck(ValueError)
+    return [pt.specify_shape(after_checks(x, passed), shape) for x, shape, _ in expected]
 
 
-def with_shape(tensor: Tensor, shape: Shape, label: str) -> Tensor:
-    """Return `tensor` with a static shape, which is checked when the step runs."""
-    return pt.specify_shape(after_shape_check(tensor, tensor, shape, label), shape)
+def _harmless(message: str) -> str:
+    # PyTensor pastes the message into C source, and a message can hold a parameter's name.
+    return re.sub(r"[^A-Za-z0-9_ .,:;'=#/()\[\]-]", "_", message)
 
 
 @cache
@@ -55,15 +60,12 @@ def keep_checks_in_jax() -> None:
 
     @jax_funcify.register(Check)
     def funcify(op: Check, **_: Any) -> Callable[..., Any]:
-        def require(*conditions: Any) -> None:
-            if not all(conditions):
+        def require(condition: Any) -> None:
+            if not condition:
                 raise op.exc_type(op.msg)
 
-        def check(value: Any, *conditions: Any) -> Any:
-            try:
-                require(*conditions)
-            except jax.errors.TracerBoolConversionError:
-                jax.debug.callback(require, *conditions)
+        def check(value: Any, condition: Any) -> Any:
+            jax.debug.callback(require, condition)
             return value
 
         return check

@@ -68,8 +68,9 @@ def peak(x: Tensor) -> Tensor:
         tensor, scale = sorted(factors, key=lambda factor: scalar_behind(factor) is not None)
         if (scalar := scalar_behind(scale)) is not None:
             return peak(tensor) * abs(scalar)
-    # Some back ends' `max` drops NaN.
-    return pt.switch(pt.isnan(x), np.array(np.inf, x.dtype), abs(x)).max()
+    # NaN becomes infinity, because some back ends' `max` drops it.
+    infinity = np.array(np.inf, x.dtype)
+    return pt.switch(abs(x) < infinity, abs(x), infinity).max()
 
 
 @lru_cache(maxsize=256)

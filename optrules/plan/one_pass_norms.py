@@ -60,7 +60,9 @@ def _norm(build: Builder, tensors: Sequence[int], shape: Shape) -> tuple[int, in
     # Also sum the huge entries scaled down and the tiny ones scaled up (Blue, 1978). One of those
     # sums is used only when the ordinary one shows that no other entry matters.
     bound, rescale = SAFE_RANGE["float64"]
-    huge = squares([apply("mul", apply("sub", x, below(x, bound)), number(1 / rescale)) for x in sizes])
+    huge = squares(
+        [apply("mul", apply("sub", x, below(x, bound)), number(1 / rescale)) for x in sizes]
+    )
     tiny = squares([apply("mul", below(x, 1 / bound), number(rescale)) for x in sizes])
     overflows = apply("lt", number(2.0**950), ordinary)
     underflows = apply("lt", ordinary, number(2.0**-950))

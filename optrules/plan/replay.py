@@ -9,17 +9,14 @@ import pytensor.tensor as pt
 from pytensor.tensor.elemwise import Elemwise
 
 from optrules.graph import Shape, Tensor
-from optrules.graph.checks import checked, with_shape
+from optrules.graph.checks import checked
 from optrules.graph.norms import norm_op
 from optrules.plan.dataflow import REDUCTIONS, Dataflow, Node, Place
 
 
 def replay(flow: Dataflow, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The new values of the buffers in `flow.written`."""
-    buffers = [
-        with_shape(x, buffer.shape, buffer.label)
-        for x, buffer in zip(inputs, flow.buffers, strict=True)
-    ]
+    buffers = [pt.specify_shape(x, b.shape) for x, b in zip(inputs, flow.buffers, strict=True)]
     values: list[Tensor] = []
     for node in flow.nodes:
         values.append(_value(node, [values[arg] for arg in node.args], buffers))
@@ -29,7 +26,7 @@ def replay(flow: Dataflow, inputs: Sequence[Tensor]) -> list[Tensor]:
         parts[write.place.buffer].append(values[write.value])
     results = [_joined(parts[index], flow.buffers[index].shape) for index in flow.written]
     for condition, error, message in flow.requirements:
-        results[0] = checked(results[0], values[condition], message=message, error=error)
+        results[0] = checked(results[0], values[condition], error, message)
     return results
 
 

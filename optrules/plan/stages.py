@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optrules.graph import Shape
-from optrules.plan.dataflow import REDUCTIONS, Dataflow, Node, Place, postorder
+from optrules.plan.dataflow import REDUCTIONS, Dataflow, Place, postorder
 from optrules.plan.one_pass_norms import with_norms_as_sums
 
 # The plan's own two buffers. PRESET starts each step as `Plan.preset`, SCRATCH as anything.
@@ -119,6 +119,7 @@ class _Planner:
             self._schedule(position)
         flags = [self._store(condition)[0] for condition in conditions]
         for write in writes:
+            self._usable(write.value, write.owner, write.place.shape)
             self.jobs[_END, write.owner, write.place.shape].append(_Job(write.value, write.place))
 
         stages: dict[Time, list[Loop]] = defaultdict(list, {_END: []})
@@ -172,12 +173,15 @@ class _Planner:
             place = workspace.accumulator(node.op, node.dtype, node.shape)
             self.stored[position] = place, self._assign(_Job(node.args[0], place, node.op))
         else:
-            self.ready[position] = max(self._usable(arg, node) for arg in node.args)
+            self.ready[position] = max(
+                self._usable(arg, node.owner, node.shape) for arg in node.args
+            )
             return
         self.ready[position] = self.stored[position][1]
 
-    def _usable(self, position: int, reader: Node) -> Time:
-        inline = self._is_inline(position, reader.owner, reader.shape)
+    def _usable(self, position: int, owner: int | None, shape: Shape) -> Time:
+        """When the loop for this owner and shape can use a value, which is stored if need be."""
+        inline = self._is_inline(position, owner, shape)
         return self.ready[position] if inline else self._store(position)[1]
 
     def _is_inline(self, position: int, owner: int | None, shape: Shape) -> bool:
@@ -220,9 +224,13 @@ class _Planner:
             node = self.nodes[position]
             computed[position] = len(instructions)
             if args := inline_args(position):
-                instructions.append(Instruction(node.op, tuple(computed[x] for x in args), node.dtype))
+                instructions.append(
+                    Instruction(node.op, tuple(computed[x] for x in args), node.dtype)
+                )
             else:
-                instructions.append(Instruction("load", (operand(self.stored[position][0]),), node.dtype))
+                instructions.append(
+                    Instruction("load", (operand(self.stored[position][0]),), node.dtype)
+                )
         outputs = tuple(Output(operand(j.place), computed[j.value], j.reduction) for j in jobs)
         return Loop(Kernel(tuple(instructions), outputs), shape, tuple(operands))
 
