@@ -76,10 +76,10 @@ def training() -> None:
     steps = {"optrules adam": network_step(optrules.adam)}
     if find_spec("pymc"):
         steps["PyMC adam"] = network_step(pymc_rule(stack=False))
-    report("784-1024-1024-10, batch 32", race(steps))
+    report("784-1024-1024-10, batch 32", race(steps, count=100, pause=0))
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
         try:
-            report("the same, with one core held", race(steps))
+            report("the same, with one core held", race(steps, count=200, pause=0))
         finally:
             hog.kill()
 
@@ -116,7 +116,7 @@ def footprint(name: str, scale: int) -> tuple[float, float, float]:
     pytensor_step(RULES[name](), [(2, 2)] * len(LARGE))()  # Loads the compilers.
     before = peak()
     step: Any = pytensor_step(RULES[name](), [(rows * scale, columns) for rows, columns in LARGE])
-    seconds = np.median(race({name: step})[name])
+    seconds = race({name: step})[name].mean()
     held = sum(x.get_value(borrow=True).nbytes for x in step.get_shared()) / 1e6
     return held, peak() - before - held, seconds
 

@@ -5,18 +5,19 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-ROUNDS = 15
 ROUND_SECONDS = 0.15
 
 
-def race(steps: Mapping[str, Callable[[], object]]) -> dict[str, np.ndarray]:
+def race(
+    steps: Mapping[str, Callable[[], object]], count: int = 15, pause: float = 0.15
+) -> dict[str, np.ndarray]:
     """Each contender's mean seconds per call, in each round."""
     rounds: dict[str, list[float]] = {name: [] for name in steps}
     for step in steps.values():
         step()
-    for _ in range(ROUNDS):
+    for _ in range(count):
         for name, step in steps.items():
-            time.sleep(0.15)  # Lets the previous contender's threads stop spinning.
+            time.sleep(pause)  # Lets the previous contender's threads stop spinning.
             step()
             calls, start = 0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < ROUND_SECONDS or calls < 3:
@@ -27,11 +28,11 @@ def race(steps: Mapping[str, Callable[[], object]]) -> dict[str, np.ndarray]:
 
 
 def report(title: str, rounds: Mapping[str, np.ndarray]) -> None:
-    """Print medians, and each contender's ratio to the first with its quartiles over the rounds."""
+    """Print mean times, their ratios to the first, and the quartiles of that ratio over rounds."""
     first = next(iter(rounds))
-    print(f"\n{title:<34}{'median':>12}   ratio to '{first}' (quartiles)")
+    print(f"\n{title:<34}{'mean':>12}   ratio to '{first}' (quartiles over rounds)")
     for name, times in rounds.items():
-        low, middle, high = np.quantile(times / rounds[first], [0.25, 0.5, 0.75])
-        seconds = np.median(times)
+        low, high = np.quantile(times / rounds[first], [0.25, 0.75])
+        seconds, ratio = times.mean(), times.mean() / rounds[first].mean()
         shown = f"{seconds * 1e3:.2f} ms" if seconds > 2e-3 else f"{seconds * 1e6:.1f} µs"
-        print(f"  {name:<32}{shown:>12}   {middle:.2f} ({low:.2f} to {high:.2f})", flush=True)
+        print(f"  {name:<32}{shown:>12}   {ratio:.2f} ({low:.2f} to {high:.2f})", flush=True)

@@ -49,8 +49,8 @@ def adasecant(
 
     size = norm(g)
     n = g * (1 / size.unit / (size.root + EPSILON / size.unit))
-    step_mean = pt.switch(pt.eq(t, 1), n, s.step)
-    step_sq = pt.switch(pt.eq(t, 1), n**2, s.step_sq)
+    step_mean = pt.switch(t > 1, s.step, n)
+    step_sq = pt.switch(t > 1, s.step_sq, n**2)
 
     # Variance reduction.
     s.mean = decay * s.mean + (1 - decay) * n

@@ -10,6 +10,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# PyTorch mode then runs the same graph eagerly, in seconds instead of minutes.
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 
 @pytest.fixture(autouse=True)

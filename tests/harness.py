@@ -12,9 +12,11 @@ import pytest
 from optrules.fusion.op import FusedStep
 
 needs_jax = pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="torch is not installed")
 needs_c = pytest.mark.skipif(not pytensor.config.cxx, reason="there is no C++ compiler")
 
 NUMBA, C, PYTHON = "NUMBA", pytest.param("CVM", marks=needs_c), "FAST_COMPILE"
+TORCH = pytest.param("PYTORCH", marks=needs_torch)
 JAX = pytest.param("JAX", marks=needs_jax)
 # FAST_COMPILE runs the same native kernels as the other CPU modes, and compiles nothing else.
 PATHS = [

@@ -78,12 +78,13 @@ LOSS = P.sum()
         (lambda: adam(learning_rate=cosine(0.1, 10, end=-1)), "schedule for adam's learning_rate"),
         (lambda: adam(LOSS, [P], cosine), "cosine needs a value for steps"),
         (lambda: adam(LOSS, [P], lambda k: 0.1 if k < 5 else 0.01), "pt.switch"),
-        (lambda: adam(LOSS, [P], lambda k: -1), "not -1"),
+        (lambda: adam(LOSS, [P], lambda k: 0.0 if k == 0 else 0.1), "pt.eq"),
+        (lambda: adam(learning_rate=lambda k: -(0.99**k)), "not -1"),
         (lambda: adam(LOSS, [P], lambda k: P), "real scalar"),
         (lambda: adam(lr=0.1), "Did you mean 'learning_rate'"),
         (lambda: adam(amsgrad="false"), "True or False"),
         (lambda: adam(bias_correction="moment"), "Did you mean 'moments'"),
-        (lambda: clip(adam)(LOSS, [P], max_norm=2), "adam has no option 'max_norm'"),
+        (lambda: clip(adam)(LOSS, [P], max_norm=2), r"clip\(rule, max_norm="),
         (lambda: clip(LOSS, [P]), r"clip\(adam\)\(loss, params\)"),
         (lambda: clip(nan_guard), "is a wrapper"),
         (lambda: clip(adam, 1, 2), "by position"),
@@ -109,6 +110,7 @@ def test_a_rule_prints_as_the_expression_that_builds_it():
     assert repr(adam(beta1=0.9)) == "adam"
     assert adam() == adam == adam(learning_rate=np.float64(1e-3))
     assert clip(adam) != clip(sgd)
+    assert clip(dict)(learning_rate=0.1) == clip(dict)(learning_rate=0.1) != clip(dict)
 
 
 def test_a_wrapped_rule_shows_the_options_that_a_call_takes():
@@ -123,6 +125,12 @@ def test_a_shared_rate_changes_without_a_recompile():
     run.step(1)
     rate.set_value(0.25)
     assert run.step(1) == 0.25
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_negative_power_of_an_integer_is_not_zero(fused):
+    run = Run(sgd(learning_rate=lambda k: 10 ** -(1 + k // 2)), 0, fused=fused)
+    assert_close([run.step(1) for _ in range(4)], [-0.1, -0.2, -0.21, -0.22])
 
 
 def test_a_rate_can_be_an_input():

@@ -26,6 +26,10 @@ def test_names_and_get():
         ("\ufeff RMS-Prop\r\n", rmsprop),
         (adam, adam),
         (
+            "max-norm(rms-prop(learning-rate=1e-2), 1, only='a-b')",
+            max_norm(rmsprop(learning_rate=0.01), 1, only="a-b"),
+        ),
+        (
             "clip(nan_guard(rmsprop(learning_rate=1e-2)), max_norm=5)",
             clip(nan_guard(rmsprop(learning_rate=0.01)), 5),
         ),

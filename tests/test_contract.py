@@ -10,7 +10,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from harness import JAX, NUMBA, Run, assert_close, fused_steps, normal
+from harness import JAX, NUMBA, TORCH, Run, assert_close, fused_steps, normal
 
 import optrules
 from optrules.core.definition import RULES_AND_WRAPPERS
@@ -97,7 +97,7 @@ def test_floatx_does_not_change_float64_results(rule):
     np.testing.assert_array_equal(*results)
 
 
-@pytest.mark.parametrize("mode", [NUMBA, "FAST_RUN", JAX])
+@pytest.mark.parametrize("mode", [NUMBA, "FAST_RUN", JAX, TORCH])
 def test_modes_agree(rule, mode):
     assert_close(finish(Run(rule, *mixed(0), mode=mode)), finish(Run(rule, *mixed(0))), 1e-4, 1e-6)
 

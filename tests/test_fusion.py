@@ -1,8 +1,10 @@
 """The fused Op inside PyTensor: its semantics, its plan, its threads and its cache."""
 
+import gc
 import os
 import pickle
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from harness import (
     JAX,
     NUMBA,
     PYTHON,
+    TORCH,
     C,
     Run,
     assert_close,
@@ -81,6 +84,16 @@ def test_updates_can_be_edited_and_compiled_twice(mode):
     assert_close([a.get_value(), b.get_value()], [[0.825, 1.825], [2.9, 3.9]])
 
 
+def test_dropping_a_function_frees_its_arrays():
+    run = Run(max_norm(STACK, 1), np.ones((3, 3), "float32"))
+    run.step(np.ones((3, 3)))
+    arrays = [weakref.ref(x.get_value(borrow=True)) for x in run.updates]
+    del run
+    for _ in range(3):  # Tracing's weak caches let go of one layer at each pass.
+        gc.collect()
+    assert not any(array() is not None for array in arrays)
+
+
 def test_givens():
     (a, _), x = pair(), pt.dvector()
     updates = SGD((a * x).sum(), a)
@@ -143,10 +156,8 @@ print(*harness.Run(optrules.adam, np.zeros(1, "float32"), mode="JAX", fused={fus
     assert_close(np.array(printed.split(), float), [0.94, 0.92, -1e-3], 1e-6)
 
 
-@pytest.mark.parametrize("mode", [JAX, "PYTORCH"])
+@pytest.mark.parametrize("mode", [JAX, TORCH])
 def test_other_compilers_get_the_plain_graph(mode):
-    if mode == "PYTORCH":
-        pytest.importorskip("torch")
     rule, shapes = max_norm(STACK, 1), [(2, 3), (), (4,)]
     other, here = Run(rule, *normal(0, shapes), mode=mode), Run(rule, *normal(0, shapes))
     assert not fused_steps(other.function)

@@ -7,7 +7,7 @@ import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
-from harness import JAX, NUMBA, PATHS, Run, assert_close, fused_steps, normal
+from harness import JAX, NUMBA, PATHS, Run, assert_close, fused_steps, normal, python
 from pytensor.tensor.elemwise import Elemwise
 
 import optrules
@@ -23,12 +23,13 @@ def path(request):
 
 def test_a_new_rule_gets_validation_configs_and_fusion():
     @rule
-    def signum(p, g, state, t, *, learning_rate=0.1, beta1=0.5, signed=True):
+    def signum(p, g, state, t, *, learning_rate=0.1, beta1=0.5, signed=True, power=1):
+        assert list(range(power)) == [0]
         state.m = beta1 * state.m + (1 - beta1) * g
         return -learning_rate * (pt.sign(state.m) if signed else state.m)
 
-    stack = optrules.from_config("clip(Signum(lr='0.25', signed='true'))")
-    assert stack == clip(signum(learning_rate=0.25)) == pickle.loads(pickle.dumps(stack))
+    stack = optrules.from_config("clip(Signum(lr='0.25', signed='true', power='1'))")
+    assert stack == clip(signum(learning_rate=0.25))
     assert optrules.from_config(optrules.to_config(stack)) == stack
     assert "signum" in optrules.names()
     for options in ({"learning_rate": -1}, {"beta1": 1}, {"signed": 2}, {"bet": 0}):
@@ -50,6 +51,27 @@ def test_a_name_that_is_taken():
     assert pickle.loads(pickle.dumps(optrules.sgd)) == optrules.sgd
     with pytest.raises(ValueError, match="Rename"):
         optrules.to_config(optrules.sgd)
+
+
+def test_pickle_never_swaps_one_rule_for_another():
+    first, _ = from_formula(abs), from_formula(max)
+    with pytest.raises((pickle.PicklingError, AttributeError), match="local"):
+        pickle.dumps(first)
+
+
+def test_a_rule_from_a_script_pickles():
+    pytest.importorskip("cloudpickle")
+    script = """
+import pickle, cloudpickle, optrules
+@optrules.rule
+def mine(p, g, state, t, *, learning_rate: optrules.Fraction = 0.5):
+    return -learning_rate * g
+stack = optrules.clip(mine(learning_rate=0.25), 10)
+assert pickle.loads(pickle.dumps(stack)) == stack
+print(cloudpickle.dumps(stack).hex())
+"""
+    stack = pickle.loads(bytes.fromhex(python("-c", script)))
+    assert Run(stack, 1).step(2) == 0.5
 
 
 def from_formula(formula):
@@ -237,6 +259,7 @@ def test_a_random_draw_is_fresh_each_step():
         (rule, lambda p, g, state, t: g[:1], r"must have shape \(2,\)"),
         (rule, lambda p, g, state, t: state.m + state.declare(m=1), "before it is used"),
         (rule, lambda p, g, state, t: state.declare(m=p), "number or a NumPy array"),
+        (rule, lambda p, g, state, t: state.declare(m=np.zeros(2, "float16")), "cannot be float16"),
         (wrapper, lambda inner, params, grads, state, t: grads, "must call inner"),
         (wrapper, lambda inner, params, grads, state, t: inner(inner(grads)), "only once"),
         (wrapper, lambda inner, params, grads, state, t: inner([]), "one for each"),

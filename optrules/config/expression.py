@@ -24,9 +24,13 @@ def parse(text: str) -> Any:
     text = text.removeprefix("\ufeff").strip()
     if re.fullmatch(r"[\w-]+", text):
         return Call(text)
+    # Outside quotes, a hyphen between letters can only be part of a name.
+    source = re.sub(
+        r"""('[^']*'|"[^"]*")|(?<=[a-zA-Z])-(?=[a-zA-Z])""", lambda m: m[1] or "_", text
+    )
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text, mode="eval").body
+            tree = ast.parse(source, mode="eval").body
         result = _value(tree, 0)
     except (SyntaxError, RecursionError, MemoryError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else "it is nested too deeply"

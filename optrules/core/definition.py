@@ -2,10 +2,8 @@
 
 import inspect
 import math
-import numbers
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from importlib import import_module
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
@@ -26,12 +24,13 @@ _CONVENTIONS = {
     **dict.fromkeys(["learning_rate", "epsilon"], kinds.NonNegative),
     **dict.fromkeys(["beta1", "beta2", "rho"], kinds.Fraction),
 }
+_PATH_TO_FUNCTION = "._definition.function"
 SELECTORS = ("only", "exclude")
 
 # By canonical name. Rules and wrappers appear in the same places in a config, so they share names.
 RULES_AND_WRAPPERS: dict[str, "Definition"] = {}
 SCHEDULES: dict[str, "Definition"] = {}
-_by_origin: dict[tuple[str, str], "Definition"] = {}
+_by_function: dict[Callable[..., Any], "Definition"] = {}
 
 
 class Definition:
@@ -52,6 +51,11 @@ class Definition:
             {n: x.default for n, x in options.items() if x.default is not x.empty}
         )
         self._register()
+        if function.__globals__.get(self.name) is not function:
+            # The decorator's result takes the function's name, so tell pickle the way through it.
+            function.__qualname__ = (
+                function.__qualname__.removesuffix(_PATH_TO_FUNCTION) + _PATH_TO_FUNCTION
+            )
 
     @property
     def registry(self) -> dict[str, "Definition"]:
@@ -99,10 +103,10 @@ class Definition:
                 stacklevel=4,
             )
         self.registry[canonical(self.name)] = self
-        _by_origin[module, self.function.__qualname__] = self
+        _by_function[self.function] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _defined_in, (self.function.__module__, self.function.__qualname__)
+        return _definition_of, (self.function, self.role)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -141,9 +145,9 @@ def _expression(value: Any) -> str:
     return getattr(value, "__name__", "") if inspect.isfunction(value) else repr(value)
 
 
-def _defined_in(module: str, name: str) -> Definition:
-    import_module(module)
-    return _by_origin[module, name]
+def _definition_of(function: Callable[..., Any], role: Role) -> Definition:
+    # cloudpickle can deliver a function that this process has not seen.
+    return _by_function.get(function) or Definition(function, role)
 
 
 def _kind(option: inspect.Parameter) -> kinds.Kind:
@@ -151,8 +155,8 @@ def _kind(option: inspect.Parameter) -> kinds.Kind:
     if option.name in SELECTORS:
         hint = kinds.Selector
     elif hint is option.empty:
-        is_number = isinstance(default, numbers.Real) and not isinstance(default, bool)
-        hint = _CONVENTIONS.get(option.name, kinds.Number if is_number else type(default))
+        by_default = kinds.NumberOrInt if type(default) is int else type(default)
+        hint = _CONVENTIONS.get(option.name, float if isinstance(default, float) else by_default)
     kind = _kind_of(hint)
     return kinds.OrNone(kind) if default is None else kind
 

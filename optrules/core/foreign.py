@@ -1,6 +1,7 @@
 """Runs a rule from another library inside a wrapper."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import pytensor.tensor as pt
@@ -8,6 +9,17 @@ import pytensor.tensor as pt
 from optrules.core.arguments import Parameter
 from optrules.graph import Tensor
 from optrules.graph.precision import as_given
+
+
+@dataclass(frozen=True)
+class WithOptions:
+    """A `functools.partial` that compares by value, as rules must."""
+
+    rule: Callable[..., Any]
+    options: dict[str, Any]
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.rule(*args, **self.options | options)
 
 
 def foreign_updates(

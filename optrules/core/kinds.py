@@ -38,14 +38,15 @@ class Numeric(Kind):
 
     wanted: str = "a number"
     allows: Callable[[float], bool] = lambda x: not math.isnan(x)
-    whole: bool = False
+    keeps_int: bool = False
 
     def clean(self, value: Any, where: str) -> Any:
         if isinstance(value, Variable):
             return self._clean_symbolic(value, where)
         if callable(value):
-            for end in getattr(value, "ends", ()):
-                self.clean(end, f"every value of the schedule for {where}")
+            for k in (0, 2**62) if hasattr(value, "_definition") else (0,):
+                if (number := value_at(value, k)) is not None:
+                    self.clean(number, f"every value of the schedule for {where}")
             return value
         if isinstance(value, np.ndarray) and value.ndim == 0:
             value = value[()]
@@ -57,9 +58,13 @@ class Numeric(Kind):
             number = float(value)
         except OverflowError:
             number = math.nan
-        if not self.allows(number) or (self.whole and not number.is_integer()):
+        if not self.allows(number):
             raise ValueError(f"{where} must be {self.wanted}, not {value}.")
-        return int(number) if self.whole else number
+        return (
+            int(number)
+            if self.keeps_int and number.is_integer() and abs(number) < 2**63
+            else number
+        )
 
     def _clean_symbolic(self, value: Any, where: str) -> Any:
         if getattr(value, "ndim", None) != 0 or np.dtype(value.dtype).kind not in "iuf":
@@ -74,6 +79,14 @@ class Numeric(Kind):
             return float(text)
         except ValueError:
             return text
+
+
+def value_at(schedule: Callable[[int], Any], k: int) -> float | None:
+    """The schedule's number for a plain int, if it has one. It need only work on symbolic input."""
+    try:
+        return float(schedule(k))
+    except Exception:
+        return None
 
 
 class Integer(Kind):
@@ -159,12 +172,15 @@ class Selection(Kind):
 
 # For annotating options. Inside a rule, a numeric option is a float or a float64 scalar.
 Number = Annotated[Any, Numeric()]
+NumberOrInt = Annotated[Any, Numeric(keeps_int=True)]
 NonNegative = Annotated[Any, Numeric("a finite number of 0 or more", lambda x: 0 <= x < math.inf)]
 Limit = Annotated[Any, Numeric("a number of 0 or more", lambda x: x >= 0)]
 Fraction = Annotated[Any, Numeric("a number in [0, 1)", lambda x: 0 <= x < 1)]
-Count = Annotated[Any, Numeric("a whole number of 0 or more", lambda x: 0 <= x < 2**63, True)]
+Count = Annotated[
+    Any, Numeric("a whole number of 0 or more", lambda x: x >= 0 and x % 1 == 0, True)
+]
 PositiveCount = Annotated[
-    Any, Numeric("a whole number of 1 or more", lambda x: 1 <= x < 2**63, True)
+    Any, Numeric("a whole number of 1 or more", lambda x: x >= 1 and x % 1 == 0, True)
 ]
 Axis = Annotated[Any, AxisList()]
 Selector = Annotated[Any, Selection()]

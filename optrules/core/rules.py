@@ -1,6 +1,5 @@
 """The objects that users call, and the decorators that make them."""
 
-import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, overload
 
 from optrules.core.arguments import read_arguments
 from optrules.core.definition import Configured, Definition
+from optrules.core.foreign import WithOptions
 from optrules.core.kinds import Flag
 from optrules.core.tracing import build_updates
 from optrules.graph import Tensor
@@ -60,10 +60,7 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
     @overload
     def __call__(self, *args: Options.args, **options: Options.kwargs) -> Self: ...
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        return self._call(*args, **options)
-
-    def _call(
+    def __call__(  # type: ignore[misc]  # mypy cannot match any implementation to `Options`.
         self, loss_or_grads: Any = None, params: Any = None, *args: Any, **options: Any
     ) -> Any:
         if args:
@@ -79,10 +76,9 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
             return self._configured(options)
         fused = Flag().clean(options.pop("fused", True), "fused")
         arguments = read_arguments(self.__name__, loss_or_grads, params, options.pop("loss", None))
-        if isinstance(self._layers[-1], Rule):
-            return build_updates(self._configured(options)._layers, arguments, fused=fused)
-        foreign = functools.partial(self._layers[-1], **options)
-        return build_updates((*self._layers[:-1], foreign), arguments, fused=False)
+        layers = self._configured(options)._layers
+        # A foreign rule keeps state of its own for each tensor, which leaves nothing to pack.
+        return build_updates(layers, arguments, fused=fused and isinstance(layers[-1], Rule))
 
     def _configured(self, options: dict[str, Any]) -> "Rule[Any]":
         definition, inner = self._definition, self._inner
@@ -90,9 +86,15 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
             return self
         if inner is None:
             return Rule(definition, self._options | definition.clean(options))
+        if isinstance(base := self._layers[-1], Rule):
+            for name in options.keys() & definition.kinds.keys() - base._definition.kinds.keys():
+                raise TypeError(
+                    f"Options in a call go to {base.__name__}, which has no {name}. "
+                    f"Write {definition.name}(rule, {name}=...)."
+                )
         if isinstance(inner, Rule):
             return Rule(definition, self._options, inner._configured(options))
-        return Rule(definition, self._options, functools.partial(inner, **options))
+        return Rule(definition, self._options, WithOptions(inner, options))
 
 
 class Wrapper(_LikeFunction, Generic[Options]):

@@ -13,6 +13,7 @@ import pytensor.tensor as pt
 from optrules.core.arguments import Parameter
 from optrules.graph import Tensor
 from optrules.graph.precision import as_given, settle
+from optrules.plan.dataflow import DTYPES
 from optrules.plan.lifting import Region
 
 
@@ -114,6 +115,11 @@ class State:
                 raise TypeError(
                     f"state.{name} of {self._scope} must start as a number or a NumPy array, "
                     f"not {start!r}. To start from a tensor, switch on t."
+                )
+            if isinstance(start, np.ndarray) and start.dtype.name not in DTYPES:
+                raise TypeError(
+                    f"state.{name} of {self._scope} cannot be {start.dtype}. "
+                    f"Use one of: {', '.join(DTYPES)}."
                 )
             self._slot(name, start)
 

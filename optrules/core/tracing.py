@@ -14,6 +14,7 @@ from optrules.core.arguments import Arguments, Parameter
 from optrules.core.definition import SELECTORS, Configured
 from optrules.core.foreign import foreign_updates
 from optrules.core.kinds import Kind
+from optrules.core.schedule import value_of
 from optrules.core.selectors import select
 from optrules.core.state import State, Store, conformed
 from optrules.fusion.fuse import fuse
@@ -209,17 +210,7 @@ class _Trace:
     def _number(self, value: Any, kind: Kind, where: str) -> Any:
         if not callable(value):
             return self._scalar(value) if isinstance(value, Variable) else value
-        try:
-            result = value(self.taken)
-        except TypeError as error:
-            raise TypeError(
-                f"The schedule for {where} failed on a symbolic step count: {error}. "
-                "Write it with pytensor.tensor functions, such as pt.switch in place of if."
-            ) from error
-        if callable(result):
-            raise TypeError(f"The schedule for {where} must give a scalar, not {result!r}.")
-        result = kind.clean(result, f"The value of the schedule for {where}")
-        return result.astype("float64") if isinstance(result, Variable) else result
+        return value_of(value, self.taken, kind, where)
 
     def _scalar(self, value: Tensor) -> Tensor:
         return self._input(pt.as_tensor_variable(value), Region(value, ())).astype("float64")

@@ -9,6 +9,7 @@ from pytensor.link.c.type import Generic
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
 from optrules.cpu import c_entry, numba_entry, python_entry
+from optrules.cpu.compiling import cache_key
 from optrules.graph import Tensor
 from optrules.plan.dataflow import Dataflow
 
@@ -69,7 +70,7 @@ class FusedStep(COp):
         )
 
     def c_code_cache_version(self) -> tuple[int, ...]:
-        return (1,)
+        return (int(cache_key("")[:8], 16),)
 
 
 @register_funcify_and_cache_key(FusedStep)

@@ -127,6 +127,8 @@ def _typed_operands(op: Elemwise, inputs: list[Tensor], result: str) -> list[Ten
     values = inputs[untouched:]
     if {x.dtype for x in values if not _is_weak(x)} == {"float32"}:
         values = [_as_float32(x) for x in values]
+    elif isinstance(op.scalar_op, ps.Pow) and "int" in result:
+        values = [x.astype("float64") for x in values]  # Or else 10**-k would be 0.
     elif result.startswith("float") and not isinstance(op.scalar_op, ps.Cast):
         # How integers promote depends on flags that may differ when the graph is compiled.
         values = [x.astype(result) if "int" in x.dtype else x for x in values]
