@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -85,14 +86,13 @@ def training() -> None:
 
 
 def memory() -> None:
-    print(f"\n{'memory':<34}{'arrays':>12}{'peak beyond':>14}{'step':>12}")
+    print(f"\n{'memory':<34}{'arrays':>12}{'peak beyond':>14}{'in a step':>14}{'step':>12}")
     for name in ("adam", "clip(nan_guard(adam))"):
         for scale in (1, 10):
-            held, extra, seconds = in_new_process(footprint, name, scale)
+            held, extra, allocated, seconds = in_new_process(footprint, name, scale)
             label = f"{name}, large x{scale}"
-            print(
-                f"  {label:<32}{held:>9.0f} MB{extra:>11.1f} MB{seconds * 1e3:>9.1f} ms", flush=True
-            )
+            sizes = f"{held:>9.0f} MB{extra:>11.1f} MB{allocated:>11.1f} kB"
+            print(f"  {label:<32}{sizes}{seconds * 1e3:>9.1f} ms", flush=True)
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -107,8 +107,8 @@ def first_step_seconds(name: str) -> float:
     return time.perf_counter() - start
 
 
-def footprint(name: str, scale: int) -> tuple[float, float, float]:
-    """Megabytes of parameters, gradients and state, peak resident megabytes beyond, and seconds."""
+def footprint(name: str, scale: int) -> tuple[float, ...]:
+    """MB in arrays, peak resident MB beyond those, peak kB allocated in a step, and seconds."""
 
     def peak() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
@@ -118,7 +118,10 @@ def footprint(name: str, scale: int) -> tuple[float, float, float]:
     step: Any = pytensor_step(RULES[name](), [(rows * scale, columns) for rows, columns in LARGE])
     seconds = race({name: step})[name].mean()
     held = sum(x.get_value(borrow=True).nbytes for x in step.get_shared()) / 1e6
-    return held, peak() - before - held, seconds
+    tracemalloc.start()
+    step()
+    _, allocated = tracemalloc.get_traced_memory()
+    return held, peak() - before - held, allocated / 1e3, seconds
 
 
 def network_step(rule: Callable[..., Any]) -> Step:

@@ -6,7 +6,7 @@ from optrules.core.kinds import Count, Fraction, Limit, NonNegative
 from optrules.core.rules import rule
 from optrules.core.state import State
 from optrules.graph import Tensor
-from optrules.graph.norms import norm
+from optrules.graph.norms import normalized
 
 EPSILON = 1e-7
 
@@ -47,8 +47,7 @@ def adasecant(
     def is_outlier(x: Tensor, mean: Tensor, mean_sq: Tensor) -> Tensor:
         return abs(x - mean) > 2 * pt.sqrt(pt.maximum(mean_sq - mean**2, 0))
 
-    size = norm(g)
-    n = g * (1 / size.unit / (size.root + EPSILON / size.unit))
+    n = normalized(g, EPSILON)
     step_mean = pt.switch(t > 1, s.step, n)
     step_sq = pt.switch(t > 1, s.step_sq, n**2)
 

@@ -4,6 +4,7 @@ That back end's compile time grows quickly with the number of arrays, so this em
 instructions for each and calls the driver, which is compiled separately, by name.
 """
 
+import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -26,72 +27,72 @@ def step_function(flow: Dataflow, in_place: Collection[int]) -> tuple[Any, str]:
     program, symbol = program_for(flow), f"optrules_{flow.digest}"
     llvmlite.binding.add_symbol("optrules_run", program.run)
     llvmlite.binding.add_symbol(symbol, program.address)
-    kinds = [
-        types.Array(numba.from_dtype(np.dtype(b.dtype)), len(b.shape), "C") for b in flow.buffers
-    ]
+    kinds = [_array_type(buffer) for buffer in flow.buffers]
     results = [kinds[index] for index in flow.written]
     result = results[0] if len(results) == 1 else types.Tuple(results)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        arrays, copies = [], []
-        for i, (value, given) in enumerate(
-            zip(cgutils.unpack_tuple(builder, args[0]), signature.args[0], strict=True)
-        ):
-            usable = _is_c_array(given, kinds[i]) and (
-                i not in flow.written or (i in in_place and given.mutable)
-            )
-            if not usable:
-                convert = _converter(given, flow.buffers[i], private=i in flow.written)
-                value = context.compile_internal(builder, convert, kinds[i](given), [value])
+        arrays, copies = list(args), []
+        for i, given in enumerate(signature.args):
+            private = i in flow.written and i not in in_place
+            if convert := _converter(given, flow.buffers[i], i in flow.written, private):
+                arrays[i] = context.compile_internal(builder, convert, kinds[i](given), [args[i]])
                 copies.append(i)
-            arrays.append(value)
 
-        views = [
-            context.make_array(k)(context, builder, x) for k, x in zip(kinds, arrays, strict=True)
-        ]
-        words = [builder.ptrtoint(view.data, WORD) for view in views]
-        words += [n for view in views for n in cgutils.unpack_tuple(builder, view.shape)]
-        table = cgutils.alloca_once(builder, WORD, len(words))
-        for i, word in enumerate(words):
-            builder.store(word, builder.gep(table, [WORD(i)]))
-        run = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(WORD, [table.type] * 2), "optrules_run"
-        )
-        failed = builder.call(run, [ir.GlobalVariable(builder.module, WORD, symbol), table])
-        with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, failed)):
+        views = [context.make_array(kinds[i])(context, builder, x) for i, x in enumerate(arrays)]
+        with cgutils.if_unlikely(builder, _call_driver(builder, symbol, views)):
             for i in copies:
                 context.nrt.decref(builder, kinds[i], arrays[i])
+            # The driver's exception is the one raised. Storing another marks this as an error
+            # path, which lets Numba drop its reference counting on every array.
+            context.call_conv.set_static_user_exc(builder, RuntimeError)
             context.call_conv.return_exc(builder)
 
         for i in sorted(set(copies) ^ set(flow.written)):
-            (context.nrt.decref if i in copies else context.nrt.incref)(
-                builder, kinds[i], arrays[i]
-            )
+            count = context.nrt.decref if i in copies else context.nrt.incref
+            count(builder, kinds[i], arrays[i])
         outputs = [arrays[index] for index in flow.written]
         return outputs[0] if len(outputs) == 1 else context.make_tuple(builder, result, outputs)
 
-    @intrinsic
     def optrules_step(typing: Any, *inputs: Any) -> Any:
-        return result(types.StarArgTuple.from_types(inputs)), emit
+        return result(*inputs), emit
 
-    return optrules_step, cache_key(f"{flow.digest} {sorted(in_place)}")
-
-
-def _is_c_array(given: Any, wanted: Any) -> bool:
-    return (
-        isinstance(given, types.Array)
-        and (given.dtype, given.ndim, given.layout) == (wanted.dtype, wanted.ndim, "C")
-        and given.aligned
+    # With `*inputs`, Numba would pack them all into one more tuple, at a quadratic cost.
+    vars(optrules_step)["__signature__"] = inspect.Signature(
+        [
+            inspect.Parameter(f"x{i}", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+            for i in range(1 + len(kinds))
+        ]
     )
+    return intrinsic(optrules_step), cache_key(f"{flow.digest} {sorted(in_place)}")
 
 
-def _converter(given: Any, buffer: Buffer, private: bool) -> Any:
-    """A function to a C-ordered array, which is a copy if it must be `private`."""
+def _call_driver(builder: Any, symbol: str, arrays: list[Any]) -> Any:
+    """Emit the call, and return whether it failed."""
+    words = [builder.ptrtoint(array.data, WORD) for array in arrays]
+    words += [length for array in arrays for length in cgutils.unpack_tuple(builder, array.shape)]
+    table = cgutils.alloca_once(builder, WORD, len(words))
+    for i, word in enumerate(words):
+        builder.store(word, builder.gep(table, [WORD(i)]))
+    module = builder.module
+    program = module.globals.get(symbol) or ir.GlobalVariable(module, WORD, symbol)
+    run = cgutils.get_or_insert_function(
+        module, ir.FunctionType(WORD, [table.type] * 2), "optrules_run"
+    )
+    return cgutils.is_not_null(builder, builder.call(run, [program, table]))
+
+
+def _array_type(buffer: Buffer) -> Any:
+    return types.Array(numba.from_dtype(np.dtype(buffer.dtype)), len(buffer.shape), "C")
+
+
+def _converter(given: Any, buffer: Buffer, written: bool, private: bool) -> Any:
+    """A function that makes an input fit for the driver, or None if it already is."""
     if getattr(given, "ndim", 0) != len(buffer.shape):
         raise TypeError(f"{buffer.label} is {given}, but should have shape {buffer.shape}.")
     dtype = np.dtype(buffer.dtype).type
-    if not isinstance(given, types.Array) or given.dtype != numba.from_dtype(dtype):
+    if not isinstance(given, types.Array) or given.dtype != _array_type(buffer).dtype:
         return lambda x: np.asarray(x).astype(dtype).copy()
-    if private or not given.mutable or not given.aligned:
+    if private or not given.aligned or (not given.mutable and (written or given.layout != "C")):
         return lambda x: x.copy()
-    return lambda x: np.ascontiguousarray(x)
+    return None if given.layout == "C" else lambda x: np.ascontiguousarray(x)

@@ -43,7 +43,7 @@ def run_stage(program: Any, stage: Any, buffers: int, room: int) -> None:
     system.acquire(done, 1)
     for share in range(1, threads):
         _offer(program, share, address)
-    if not _claim_tasks(address, 0):
+    if not _claim_tasks(address, int64(0)):
         _wait(done)
     system.release(done)
     _leave(address)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import pytensor.tensor as pt
 
@@ -54,10 +55,12 @@ def _phases(
 ) -> list[tuple[list[Tensor], list[Tensor]]]:
     """For each phase, its ordinary nodes, and the fused values that the next phase's nodes need."""
 
+    fusable = cache(expressible)
+
     def inputs(value: Tensor) -> list[Tensor]:
         if value in regions or value.owner is None:
             return []
-        return arguments(value) if expressible(value) else list(value.owner.inputs)
+        return arguments(value) if fusable(value) else list(value.owner.inputs)
 
     phase: dict[Tensor, int] = {}
     heavy: set[Tensor] = set()  # Work on tensors, and what kernels compute from it.
@@ -68,7 +71,7 @@ def _phases(
         phase[value] = max((phase[x] for x in args), default=0)
         if not args:
             continue
-        if expressible(value) and any(x in heavy or _is_many(x) for x in [value, *args]):
+        if fusable(value) and any(x in heavy or _is_many(x) for x in [value, *args]):
             heavy.add(value)
             continue
         for x in args:

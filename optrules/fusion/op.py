@@ -6,7 +6,7 @@ from typing import Any
 from pytensor.graph.basic import Apply
 from pytensor.link.c.op import COp
 from pytensor.link.c.type import Generic
-from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
+from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.cpu import c_entry, numba_entry, python_entry
 from optrules.cpu.compiling import cache_key
@@ -73,6 +73,21 @@ class FusedStep(COp):
         return (int(cache_key("")[:8], 16),)
 
 
-@register_funcify_and_cache_key(FusedStep)
+@numba_dispatch.register_funcify_and_cache_key(FusedStep)
 def _numba_step(op: FusedStep, **_: Any) -> tuple[Any, str]:
     return numba_entry.step_function(op.flow, op.in_place)
+
+
+def _funcify_without_wrapper(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Spare `FusedStep` the function that PyTensor puts around each Op to cache it separately.
+
+    The step has nothing of its own to cache, and a wrapper with two arguments per tensor adds a
+    third to the compile time. PyTensor has no hook for this. Every other Op goes its usual way.
+    """
+    if isinstance(op, FusedStep):
+        return _numba_step(op)
+    return _funcify_with_wrapper(op, *args, **kwargs)
+
+
+_funcify_with_wrapper = numba_dispatch.numba_funcify_ensure_cache
+numba_dispatch.numba_funcify_ensure_cache = _funcify_without_wrapper

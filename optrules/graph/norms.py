@@ -58,6 +58,12 @@ def shrink_to(tensors: Sequence[Tensor], size: Norm, limit: Tensor) -> list[Tens
     return [x * first.astype(x.dtype) * second.astype(x.dtype) for x in tensors]
 
 
+def normalized(x: Tensor, epsilon: float) -> Tensor:
+    """`x / (norm + epsilon)`."""
+    size = norm(x)
+    return x * (1 / size.unit / (size.root + epsilon / size.unit)).astype(x.dtype)
+
+
 def peak(x: Tensor) -> Tensor:
     """The largest magnitude in `x`. It is not finite if an entry is not."""
     x = settle(x)

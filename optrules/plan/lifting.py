@@ -1,7 +1,7 @@
 """Reads the part of a PyTensor graph that kernels can express into a `Dataflow`."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -82,8 +82,9 @@ def lift(
     """
     lifter = _Lifter(regions)
     places = [lifter.place(region) for region, _ in writes]
-    for value in postorder([value for _, value in writes], lifter.children):
-        if lifter.children(value):
+    children = cache(lambda x: arguments(x) if x not in regions and expressible(x) else [])
+    for value in postorder([value for _, value in writes], children):
+        if children(value):
             lifter.lifted[value] = lifter.compute(value)
     lifted_writes = tuple(
         Write(place, lifter.get(value, region.shape), region.owner)
@@ -103,9 +104,6 @@ class _Lifter:
         self.variables: dict[Tensor, int] = {}
         self.lifted: dict[Tensor, int] = {}
         self.required: list[Requirement] = []
-
-    def children(self, value: Tensor) -> list[Tensor]:
-        return arguments(value) if value not in self.regions and expressible(value) else []
 
     def place(self, region: Region) -> Place:
         variable = region.variable
