@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -52,8 +52,8 @@ def large() -> None:
 
 
 def many() -> None:
-    for stack in (False, True):
-        report("many" + ", stack" * stack, race(contenders(MANY, stack)))
+    # No stack here: the peers' takes many minutes to compile for this many tensors.
+    report("many", race(contenders(MANY, stack=False)))
 
 
 def tiny() -> None:
@@ -111,7 +111,8 @@ def footprint(name: str, scale: int) -> tuple[float, ...]:
     """MB in arrays, peak resident MB beyond those, peak kB allocated in a step, and seconds."""
 
     def peak() -> float:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+        # Linux only. `getrusage` would include the peak of the process that started this one.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
     pytensor_step(RULES[name](), [(2, 2)] * len(LARGE))()  # Loads the compilers.
     before = peak()
