@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import platform
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -290,3 +291,17 @@ with numba.core.event.install_recorder("numba:run_pass") as passes:
     cold, warm = (python("-c", script, cwd=TESTS, env=env).split() for _ in range(2))
     assert cold[0] == warm[0]
     assert int(cold[1]) > 0 == int(warm[1])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="this is about glibc's allocator")
+def test_gradient_memory_is_not_faulted_in_at_every_step():
+    script = """
+import resource, numpy as np, pytensor, optrules
+params = [pytensor.shared(np.ones((500, 500), "float32")) for _ in range(8)]
+step = pytensor.function([], [], updates=optrules.sgd([2 * p for p in params], params))
+for _ in range(5):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    step()
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    assert int(python("-c", script)) < 200  # The gradients span 1,950 pages.
