@@ -142,7 +142,7 @@ class Configured:
 def _expression(value: Any) -> str:
     if isinstance(value, float) and math.isinf(value):
         return "1e999" if value > 0 else "-1e999"  # Python has no literal named `inf`.
-    return getattr(value, "__name__", "") if inspect.isfunction(value) else repr(value)
+    return value.__name__ if inspect.isfunction(value) else repr(value)
 
 
 def _definition_of(function: Callable[..., Any], role: Role) -> Definition:

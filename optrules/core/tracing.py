@@ -132,11 +132,8 @@ class _Trace:
         self.clock.assign(self.t)
         if not isinstance(layer, Configured):
             return self._foreign_steps(layer, grads)
-        function, options, scope = (
-            layer._definition.function,
-            self.options(layer),
-            self.scopes[depth],
-        )
+        function, scope = layer._definition.function, self.scopes[depth]
+        options = self.options(layer)
         steps = [
             function(x, grads[p], State(self.store, scope, p, {}), self.t, **options)
             for p, x in self.tensors.items()

@@ -16,7 +16,7 @@ from optrules.graph.checks import shape_message
 from optrules.plan.dataflow import Dataflow
 from optrules.plan.stages import plan
 
-# With less work than this each, waking threads costs about what they save.
+# Two tasks each, so that small models never pay to wake a thread.
 _ELEMENTS_PER_THREAD = 2**17
 
 
