@@ -45,7 +45,7 @@ def read_arguments(rule: str, loss_or_grads: Any, params: Any, loss: Any) -> Arg
         raise TypeError(
             f"{rule} was given no {missing}. Call it with (loss, params), or with neither."
         )
-    parameters = _parameters(params)
+    parameters = shared_parameters(labelled(params))
     if isinstance(loss_or_grads, Variable):
         if loss is not None:
             raise TypeError("The loss is given twice. Pass loss= only beside a list of gradients.")
@@ -58,23 +58,32 @@ def read_arguments(rule: str, loss_or_grads: Any, params: Any, loss: Any) -> Arg
     return Arguments(parameters, checked, loss)
 
 
-def _parameters(params: Any) -> list[Parameter]:
+def as_list(values: Any) -> list[Any]:
+    """A lone array, of any library, is a list of one."""
+    several = isinstance(values, Iterable) and not isinstance(values, str)
+    return list(values) if several and not hasattr(values, "shape") else [values]
+
+
+def labelled(params: Any) -> list[tuple[str | None, str, Any]]:
+    """Each parameter's name, its label and itself."""
     names: list[str | None]
     if isinstance(params, Mapping):
         names, variables = [str(name) for name in params], list(params.values())
     else:
-        several = isinstance(params, Iterable) and not isinstance(
-            params, Variable | np.ndarray | str
-        )
-        variables = list(params) if several else [params]
-        names = [getattr(variable, "name", None) for variable in variables]
+        variables = as_list(params)
+        names = [x.name if isinstance(x, Variable) else None for x in variables]
     if not variables:
-        raise ValueError("params is empty. Give at least one shared variable to train.")
-
+        raise ValueError("params is empty. Give at least one parameter to train.")
     uses = Counter(names)
+    return [
+        (name, name if name and uses[name] == 1 else f"{name or ''}#{position}", variable)
+        for position, (name, variable) in enumerate(zip(names, variables, strict=True))
+    ]
+
+
+def shared_parameters(found: list[tuple[str | None, str, Any]]) -> list[Parameter]:
     parameters: dict[Tensor, Parameter] = {}
-    for position, (name, variable) in enumerate(zip(names, variables, strict=True)):
-        label = name if name and uses[name] == 1 else f"{name or ''}#{position}"
+    for position, (name, label, variable) in enumerate(found):
         if not isinstance(variable, SharedVariable):
             raise TypeError(
                 f"Parameter {label} is a {type(variable).__name__}, not a shared variable. "
@@ -135,7 +144,10 @@ def _in_order(grads: Any, parameters: list[Parameter]) -> list[Any]:
             "loss_or_grads must be a symbolic loss, or a list or mapping of gradients, "
             f"not a {type(grads).__name__}."
         )
-    grads = list(grads)
+    return one_for_each(list(grads), parameters)
+
+
+def one_for_each(grads: list[Any], parameters: list[Parameter]) -> list[Any]:
     if len(grads) != len(parameters):
         raise ValueError(
             f"There are {len(grads)} gradients for {len(parameters)} parameters. "

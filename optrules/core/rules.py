@@ -1,7 +1,6 @@
 """The objects that users call, and the decorators that make them."""
 
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, overload
 
@@ -9,11 +8,11 @@ from optrules.core.arguments import read_arguments
 from optrules.core.definition import Configured, Definition
 from optrules.core.foreign import WithOptions
 from optrules.core.kinds import Flag
-from optrules.core.tracing import build_updates
+from optrules.core.updates import Updates, build_updates
+from optrules.fusion.op import FusedStep
 from optrules.graph import Tensor
 
 Options = ParamSpec("Options")
-Updates = OrderedDict[Tensor, Tensor]
 
 MAX_DEPTH = 32
 
@@ -63,6 +62,11 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
     def __call__(  # type: ignore[misc]  # mypy cannot match any implementation to `Options`.
         self, loss_or_grads: Any = None, params: Any = None, *args: Any, **options: Any
     ) -> Any:
+        return self._call(FusedStep, loss_or_grads, params, args, options)
+
+    def _call(
+        self, op: Any, loss_or_grads: Any, params: Any, args: Any, options: dict[str, Any]
+    ) -> Any:
         if args:
             if len(args) > 1 or "learning_rate" in options:
                 raise TypeError(
@@ -78,7 +82,9 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
         arguments = read_arguments(self.__name__, loss_or_grads, params, options.pop("loss", None))
         layers = self._configured(options)._layers
         # A foreign rule keeps state of its own for each tensor, which leaves nothing to pack.
-        return build_updates(layers, arguments, fused=fused and isinstance(layers[-1], Rule))
+        return build_updates(
+            layers, arguments, op if fused and isinstance(layers[-1], Rule) else None
+        )
 
     def _configured(self, options: dict[str, Any]) -> "Rule[Any]":
         definition, inner = self._definition, self._inner

@@ -48,18 +48,22 @@ def conformed(value: Any, like: Tensor, what: str) -> Tensor:
 
 
 class Store:
-    """All the slots of one call. When `packed`, like slots share one flat shared variable."""
+    """All the slots of one call.
 
-    def __init__(self, packed: bool) -> None:
+    With an `alignment`, like slots share one flat shared variable, and each starts at a multiple
+    of that many elements. With None, each slot has a variable of its own.
+    """
+
+    def __init__(self, alignment: int | None) -> None:
         self.slots: dict[tuple[str, Parameter | None], Slot] = {}
-        self._packed = packed
+        self._alignment = alignment
         self._packs: dict[tuple[str, str], Tensor] = {}
         self._sizes: dict[Tensor, int] = defaultdict(int)
 
     def add(self, name: str, param: Parameter | None, start: np.ndarray) -> Slot:
         shape, dtype = start.shape, start.dtype.name
         owner = None if param is None else param.position
-        if param is None or not self._packed:
+        if param is None or self._alignment is None:
             label = name if param is None else f"{name}[{param.label}]"
             view = pytensor.shared(start.copy(), label, shape=shape, borrow=True)
             region = Region(view, shape, owner, f"State {label}")
@@ -67,19 +71,21 @@ class Store:
             if (name, dtype) not in self._packs:
                 self._packs[name, dtype] = pytensor.shared(np.empty(0, dtype), name)
             pack = self._packs[name, dtype]
-            offset = self._sizes[pack]
-            self._sizes[pack] += math.prod(shape)
+            offset = self._sizes[pack] + -self._sizes[pack] % self._alignment
+            self._sizes[pack] = offset + math.prod(shape)
             view = pack[offset : self._sizes[pack]].reshape(shape)
             region = Region(pack, shape, owner, f"State {name}", offset)
         slot = self.slots[name, param] = Slot(name, param, start, region, as_given(view), view)
         return slot
 
     def allocate(self) -> None:
-        """Give the packed variables their values, now that their sizes are known."""
+        """Give the packed variables their sizes. Their memory is not touched until `fill`."""
         dtypes = Counter(name for name, _ in self._packs)
         for (name, dtype), pack in self._packs.items():
             pack.name = name if dtypes[name] == 1 else f"{name}.{dtype}"
-            pack.set_value(np.empty(self._sizes[pack], dtype), borrow=True)
+            pack.set_value(np.zeros(self._sizes[pack], dtype), borrow=True)
+
+    def fill(self) -> None:
         for slot in self.slots.values():
             if (offset := slot.region.offset) is not None:
                 part = slot.region.variable.get_value(borrow=True)[

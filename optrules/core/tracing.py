@@ -1,14 +1,13 @@
-"""Runs a stack of wrappers and a rule on symbolic tensors, and gathers the updates."""
+"""Runs a stack of wrappers and a rule on symbolic tensors."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor import config
-from pytensor.graph.basic import Apply, Variable
-from pytensor.tensor.shape import SpecifyShape
+from pytensor.graph.basic import Variable
 
 from optrules.core.arguments import Arguments, Parameter
 from optrules.core.definition import SELECTORS, Configured
@@ -17,7 +16,6 @@ from optrules.core.kinds import Kind
 from optrules.core.schedule import value_of
 from optrules.core.selectors import select
 from optrules.core.state import State, Store, conformed
-from optrules.fusion.fuse import fuse
 from optrules.graph import Tensor
 from optrules.graph.checks import with_shapes
 from optrules.graph.precision import as_given, settle, wide_literals
@@ -26,34 +24,35 @@ from optrules.plan.lifting import Region
 Tensors = dict[Parameter, Tensor]
 
 
-def build_updates(
-    layers: Sequence[Any], arguments: Arguments, fused: bool
-) -> OrderedDict[Tensor, Tensor]:
+@dataclass
+class Step:
+    """One step as a plain graph.
+
+    `regions` holds the tensors that it starts from. `parts` names what each schedule, rule and
+    wrapper made, with a part always after those that it draws on.
+    """
+
+    writes: list[tuple[Region, Tensor]]
+    regions: dict[Tensor, Region]
+    foreign_state: dict[Tensor, Tensor]
+    parts: list[tuple[str, Tensor]]
+
+
+def trace(layers: Sequence[Any], arguments: Arguments, store: Store) -> Step:
     """`layers` is the outermost wrapper first, and a rule or a foreign callable last."""
-    trace = _Trace(layers, arguments, fused)
+    run = _Trace(layers, arguments, store)
     # Recording where each of thousands of nodes was made would take longer than making them.
     with wide_literals(), config.change_flags(traceback__limit=0):
-        steps = trace.steps(0, trace.read_inputs())
-        writes = [(trace.regions[x], settle(x + steps[p])) for p, x in trace.tensors.items()]
-    slots = trace.store.slots.values()
-    writes += [(slot.region, slot.new) for slot in slots]
-    trace.store.allocate()
-    if fused:
-        values = fuse(writes, trace.regions | {slot.old: slot.region for slot in slots})
-    else:
-        values = {region.variable: _as_update(region.variable, value) for region, value in writes}
-    updates = OrderedDict((region.variable, values[region.variable]) for region, _ in writes)
-    updates.update(trace.foreign_state)
-    return updates
-
-
-def _as_update(variable: Tensor, value: Tensor) -> Tensor:
-    """PyTensor refuses an update that is known to have length 1 where its variable is not."""
-    if value.type.broadcastable == variable.type.broadcastable:
-        return value
-    # No Op forgets a static shape, so build a harmless node by hand with the looser type.
-    node = SpecifyShape().make_node(value, *value.type.shape)
-    return Apply(node.op, node.inputs, [variable.type()]).outputs[0]
+        steps = run.steps(0, run.read_inputs())
+        writes = [(run.regions[x], settle(x + steps[p])) for p, x in run.tensors.items()]
+    store.allocate()
+    slots = store.slots.values()
+    return Step(
+        writes + [(slot.region, slot.new) for slot in slots],
+        run.regions | {slot.old: slot.region for slot in slots},
+        run.foreign_state,
+        run.parts + [(slot.name, slot.new) for slot in reversed(slots)],
+    )
 
 
 class Inner:
@@ -92,19 +91,19 @@ class Inner:
 
 
 class _Trace:
-    def __init__(self, layers: Sequence[Any], arguments: Arguments, packed: bool) -> None:
-        self.layers, self.arguments = layers, arguments
+    def __init__(self, layers: Sequence[Any], arguments: Arguments, store: Store) -> None:
+        self.layers, self.arguments, self.store = layers, arguments, store
         names = [x._definition.name if isinstance(x, Configured) else "rule" for x in layers]
         # Counted from the inside, so that adding a wrapper renames no state.
         self.scopes = [
             name + (f"_{names[i:].count(name)}" if name in names[i + 1 :] else "")
             for i, name in enumerate(names)
         ]
-        self.store = Store(packed)
         self.clock = self.store.add(f"{self.scopes[-1]}.t", None, np.array(0, "int64"))
         self.regions: dict[Tensor, Region] = {}
         self.tensors: Tensors = {}  # What rules see in place of each shared variable.
         self.foreign_state: dict[Tensor, Tensor] = {}
+        self.parts: list[tuple[str, Tensor]] = []
         self.users_flags = {"floatX": config.floatX, "cast_policy": config.cast_policy}
 
     def read_inputs(self) -> Tensors:
@@ -175,10 +174,12 @@ class _Trace:
     def per_parameter(self, values: Any, params: list[Parameter], what: str) -> Tensors:
         if not isinstance(values, list | tuple) or len(values) != len(params):
             raise TypeError(f"{what}s must be a list of {len(params)}, one for each parameter.")
-        return {
+        tensors = {
             p: conformed(value, self.tensors[p], f"{what} for {p.label}")
             for p, value in zip(params, values, strict=True)
         }
+        self.parts += [(what, x) for x in tensors.values()]
+        return tensors
 
     def _wrapper_steps(self, layer: Configured, depth: int, grads: Tensors) -> Tensors:
         options, scope = self.options(layer), self.scopes[depth]
@@ -205,9 +206,13 @@ class _Trace:
         return steps
 
     def _number(self, value: Any, kind: Kind, where: str) -> Any:
-        if not callable(value):
-            return self._scalar(value) if isinstance(value, Variable) else value
-        return value_of(value, self.taken, kind, where)
+        if callable(value):
+            value = value_of(value, self.taken, kind, where)
+        elif isinstance(value, Variable):
+            value = self._scalar(value)
+        if isinstance(value, Variable):
+            self.parts.append((where, value))
+        return value
 
     def _scalar(self, value: Tensor) -> Tensor:
         return self._input(pt.as_tensor_variable(value), Region(value, ())).astype("float64")

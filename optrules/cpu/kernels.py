@@ -8,14 +8,10 @@ import numpy as np
 
 from optrules.cpu import intrinsics
 from optrules.cpu.compiling import c_function, internal
-from optrules.plan.dataflow import DTYPES
+from optrules.plan.dataflow import DTYPES, FOLDS, OPERATORS
 from optrules.plan.stages import Kernel
 
-_OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "true_div": "/", "int_div": "//", "mod": "%"},
-    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "neq": "!="},
-    **{"pow": "**", "and_": "&", "or_": "|", "xor": "^"},
-}
+_OPERATORS = OPERATORS | {"int_div": "//", "mod": "%", "pow": "**"}
 _NUMPY = ["abs", "sign", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"]
 _NUMPY += ["floor", "ceil", "isnan", "isinf"]
 EXPRESSIONS = {
@@ -31,7 +27,6 @@ EXPRESSIONS = {
     "minimum": "select(({0} < {1}) | ({0} != {0}), {0}, {1})",
     "clip": "select({0} < {1}, {1}, select({0} > {2}, {2}, {0}))",
 }
-_EXACT_FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
 def kernel_source(kernel: Kernel, moving: tuple[bool, ...]) -> str:
@@ -84,7 +79,7 @@ def _combined(reduction: str | None, dtype: str, total: str, value: str) -> str:
         return value
     if dtype.startswith("float"):
         return f"fold('{reduction}', {total}, {value})"
-    return f"{dtype}({EXPRESSIONS[_EXACT_FOLDS[reduction]].format(total, value)})"
+    return f"{dtype}({EXPRESSIONS[FOLDS[reduction]].format(total, value)})"
 
 
 @cache

@@ -11,9 +11,10 @@ import numpy as np
 from optrules.cpu import driver, tables, threads
 from optrules.cpu.kernels import compiled_kernel
 from optrules.cpu.pool import compiled_helper_main
-from optrules.cpu.tasks import Split, axes, split, unsplit
+from optrules.cpu.tasks import Split, split, unsplit
 from optrules.graph.checks import shape_message
 from optrules.plan.dataflow import Dataflow
+from optrules.plan.loops import axes
 from optrules.plan.stages import plan
 
 # Two tasks each, so that small models never pay to wake a thread.
@@ -68,7 +69,7 @@ class Program:
 
     def _loop(self, tasks: Split) -> int:
         loop = tasks.loop
-        lengths, strides = axes(loop)
+        lengths, strides = zip(*axes(loop, {}, range(len(loop.shape))), strict=True)
         operands = [
             (place.buffer, place.offset, part_stride)
             for place, part_stride in zip(loop.operands, tasks.part_strides, strict=True)

@@ -4,19 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import pytensor.tensor as pt
 
-from optrules.fusion.op import FusedStep
 from optrules.graph import Tensor
 from optrules.plan.dataflow import postorder
 from optrules.plan.lifting import Region, arguments, expressible, lift
 
 
 def fuse(
-    writes: Sequence[tuple[Region, Tensor]], regions: Mapping[Tensor, Region]
+    writes: Sequence[tuple[Region, Tensor]], regions: Mapping[Tensor, Region], op: Any
 ) -> dict[Tensor, Tensor]:
-    """The new value of each variable that `writes` names.
+    """The new value of each variable that `writes` names, from Ops of the class `op`.
 
     `regions` holds the tensors that the step starts from. The graph behind them is not touched.
     """
@@ -33,20 +33,21 @@ def fuse(
                 Region(pt.empty(x.type.shape, x.dtype), x.type.shape, owner=len(known) + i)
                 for i, x in enumerate(handed_over)
             ]
-            results = _step(list(zip(fresh, handed_over, strict=True)), known, replaced)
+            results = _step(list(zip(fresh, handed_over, strict=True)), known, replaced, op)
             for region, value in zip(fresh, handed_over, strict=True):
                 replaced[value] = results[region.variable]
                 known[value] = region._replace(variable=replaced[value])
-    return _step(writes, known, replaced)
+    return _step(writes, known, replaced, op)
 
 
 def _step(
     writes: Sequence[tuple[Region, Tensor]],
     regions: Mapping[Tensor, Region],
     replaced: Mapping[Tensor, Tensor],
+    op: Any,
 ) -> dict[Tensor, Tensor]:
     flow, variables = lift(writes, regions)
-    node = FusedStep(flow).make_node(*(replaced.get(x, x) for x in variables))
+    node = op(flow).make_node(*(replaced.get(x, x) for x in variables))
     return dict(zip((variables[i] for i in flow.written), node.outputs, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""The PyTensor Op that updates all tensors at once."""
+"""The PyTensor Op that updates all tensors at once on the CPU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +10,12 @@ from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.cpu import c_entry, numba_entry, python_entry
 from optrules.cpu.compiling import cache_key
-from optrules.graph import Tensor
+from optrules.fusion.base import DataflowOp
 from optrules.plan.dataflow import Dataflow
 
 
-class FusedStep(COp):
-    """Takes a dataflow's buffers, and returns new values for those that it writes.
-
-    It overwrites the inputs listed in `in_place`, and works on copies of the others.
-    """
+class FusedStep(DataflowOp, COp):
+    """Overwrites the inputs listed in `in_place`, and works on copies of the others."""
 
     params_type: Any = Generic()
 
@@ -26,32 +23,11 @@ class FusedStep(COp):
         self.flow, self.in_place = flow, in_place
         self.destroy_map = {out: [i] for out, i in enumerate(flow.written) if i in in_place}
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, FusedStep) and self._key() == other._key()
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
     def __str__(self) -> str:
         return f"FusedStep{{{len(self.in_place)} of {len(self.flow.written)} in place}}"
 
     def _key(self) -> tuple[str, frozenset[int]]:
         return self.flow.digest, self.in_place
-
-    def make_node(self, *inputs: Tensor) -> Apply:
-        return Apply(self, inputs, [inputs[index].type() for index in self.flow.written])
-
-    def infer_shape(self, *args: Any) -> list[Any]:
-        input_shapes = args[-1]  # What comes before differs between PyTensor versions.
-        return [input_shapes[index] for index in self.flow.written]
-
-    def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
-        return False
-
-    def pullback(self, *_: Any) -> list[Tensor]:
-        raise TypeError("A fused step has no gradient. Call the rule with fused=False.")
-
-    L_op = pullback
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
         results = python_entry.run_step(self.flow, self.in_place, inputs)

@@ -19,7 +19,14 @@ ELEMENTWISE = (
     *("sqr", "sqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"),
     *("floor", "ceil", "maximum", "minimum", "clip", "switch", "and_", "or_", "xor", "invert"),
 )
-REDUCTIONS = ("sum", "max", "min")
+# Those that Python and C++ spell alike.
+OPERATORS = {
+    **{"add": "+", "sub": "-", "mul": "*", "true_div": "/", "and_": "&", "or_": "|", "xor": "^"},
+    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "neq": "!="},
+}
+# Each reduction, with the operation that it repeats.
+FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
+REDUCTIONS = tuple(FOLDS)
 DTYPES = ("bool", "int8", "int16", "int32", "int64", "float32", "float64")
 
 T = TypeVar("T", bound=Hashable)
@@ -97,9 +104,9 @@ class Dataflow:
 class Builder:
     """Collects nodes, keeping one copy of each."""
 
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self._positions: dict[Node, int] = {}
+    def __init__(self, nodes: Sequence[Node] = ()) -> None:
+        self.nodes = list(nodes)
+        self._positions = {node: position for position, node in enumerate(nodes)}
 
     def add(self, node: Node) -> int:
         if node not in self._positions:
@@ -114,6 +121,9 @@ class Builder:
         model_wide = not owners or op == "stack" or (len(owners) > 1 and not shape)
         owner = None if model_wide else min(owners)
         return self.add(Node(op, tuple(args), dtype, shape, owner, detail))
+
+    def read(self, place: Place, owner: int | None) -> int:
+        return self.add(Node("read", (), place.dtype, place.shape, owner, place))
 
     def constant(self, value: Any, dtype: str) -> int:
         with np.errstate(over="ignore"):
@@ -146,6 +156,19 @@ class Builder:
 
     def stack(self, values: Sequence[int], dtype: str) -> int:
         return self.derive("stack", [self.cast(x, dtype) for x in values], dtype, (len(values),))
+
+
+def rebuilt(flow: Dataflow, build: Builder, visit: Callable[[Node], int]) -> Dataflow:
+    """The dataflow with each node replaced by what `visit` adds to `build` for it."""
+    moved: list[int] = []
+    for node in flow.nodes:
+        moved.append(visit(node._replace(args=tuple(moved[arg] for arg in node.args))))
+    return Dataflow(
+        flow.buffers,
+        tuple(build.nodes),
+        tuple(w._replace(value=moved[w.value]) for w in flow.writes),
+        tuple(r._replace(condition=moved[r.condition]) for r in flow.requirements),
+    )
 
 
 def squeezed(shape: Shape) -> Shape:

@@ -21,7 +21,6 @@ from optrules.plan.dataflow import (
     Buffer,
     Builder,
     Dataflow,
-    Node,
     Place,
     Requirement,
     Write,
@@ -127,10 +126,8 @@ class _Lifter:
             # Each such array gets loops of its own, as a parameter does.
             owner = len(self.regions) + len(self.lifted) if squeezed(shape) else None
             region = Region(value, shape, owner)
-        place = self.place(region)
-        read = self.builder.add(Node("read", (), place.dtype, place.shape, region.owner, place))
-        self.lifted[value] = read
-        return read
+        self.lifted[value] = self.builder.read(self.place(region), region.owner)
+        return self.lifted[value]
 
     def compute(self, value: Tensor) -> int:
         op, dtype, shape = value.owner.op, value.dtype, squeezed(value.type.shape)

@@ -1,34 +1,27 @@
 """Rewrites norms as sums that need one pass over memory."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from optrules.graph import Shape
 from optrules.graph.norms import SAFE_RANGE
-from optrules.plan.dataflow import Builder, Dataflow
+from optrules.plan.dataflow import Builder, Dataflow, Node, rebuilt
 
 
 def with_norms_as_sums(flow: Dataflow) -> Dataflow:
     """Return the same dataflow with no "norm_root" or "norm_unit" node."""
     build = Builder()
     root_and_unit = cache(lambda args, shape: _norm(build, args, shape))
-    moved: list[int] = []
-    for node in flow.nodes:
-        args = tuple(moved[arg] for arg in node.args)
-        if node.op in ("norm_root", "norm_unit"):
-            part = root_and_unit(args, node.shape)[node.op == "norm_unit"]
-            moved.append(build.cast(part, "float64", node.shape))
-        else:
-            moved.append(build.add(node._replace(args=args)))
-    return replace(
-        flow,
-        nodes=tuple(build.nodes),
-        writes=tuple(w._replace(value=moved[w.value]) for w in flow.writes),
-        requirements=tuple(r._replace(condition=moved[r.condition]) for r in flow.requirements),
-    )
+
+    def visit(node: Node) -> int:
+        if node.op not in ("norm_root", "norm_unit"):
+            return build.add(node)
+        part = root_and_unit(node.args, node.shape)[node.op == "norm_unit"]
+        return build.cast(part, "float64", node.shape)
+
+    return rebuilt(flow, build, visit)
 
 
 def _norm(build: Builder, tensors: Sequence[int], shape: Shape) -> tuple[int, int]:

@@ -64,7 +64,7 @@ class Workspace:
         return place
 
     def accumulator(self, reduction: str, dtype: str, shape: Shape) -> Place:
-        start = np.full(shape, _identity(reduction, np.dtype(dtype)), dtype)
+        start = np.full(shape, identity(reduction, np.dtype(dtype)), dtype)
         return self.holding(start.tobytes(), dtype, shape)
 
     def empty(self, dtype: str, shape: Shape) -> Place:
@@ -241,7 +241,7 @@ def copy_loop(source: Place, target: Place, reduction: str | None = None) -> Loo
     return Loop(kernel, source.shape, (source, target))
 
 
-def _identity(reduction: str, dtype: np.dtype) -> float:
+def identity(reduction: str, dtype: np.dtype) -> float:
     if reduction == "sum":
         return 0
     if dtype.kind == "i":

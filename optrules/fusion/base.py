@@ -1,0 +1,42 @@
+"""What the Ops that run a dataflow have in common, whatever they run it on."""
+
+from typing import Any
+
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
+
+from optrules.graph import Tensor
+from optrules.plan.dataflow import Dataflow
+
+
+class DataflowOp(Op):
+    """Takes a dataflow's buffers, and returns new values for those that it writes."""
+
+    alignment = 1  # Packed slots should start at multiples of this many elements.
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.flow = flow
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> Any:
+        return self.flow.digest
+
+    def make_node(self, *inputs: Tensor) -> Apply:
+        return Apply(self, inputs, [inputs[index].type() for index in self.flow.written])
+
+    def infer_shape(self, *args: Any) -> list[Any]:
+        input_shapes = args[-1]  # What comes before differs between PyTensor versions.
+        return [input_shapes[index] for index in self.flow.written]
+
+    def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
+        return False
+
+    def pullback(self, *_: Any) -> list[Tensor]:
+        raise TypeError("A fused step has no gradient. Call the rule with fused=False.")
+
+    L_op = pullback

@@ -1,0 +1,60 @@
+"""What every back end needs to walk a loop: its axes, and partial results for its reductions."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from optrules.graph import Shape
+from optrules.plan.dataflow import Place
+from optrules.plan.stages import Loop, Workspace, copy_loop
+
+# By buffer, for those that are not C-ordered: the strides in bytes of the axes longer than 1.
+Layouts = Mapping[int, tuple[int, ...]]
+
+
+class Axis(NamedTuple):
+    """`strides` has each operand's stride in bytes."""
+
+    length: int
+    strides: list[int]
+
+
+def axes(loop: Loop, layouts: Layouts, among: Iterable[int]) -> list[Axis]:
+    """Some of the loop's axes, innermost first, merged where all operands allow it."""
+    columns = [_strides(place, loop.shape, layouts) for place in loop.operands]
+    merged: list[Axis] = []
+    for axis in sorted(among, reverse=True):
+        length, strides = loop.shape[axis], [column[axis] for column in columns]
+        if merged and strides == [stride * merged[-1].length for stride in merged[-1].strides]:
+            merged[-1] = Axis(merged[-1].length * length, merged[-1].strides)
+        elif length > 1:
+            merged.append(Axis(length, strides))
+    return merged or [Axis(1, [0] * len(columns))]
+
+
+def in_parts(loop: Loop, parts: int, workspace: Workspace) -> tuple[Loop, list[int], list[Loop]]:
+    """Give each of `parts` workers its own place for each of the loop's reductions.
+
+    Returns the loop, each operand's stride from one part to the next, and the loops that must then
+    combine the parts.
+    """
+    operands, part_strides, gathers = list(loop.operands), [0] * len(loop.operands), []
+    for j, _, reduction in loop.kernel.outputs:
+        if reduction and parts > 1:
+            total = operands[j]
+            partials = workspace.accumulator(reduction, total.dtype, (parts, *total.shape))
+            operands[j] = partials._replace(shape=total.shape)
+            part_strides[j] = math.prod(total.shape) * np.dtype(total.dtype).itemsize
+            gathers.append(copy_loop(partials, total, reduction))
+    return loop._replace(operands=tuple(operands)), part_strides, gathers
+
+
+def _strides(place: Place, shape: Shape, layouts: Layouts) -> list[int]:
+    own = (1,) * (len(shape) - len(place.shape)) + place.shape
+    if place.buffer in layouts:
+        given = iter(layouts[place.buffer])
+        return [0 if n == 1 else next(given) for n in own]
+    size = np.dtype(place.dtype).itemsize
+    return [0 if n == 1 else size * math.prod(own[axis + 1 :]) for axis, n in enumerate(own)]

@@ -1,0 +1,68 @@
+"""The same step for a back end that cannot raise, overwrite its inputs, or get every dtype."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from optrules.plan.dataflow import Buffer, Builder, Dataflow, Node, Place, Write, rebuilt
+
+FAULT = Buffer("int32", (), "the fault")
+
+
+def with_fault(flow: Dataflow) -> Dataflow:
+    """Swap the requirements for one more buffer, which numbers from 1 the first to fail.
+
+    While that buffer is not 0, the step leaves every buffer as it is.
+    """
+    if not flow.requirements:
+        return flow
+    build, place = Builder(flow.nodes), Place(len(flow.buffers), 0, FAULT.dtype, ())
+    fault, none = build.read(place, None), build.constant(0, FAULT.dtype)
+    for number, requirement in enumerate(flow.requirements, 1):
+        settled = build.elementwise("neq", "bool", fault, none)
+        keep = build.elementwise("or_", "bool", settled, requirement.condition)
+        fault = build.elementwise(
+            "switch", FAULT.dtype, keep, fault, build.constant(number, FAULT.dtype)
+        )
+    proceed = build.elementwise("eq", "bool", fault, none)
+    writes = [Write(place, fault, None)]
+    for target, value, owner in flow.writes:
+        value = build.elementwise("switch", target.dtype, proceed, value, build.read(target, owner))
+        writes.append(Write(target, value, owner))
+    return Dataflow((*flow.buffers, FAULT), tuple(build.nodes), tuple(writes), ())
+
+
+def out_of_place(flow: Dataflow) -> Dataflow:
+    """Send the writes to new buffers, which follow the others in the order of `flow.written`."""
+    targets = {old: new for new, old in enumerate(flow.written, len(flow.buffers))}
+    return replace(
+        flow,
+        buffers=(*flow.buffers, *(flow.buffers[old] for old in targets)),
+        writes=tuple(
+            w._replace(place=w.place._replace(buffer=targets[w.place.buffer])) for w in flow.writes
+        ),
+    )
+
+
+def stored_as(flow: Dataflow, dtypes: Sequence[str]) -> Dataflow:
+    """Hold the buffers in other dtypes, and compute in the same ones as before."""
+    build = Builder()
+
+    def moved(place: Place) -> Place:
+        dtype = dtypes[place.buffer]
+        index = place.offset // np.dtype(place.dtype).itemsize
+        return place._replace(dtype=dtype, offset=index * np.dtype(dtype).itemsize)
+
+    def visit(node: Node) -> int:
+        if node.op != "read":
+            return build.add(node)
+        return build.cast(build.read(moved(node.detail), node.owner), node.dtype)
+
+    flow = rebuilt(flow, build, visit)
+    writes = tuple(
+        Write(moved(place), build.cast(value, dtypes[place.buffer]), owner)
+        for place, value, owner in flow.writes
+    )
+    buffers = tuple(b._replace(dtype=x) for b, x in zip(flow.buffers, dtypes, strict=True))
+    return Dataflow(buffers, tuple(build.nodes), writes, flow.requirements)
