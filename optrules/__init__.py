@@ -1,10 +1,10 @@
 """Optimizers for PyTensor: `updates = optrules.adam(loss, params)`.
 
-The names in `__all__` and in `optrules.schedules.__all__` are the whole public interface.
+The names in `__all__`, here and in the modules that it lists, are the whole public interface.
 """
 
 # `adam` names both a module and a rule. Importing eagerly makes the rule win in any import order.
-from optrules import schedules
+from optrules import gpu, schedules
 from optrules.adadelta import adadelta
 from optrules.adam import adam
 from optrules.adasecant import adasecant
@@ -32,6 +32,7 @@ __all__ = [
     "from_config",
     "get",
     "get_num_threads",
+    "gpu",
     "max_norm",
     "momentum",
     "names",

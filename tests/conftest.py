@@ -9,9 +9,17 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # PyTorch mode then runs the same graph eagerly, in seconds instead of minutes.
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hardware", action="store_true", help="run tests/gpu on a real GPU")
+
+
+def pytest_configure(config):
+    if not config.getoption("hardware"):
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
 @pytest.fixture(autouse=True)

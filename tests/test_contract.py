@@ -10,20 +10,12 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from catalogue import DEFINITIONS, build
 from harness import JAX, NUMBA, TORCH, Run, assert_close, fused_steps, normal
 
 import optrules
-from optrules.core.definition import RULES_AND_WRAPPERS
 
-REQUIRED = {"max_norm": {"limit": 1.5}}
-DEFINITIONS = list(RULES_AND_WRAPPERS.values())
 SHAPES = [(3, 4), (5,), (), (0, 2), (1,), (2, 1, 3)]
-
-
-def build(definition, **options):
-    public = getattr(optrules, definition.name)
-    options = REQUIRED.get(definition.name, {}) | options
-    return public(**options) if definition.role == "rule" else public(optrules.adam, **options)
 
 
 @pytest.fixture(params=DEFINITIONS, ids=lambda definition: definition.name)

@@ -1,4 +1,4 @@
-"""Runs the examples in the README, the docs and examples/."""
+"""Runs the examples in the README, the docs and examples/. tests/gpu runs those in gpu.md."""
 
 import inspect
 import re
@@ -20,7 +20,7 @@ CODE = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text
 DIGITS = str(ROOT / "examples" / "digits.py")
 
 
-@pytest.mark.parametrize("page", sorted(name for name in CODE if CODE[name]))
+@pytest.mark.parametrize("page", sorted(name for name in CODE if CODE[name] and name != "gpu.md"))
 def test_code_blocks_run(page):
     assert python("-c", "\n".join([*CODE[page], "print('done')"])).endswith("done\n")
 

@@ -4,15 +4,13 @@ import pickle
 
 import numpy as np
 import pytensor
-import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
+from formulas import FUSABLE, OPAQUE, assert_every_operation_matches, from_formula
 from harness import JAX, NUMBA, PATHS, Run, assert_close, fused_steps, normal, python
-from pytensor.tensor.elemwise import Elemwise
 
 import optrules
 from optrules import adam, clip, momentum, nan_guard, rule, sgd, wrapper
-from optrules.plan.dataflow import ELEMENTWISE
 from optrules.plan.stages import plan
 
 
@@ -74,15 +72,6 @@ print(cloudpickle.dumps(stack).hex())
     assert Run(stack, 1).step(2) == 0.5
 
 
-def from_formula(formula):
-    @rule
-    def custom(p, g, state, t):
-        state.x = formula(p, g, state.x, t)
-        return state.x
-
-    return custom
-
-
 def fused_and_plain(rule, shapes, dtype, **options):
     runs = [
         Run(rule, *normal(0, shapes, dtype), **options),
@@ -99,49 +88,8 @@ def fused_and_plain(rule, shapes, dtype, **options):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_operation_matches_pytensor_on_awkward_values(dtype):
-    values = np.array([0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 1e-30, np.inf, -np.inf, np.nan], dtype)
-    a, b = (x.ravel() for x in np.meshgrid(values, values))
-
-    @rule
-    def everything(p, g, state, t):
-        for name in ELEMENTWISE:
-            op = getattr(ps, name)
-            args = {"switch": (p > 0, p, g), "clip": (p, -abs(g), abs(g)), "invert": (p > 0,)}
-            args |= dict.fromkeys(["and_", "or_", "xor"], (p > 0, g > 0))
-            setattr(
-                state,
-                name,
-                Elemwise(op)(*args.get(name, (p, g)[: abs(op.nin) if op.nin > 0 else 2])),
-            )
-        return 0
-
-    fused, plain = Run(everything, a), Run(everything, a, fused=False)
-    with np.errstate(all="ignore"):
-        fused.step(b), plain.step(b)
-    assert len(fused.function.maker.fgraph.apply_nodes) == 1
-    for name in ELEMENTWISE:
-        slot = f"everything.{name}"
-        # PyTensor's back ends disagree with one another on these.
-        usual = np.isfinite(a) & np.isfinite(b) if name in ("int_div", "mod", "sign") else ...
-        np.testing.assert_allclose(
-            fused.state(slot)[usual], plain.state(slot)[usual], 1e-6, err_msg=name
-        )
-
-
-FUSABLE = {
-    "mean": lambda p, g, x, t: -g / pt.sqrt((g**2).mean() + 1e-8),
-    "size": lambda p, g, x, t: g / (2 * g).size + g / p.shape[0],
-    "rows": lambda p, g, x, t: g - (g * p).mean(axis=1, keepdims=True),
-    "dropped axis": lambda p, g, x, t: g * g.sum(axis=0) + pt.max(p, axis=1)[:, None],
-    "extremes": lambda p, g, x, t: (g - g.min()) / (1 + abs(p + x).max()),
-    "chained norms": lambda p, g, x, t: (
-        g * pt.sqrt((p**2).sum()) / pt.sqrt(((g / abs(g).sum() + x) ** 2).sum())
-    ),
-    "masks": lambda p, g, x, t: g * pt.switch(g * x > 0, 1.2, 0.5) + 0.1 * (p > 0) + (g > 0).sum(),
-    "any": lambda p, g, x, t: pt.switch((g > 1).any() & ~(p > 0).all(), g, x),
-    "the step": lambda p, g, x, t: pt.switch(pt.eq(t % 2, 0), g / t, x * 0.9**t + t // 2),
-    "fill": lambda p, g, x, t: pt.ones_like(p) * g.sum() + pt.zeros_like(g),
-}
+    run = assert_every_operation_matches(Run, dtype)
+    assert len(run.function.maker.fgraph.apply_nodes) == 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -149,15 +97,6 @@ FUSABLE = {
 def test_elementwise_work_and_reductions_make_one_op(name, dtype):
     run = fused_and_plain(from_formula(FUSABLE[name]), [(3, 4), (3, 4), (1, 5), (1, 1)], dtype)
     assert len(run.function.maker.fgraph.apply_nodes) == 1
-
-
-OPAQUE = {
-    "product": lambda p, g, x, t: 0.1 * (g + x) @ (g + x).T @ pt.tanh(p),
-    "sort": lambda p, g, x, t: pt.sort(pt.sort(g * 2 + x, axis=0) * p, axis=1) / t,
-    "scatter": lambda p, g, x, t: pt.set_subtensor((g / abs(g).max())[0], x[0] + 1),
-    "special": lambda p, g, x, t: pt.erf(g + x) * pt.constant(np.array([0.5, 0.25, 0.125, 1]))[t],
-    "closure": lambda p, g, x, t: g * pytensor.shared(np.arange(4.0)) + x,
-}
 
 
 @pytest.mark.parametrize("name", OPAQUE)

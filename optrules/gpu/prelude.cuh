@@ -1,0 +1,198 @@
+// What all rules' kernels share: how a block finds its work, walks it and reduces it.
+#ifndef OPTRULES_PRELUDE
+#define OPTRULES_PRELUDE
+#define DEVICE __device__ __forceinline__
+
+using Word = long long;
+constexpr int THREADS = 256;
+
+// One loop, as a table of `rows` by `columns` positions. A reduction runs along each row, and a
+// loop without one is a single row. A block takes `chunk` columns of THREADS / `lanes` rows.
+struct Loop {
+  Word function, first_block;
+  Word rows, columns, chunk, parts;
+  Word lanes, lane_step;  // How many threads share a row, and how far apart their numbers are.
+  Word contiguous, operand_count, rank;
+  // An Operand for each operand follows. Then come the axes, innermost first: for each, its
+  // length and every operand's stride in bytes.
+};
+
+struct Operand {
+  Word buffer, offset, part_stride;
+};
+
+// W neighbouring elements, moved by 16-byte loads and stores.
+template <typename T, int W>
+struct alignas(sizeof(T) * W < 16 ? sizeof(T) * W : 16) Pack {
+  T items[W];
+  DEVICE T& operator[](int i) { return items[i]; }
+};
+
+template <int W>
+struct Width {
+  static constexpr int value = W;
+};
+
+template <typename T>
+DEVICE T& global(Word address) {
+  return *static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+// What one thread knows of its block's work.
+struct Task {
+  const Loop* loop;
+  // Each operand's address, in shared memory. Reading it afresh at each use spares registers.
+  volatile Word* starts;
+  int lanes, lane, lane_step;
+  Word row, part;
+
+  DEVICE Task(const Word* tables, const Word* loop_of_block, const Word* buffers, Word* room)
+      : loop(reinterpret_cast<const Loop*>(tables + loop_of_block[blockIdx.x])), starts(room) {
+    const unsigned block = blockIdx.x - unsigned(loop->first_block), parts = loop->parts;
+    const int thread = threadIdx.x;
+    lanes = loop->lanes, lane_step = loop->lane_step, lane = thread / lane_step % lanes;
+    row = Word(block / parts) * (THREADS / lanes);
+    row += lane_step == 1 ? thread / lanes : thread % lane_step;
+    part = block % parts;
+#pragma unroll 1
+    for (int j = thread; j < loop->operand_count; j += THREADS) {
+      const Operand& operand = operands()[j];
+      starts[j] = buffers[operand.buffer] + operand.offset + part * operand.part_stride;
+    }
+    __syncthreads();
+  }
+
+  DEVICE const Operand* operands() const { return reinterpret_cast<const Operand*>(loop + 1); }
+
+  template <typename T>
+  DEVICE T& scalar(int operand) const {
+    return global<T>(starts[operand]);
+  }
+
+  // Points the arrays at a position, whatever their strides.
+  template <typename... Arrays>
+  DEVICE void seek(Word position, Arrays&... arrays) const {
+    const Word* axis = reinterpret_cast<const Word*>(operands() + loop->operand_count);
+    ((arrays.offset = 0), ...);
+#pragma unroll 1
+    for (int inner = loop->rank - 1; inner > 0; --inner, axis += 1 + loop->operand_count) {
+      const Word outer = position / axis[0], index = position - outer * axis[0];
+      ((arrays.offset += index * axis[1 + arrays.operand]), ...);
+      position = outer;
+    }
+    ((arrays.offset += position * axis[1 + arrays.operand]), ...);
+  }
+
+  // Calls `body` for this thread's elements: W at a time where the arrays are contiguous and
+  // aligned, with UNROLL such calls overlapped, and one at a time for the tail and otherwise.
+  template <int W, int UNROLL, typename Body, typename... Arrays>
+  DEVICE void walk(Body body, Arrays&... arrays) const {
+    if (row >= loop->rows) return;
+    Word column = part * loop->chunk;
+    const Word end = column + loop->chunk < loop->columns ? column + loop->chunk : loop->columns;
+    if (loop->contiguous && (arrays.template aligned<W>() && ...)) {
+      const int packs = (end - column) / W;
+#pragma unroll UNROLL
+      for (int pack = threadIdx.x; pack < packs; pack += THREADS) {
+        (arrays.move_to(column + Word(pack) * W), ...);
+        body(Width<W>());
+      }
+      column += Word(packs) * W;
+    }
+#pragma unroll 1
+    for (column += lane; column < end; column += lanes) {
+      seek(row * loop->columns + column, arrays...);
+      body(Width<1>());
+    }
+  }
+};
+
+template <typename T>
+struct Array {
+  const Task& task;
+  int operand;
+  Word offset;
+
+  DEVICE Array(const Task& task, int operand) : task(task), operand(operand) {}
+
+  DEVICE void move_to(Word element) { offset = element * Word(sizeof(T)); }
+
+  template <int W>
+  DEVICE bool aligned() const {
+    return task.starts[operand] % alignof(Pack<T, W>) == 0;
+  }
+
+  template <int W>
+  DEVICE Pack<T, W>& pack() const {
+    return global<Pack<T, W>>(task.starts[operand] + offset);
+  }
+};
+
+template <typename T>
+DEVICE T* shared_totals() {
+  __shared__ T totals[THREADS];
+  return totals;
+}
+
+// Combines the totals of each row's threads in a fixed order, and stores the result.
+template <typename T, typename Fold>
+DEVICE void reduce(const Task& task, int operand, T total, Fold fold) {
+  T* totals = shared_totals<T>();
+  totals[threadIdx.x] = total;
+  for (int half = task.lanes / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (task.lane < half) {
+      totals[threadIdx.x] = total = fold(total, totals[threadIdx.x + half * task.lane_step]);
+    }
+  }
+  __syncthreads();
+  if (task.lane == 0 && task.row < task.loop->rows) {
+    Array<T> result(task, operand);
+    task.seek(task.row * task.loop->columns, result);
+    result.template pack<1>()[0] = total;
+  }
+}
+
+// NumPy's meaning of these, where C++ has another or none. They keep NaN.
+template <typename T>
+DEVICE T maximum(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+
+template <typename T>
+DEVICE T minimum(T a, T b) {
+  return a < b || a != a ? a : b;
+}
+
+template <typename T>
+DEVICE T sign(T a) {
+  return a != a ? a : T((T(0) < a) - (a < T(0)));
+}
+
+template <typename T>
+DEVICE T floor_mod(T a, T b) {
+  const T rest = fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <typename T>
+DEVICE T floor_div(T a, T b) {
+  return b == 0 ? a / b : rint((a - floor_mod(a, b)) / b);
+}
+
+DEVICE Word floor_mod(Word a, Word b) {
+  const Word rest = b ? a % b : 0;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+DEVICE Word floor_div(Word a, Word b) { return b ? (a - floor_mod(a, b)) / b : 0; }
+
+// Words travel to the device as a kernel's argument, because a copy from the host may wait.
+struct Parcel {
+  Word words[500];
+};
+
+extern "C" __global__ void deliver(Word* target, Word count, const Parcel parcel) {
+  for (int i = threadIdx.x; i < count; i += THREADS) target[i] = parcel.words[i];
+}
+#endif

@@ -1,0 +1,60 @@
+"""A step's kernels and tables on one device."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from optrules.gpu.driver import Device
+from optrules.gpu.grid import lay_out
+from optrules.plan.dataflow import Dataflow
+from optrules.plan.loops import Layouts
+
+_PARCEL_SIZE = 4000  # Bytes, as in prelude.cuh. All of a kernel's arguments must fit in 4096.
+
+
+class Mirror:
+    """Whole words of device memory that follow bytes on the host, without the host waiting."""
+
+    def __init__(self, device: Device, deliver: Callable[..., None], size: int) -> None:
+        self._memory, self._deliver, self._sent = device.allocate(size), deliver, bytes(size)
+        self.address = int(self._memory)
+
+    def update(self, data: bytes) -> None:
+        if data == self._sent:
+            return
+        sent, self._sent = self._sent, b""  # If this is interrupted, the next call sends it all.
+        for start in range(0, len(data), _PARCEL_SIZE):
+            parcel = data[start : start + _PARCEL_SIZE]
+            if parcel != sent[start : start + _PARCEL_SIZE]:
+                self._deliver(1, self.address + start, len(parcel) // 8, parcel)
+        self._sent = data
+
+
+class Program:
+    """Runs a dataflow that has no requirements. Make and run it while its device is current."""
+
+    def __init__(self, device: Device, flow: Dataflow, layouts: Layouts) -> None:
+        grid = lay_out(flow, layouts)
+        self.deliver = device.kernel(grid.source, "deliver", f"Pq{_PARCEL_SIZE}s")
+        # Reductions overwrite their places here, so the preset is sent only once.
+        preset = np.frombuffer(grid.workspace.preset, "uint8")
+        sizes = (grid.tables.nbytes, grid.workspace.scratch_size, preset.size)
+        self._memory = [device.allocate(size) for size in sizes]
+        tables, *self._workspace = map(int, self._memory)
+        device.upload(tables, grid.tables)
+        device.upload(self._workspace[-1], preset)
+        self._buffers = Mirror(device, self.deliver, 8 * (2 + len(flow.buffers)))
+        self._launches = [
+            (
+                device.kernel(grid.source, f"stage_{number}", "PPP"),
+                # The buffers SCRATCH and PRESET are -2 and -1.
+                (blocks, tables, tables + 8 * first_word, self._buffers.address + 16),
+            )
+            for number, (first_word, blocks) in enumerate(grid.launches)
+        ]
+
+    def run(self, addresses: Sequence[int] | np.ndarray) -> None:
+        """Queue one step on the buffers at these addresses."""
+        self._buffers.update(np.concatenate([self._workspace, addresses], dtype="int64").tobytes())
+        for launch, args in self._launches:
+            launch(*args)

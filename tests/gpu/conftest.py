@@ -1,0 +1,58 @@
+"""These tests run on the stand-in for a GPU, or with `--hardware` on a real one."""
+
+import shutil
+import sys
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+from fake_cuda import FakeGpu
+from fake_xla import run_callbacks_on
+
+from optrules.gpu import driver
+
+
+@pytest.fixture(scope="session")
+def _stand_in(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("there is no g++ to build the stand-in for a GPU")
+    return FakeGpu(tmp_path_factory.mktemp("gpu"))
+
+
+@pytest.fixture
+def fake(request, monkeypatch):
+    """Puts the stand-in where pycuda and the driver would be."""
+    if request.config.getoption("hardware"):
+        pytest.skip("this looks inside the stand-in for a GPU")
+    gpu = request.getfixturevalue("_stand_in")
+    package = SimpleNamespace(driver=gpu.driver, compiler=gpu.compiler)
+    for name, module in [("", package), (".driver", gpu.driver), (".compiler", gpu.compiler)]:
+        monkeypatch.setitem(sys.modules, f"pycuda{name}", module)
+    monkeypatch.setattr(driver, "_library", lambda: gpu)
+    monkeypatch.setattr(driver, "shutil", SimpleNamespace(which=str))
+    monkeypatch.setattr(driver, "start", cache(driver.start.__wrapped__))
+    monkeypatch.setattr(driver, "device", cache(driver.Device))
+    for log in (gpu.waits, gpu.launches, gpu.compiled):
+        log.clear()
+    yield gpu
+    assert not gpu.contexts
+
+
+@pytest.fixture
+def cuda(request):
+    """A GPU of either kind."""
+    if not request.config.getoption("hardware"):
+        request.getfixturevalue("fake")
+
+
+@pytest.fixture
+def jax_on_cuda(request, monkeypatch):
+    pytest.importorskip("jax")
+    if not request.config.getoption("hardware"):
+        run_callbacks_on(request.getfixturevalue("fake"), monkeypatch)
+
+
+@pytest.fixture
+def hardware(request):
+    if not request.config.getoption("hardware"):
+        pytest.skip("this needs a GPU: see scripts/gpu")

@@ -1,0 +1,229 @@
+"""The parts of pycuda and of the CUDA driver that optrules calls, run by device.cpp.
+
+Queued work runs as late as CUDA would allow, so a missing wait gives a wrong answer.
+"""
+
+import ctypes
+import hashlib
+import mmap
+import os
+import struct
+import subprocess
+import tempfile
+import threading
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+HERE = Path(__file__).parent
+COMPILE = ["g++", "-std=c++17", "-ffp-contract=off", "-fcf-protection=none"]
+COMPILE += ["-fsanitize=address,alignment,bounds,bool", "-fno-sanitize-recover=all"]
+ALLOCATE, FREE, WRITE, READ, FIND, LAUNCH, MAP = range(7)
+DEFAULT_STREAM = 1
+
+
+class OutOfMemoryError(Exception):
+    pass
+
+
+class Stream:
+    def __init__(self):
+        self.work, self.done = [], 0
+
+    def run(self, until=None):
+        while self.done < (len(self.work) if until is None else until):
+            action, self.work[self.done] = self.work[self.done], None
+            self.done += 1
+            action()
+
+
+class Allocation:
+    def __init__(self, gpu, size):
+        self.gpu, self.address = gpu, gpu.ask(ALLOCATE, size=size)
+        gpu.homes[self.address] = (size, gpu.context_handle(gpu.current), gpu.current)
+
+    def __int__(self):
+        return self.address
+
+    def __del__(self):
+        gpu, address = self.gpu, self.address
+        del gpu.homes[address]
+        gpu.queue(lambda: gpu.ask(FREE, address))
+
+
+class Mapped(mmap.mmap):
+    def get_device_pointer(self):
+        return self.address
+
+
+class FakeGpu:
+    """`waits` lists the calls that block the host, and `launches` the kernels by name."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        program = folder / "device"
+        flags = ["-O1", "-rdynamic", "-U_FORTIFY_SOURCE"]
+        subprocess.run([*COMPILE, *flags, HERE / "device.cpp", "-o", program, "-ldl"], check=True)
+        options = "detect_leaks=0:detect_stack_use_after_return=0:quarantine_size_mb=16"
+        self.process = subprocess.Popen(
+            program,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"ASAN_OPTIONS": options},
+        )
+        self.streams, self.events, self.homes = defaultdict(Stream), {}, {}
+        self.waits, self.launches, self.compiled = [], [], []
+        self.free_bytes, self.last_blocks, self.status = 2**40, None, 0
+        self._threads = threading.local()
+        self.driver = SimpleNamespace(
+            init=lambda: None,
+            Device=self._device,
+            MemoryError=OutOfMemoryError,
+            host_alloc_flags=SimpleNamespace(DEVICEMAP=2),
+            mem_alloc=self._mem_alloc,
+            mem_get_info=lambda: (self.free_bytes, 2**40),
+            memset_d8=lambda to, byte, size: self.write(int(to), bytes([byte]) * size),
+            memcpy_htod=self._memcpy_htod,
+            memcpy_dtoh=self._memcpy_dtoh,
+            pagelocked_zeros=self._pagelocked_zeros,
+        )
+        self.compiler = SimpleNamespace(SourceModule=self._source_module)
+
+    def ask(self, request, address=0, data=b"", size=None, first=0, count=0):
+        size = len(data) if size is None else size
+        self.process.stdin.write(struct.pack("5q", request, address, size, first, count) + data)
+        self.process.stdin.flush()
+        result = self.process.stdout.read(size) if request == READ else None
+        reply = self.process.stdout.read(8)
+        assert reply, "The device stopped. Its report is in the captured stderr."
+        return struct.unpack("q", reply)[0] if result is None else result
+
+    def queue(self, action, stream=DEFAULT_STREAM):
+        self.streams[stream].work.append(action)
+
+    def write(self, address, data, stream=DEFAULT_STREAM):
+        self.queue(lambda: self.ask(WRITE, address, data), stream)
+
+    def read(self, address, size, stream=DEFAULT_STREAM):
+        self.streams[stream].run()
+        return self.ask(READ, address, size=size)
+
+    def mapped(self, size):
+        """Memory that both processes see. Pages that nobody touches cost nothing."""
+        with tempfile.NamedTemporaryFile(dir=self.folder) as file:
+            file.truncate(size)
+            memory = Mapped(file.fileno(), size)
+            memory.address = self.ask(MAP, data=f"{file.name}\0".encode(), count=size)
+        self.homes[memory.address] = (size, 0, 0)
+        return memory
+
+    @staticmethod
+    def context_handle(ordinal):
+        return 1000 + ordinal
+
+    @property
+    def contexts(self):
+        return vars(self._threads).setdefault("contexts", [])
+
+    @property
+    def current(self):
+        assert self.contexts, "No context is current."
+        return self.contexts[-1]
+
+    # pycuda
+
+    def _device(self, ordinal):
+        context = SimpleNamespace(
+            handle=self.context_handle(ordinal),
+            push=lambda: self.contexts.append(ordinal),
+            pop=lambda: self.contexts.pop(),
+            synchronize=lambda: self._wait("synchronize"),
+        )
+        return SimpleNamespace(retain_primary_context=lambda: context)
+
+    def _wait(self, name):
+        self.waits.append((name, self.current))
+        self.streams[DEFAULT_STREAM].run()
+
+    def _mem_alloc(self, size):
+        assert size > 0
+        self._wait("mem_alloc")
+        if size > self.free_bytes:
+            raise OutOfMemoryError
+        return Allocation(self, size)
+
+    def _memcpy_htod(self, address, array):
+        assert array.flags.c_contiguous
+        self.write(address, array.tobytes())
+        self._wait("memcpy_htod")
+
+    def _memcpy_dtoh(self, array, address):
+        self._wait("memcpy_dtoh")
+        array.reshape(-1).view("uint8")[:] = np.frombuffer(
+            self.read(address, array.nbytes), "uint8"
+        )
+
+    def _pagelocked_zeros(self, shape, dtype, mem_flags):
+        return np.ndarray(shape, dtype, self.mapped(8))
+
+    def _source_module(self, source, options, no_extern_c):
+        assert no_extern_c
+        self.compiled.append(source)
+        library = self.folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
+        if not library.exists():
+            flags = ["-w", "-shared", "-fPIC", "-include", HERE / "shim.h", "-x", "c++", "-"]
+            subprocess.run([*COMPILE, *flags, "-o", library], input=source.encode(), check=True)
+        return SimpleNamespace(get_function=lambda name: self._function(library, name))
+
+    def _function(self, library, name):
+        address, home = self.ask(FIND, data=f"{library}\0{name}\0".encode()), self.current
+        assert address
+
+        def prepare(signature):
+            def call(grid, block, stream, *args):
+                assert (grid[1:], block, stream, self.current) == ((1, 1), (256, 1, 1), None, home)
+                assert 0 < grid[0] < 2**31
+                assert all(type(x) in (int, bytes) for x in args)
+                data = struct.pack(signature, *args)
+                assert len(data) <= 4096
+                first = max(0, grid[0] - (self.last_blocks or grid[0]))
+                self.launches.append(name)
+                self.queue(lambda: self.ask(LAUNCH, address, data, first=first, count=grid[0]))
+
+            return SimpleNamespace(prepared_async_call=call)
+
+        return SimpleNamespace(prepare=prepare)
+
+    # The driver
+
+    def cuInit(self, flags):
+        return self.status
+
+    def cuPointerGetAttributes(self, count, attributes, answers, pointer):
+        found = (x for start, x in list(self.homes.items()) if 0 <= pointer.value - start < x[0])
+        size, context, ordinal = next(found, (0, 0, 0))
+        values = {
+            1: ctypes.c_uint64(context),
+            2: ctypes.c_uint(2 * bool(size)),
+            9: ctypes.c_int(ordinal),
+        }
+        for i in range(count):
+            value = values[attributes[i]]
+            ctypes.memmove(answers[i], ctypes.byref(value), ctypes.sizeof(value))
+        return 0
+
+    def cuEventCreate(self, event, flags):
+        event._obj.value = 2000 + self.current
+        return 0
+
+    def cuEventRecord(self, event, stream):
+        assert event.value == 2000 + self.current
+        self.events[event.value] = self.streams[stream.value], len(self.streams[stream.value].work)
+        return 0
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        recorded, position = self.events[event.value]
+        self.queue(lambda: recorded.run(position), stream.value)
+        return 0

@@ -1,0 +1,99 @@
+"""Device arrays of any layout, and an `Optimizer` to set beside `harness.Run`."""
+
+import numpy as np
+
+from optrules import gpu
+from optrules.gpu import driver
+
+
+def whole(x):
+    return x.copy(), lambda base: base
+
+
+def shifted(x):
+    """One element past a 16-byte boundary."""
+    return np.zeros(x.size + 1, x.dtype), lambda base: base[1:].reshape(x.shape)
+
+
+def transposed(x):
+    return np.zeros(x.shape[::-1], x.dtype), lambda base: base.T
+
+
+def sliced(x):
+    """Every other element on each axis, backwards."""
+    index = (*[slice(None, None, -2)] * x.ndim, ...)
+    return np.zeros([2 * n for n in x.shape], x.dtype), lambda base: base[index]
+
+
+class DeviceArray:
+    """A view of an allocation of exactly the size that it needs."""
+
+    def __init__(self, value, layout=whole, ordinal=0, **interface):
+        value = np.asarray(value)
+        self._base, self._view = layout(value)
+        view = self._view(self._base)
+        view[...] = value
+        self._device = driver.device(ordinal)
+        with self._device.current():
+            self._memory = self._device.allocate(self._base.nbytes)
+            self._device.upload(int(self._memory), self._base)
+        self.address = int(self._memory) + view.ctypes.data - self._base.ctypes.data
+        self.__cuda_array_interface__ = {
+            "shape": view.shape,
+            "typestr": view.dtype.str,
+            "data": (self.address if view.size else 0, False),
+            "strides": None if layout is whole else view.strides,
+            "version": 3,
+        } | interface
+
+    @classmethod
+    def unwritten(cls, like):
+        return cls(np.full(like.nbytes, 255, "uint8").view(like.dtype).reshape(like.shape))
+
+    def get(self):
+        with self._device.current():
+            base = self._device.download(int(self._memory), self._base.shape, self._base.dtype)
+        view = self._view(base)
+        value = view.copy()
+        view[...] = self._view(self._base)
+        assert base.tobytes() == self._base.tobytes(), "Memory between the elements was written."
+        return value
+
+
+class GpuRun:
+    def __init__(self, rule, *values, layouts=(whole,), names="abcdefghijklmnopqrstuvwxyz"):
+        values = [x if isinstance(x, np.ndarray) else np.array(x, "float64") for x in values]
+        self.dtypes = [x.dtype for x in values]
+        self.params = [DeviceArray(x, layouts[i % len(layouts)]) for i, x in enumerate(values)]
+        named = dict(zip(names, self.params, strict=False))
+        self.optimizer = gpu.Optimizer(rule, named if len(named) == len(values) else self.params)
+
+    def step(self, *grads, layouts=(whole,), **options):
+        arrays = [
+            DeviceArray(np.asarray(g, dtype), layouts[i % len(layouts)])
+            for i, (g, dtype) in enumerate(zip(grads, self.dtypes, strict=True))
+        ]
+        self.optimizer.step(arrays, **options)
+        self.optimizer.synchronize()
+        return self.values[0] if len(self.params) == 1 else self.values
+
+    @property
+    def values(self):
+        return [p.get() for p in self.params]
+
+    def state(self, slot):
+        """As `Run.state`."""
+        optimizer, found = self.optimizer, []
+        with optimizer._device.current():
+            for each in optimizer._step.store.slots.values():
+                if each.name == slot:
+                    address = optimizer._resident.address_of(each)
+                    found.append(
+                        optimizer._device.download(address, each.start.size, each.start.dtype)
+                    )
+        return np.concatenate(found)
+
+    def bits(self, leaving_out=()):
+        names = {slot.name for slot in self.optimizer._step.store.slots.values()}
+        state = {x: self.state(x).tobytes() for x in names if not x.startswith(leaving_out)}
+        return state | {i: x.tobytes() for i, x in enumerate(self.values)}

@@ -1,0 +1,15 @@
+// Lets the host's compiler build the kernels' own text. device.cpp runs the result.
+#include <math.h>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static  // One block runs at a time.
+#define __cvta_global_to_generic(address) reinterpret_cast<void*>(address)
+
+struct Index {
+  unsigned x;
+};
+extern Index threadIdx, blockIdx;
+void __syncthreads();

@@ -1,0 +1,306 @@
+"""`gpu.Optimizer`: its arguments, its errors, and how it uses the device."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from harness import Run, assert_close, normal
+from on_device import DeviceArray, GpuRun, shifted, sliced, transposed
+
+import optrules
+from optrules import adam, clip, gpu, max_norm, nan_guard, rule, sgd
+from optrules.gpu import driver
+
+pytestmark = pytest.mark.usefixtures("cuda")
+SGD = sgd(learning_rate=0.1)
+
+
+def ones(*shape, **interface):
+    return DeviceArray(np.ones(shape), **interface)
+
+
+def viewed(array, offset=0, **interface):
+    interface = (
+        array.__cuda_array_interface__ | {"data": (array.address + offset, False)} | interface
+    )
+    return SimpleNamespace(__cuda_array_interface__=interface, base=array)
+
+
+def test_is_available():
+    assert gpu.available() is True
+
+
+def test_forms_of_parameters_and_gradients():
+    w, b, g = ones(2, 2), ones(2), [ones(2, 2), ones(2)]
+    optimizer = gpu.Optimizer(max_norm(SGD, 1, only="w*"), {"w1": w, "b": b})
+    optimizer.step({"b": g[1], "w1": g[0]})
+    assert_close([w.get(), b.get()], [0.5**0.5, 0.9])
+    gpu.Optimizer(SGD, (x for x in (w, b))).step(iter(g))
+    gpu.Optimizer(SGD, b).step(g[1])
+    assert_close(b.get(), 0.7)
+
+
+def test_a_gradient_may_change_its_layout():
+    run = GpuRun(adam(learning_rate=0.1), np.ones((2, 2)))
+    g = [[1, -1], [1, 1]]
+    assert_close(run.step(g, layouts=[transposed]), np.array([[0.9, 1.1], [0.9, 0.9]]), 1e-7)
+    for layout in (shifted, sliced, transposed):
+        run.step(g, layouts=[layout])
+    assert_close(run.values[0], np.array([[0.6, 1.4], [0.6, 0.6]]), 1e-7)
+
+
+def test_a_gradient_may_be_broadcast_read_only_or_the_parameter_itself():
+    p, one = ones(2, 3), ones(1)
+    optimizer = gpu.Optimizer(SGD, [p])
+    optimizer.step([viewed(one, shape=(2, 3), strides=(0, 0), data=(one.address, True))])
+    optimizer.step([p])
+    assert_close(p.get(), 0.81)
+
+
+def test_tensors_like_torchs_may_move_between_steps(monkeypatch):
+    class Tensor(DeviceArray):
+        dtype, shape, is_sparse = "float64", (2,), False
+        stride = get_device = list
+
+        def data_ptr(self):
+            return self.address
+
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor))
+    p, grads = Tensor(np.ones(2)), [Tensor(np.full(2, x)) for x in (1.0, 2.0)]
+    optimizer = gpu.Optimizer(SGD, [p])
+    for g in (*grads, *grads):
+        optimizer.step([g])
+    assert_close(p.get(), 0.4)
+
+
+def test_interleaved_parameters_do_not_overlap():
+    both = ones(6)
+    params = [viewed(both, offset, shape=(3,), strides=(16,)) for offset in (0, 8)]
+    gpu.Optimizer(SGD, params).step([ones(3), DeviceArray(np.full(3, 2.0))])
+    assert_close(both.get(), np.array([0.9, 0.8] * 3))
+
+
+def test_a_thousand_tensors():
+    values = normal(0, [1 + i % 5 for i in range(1000)], "float32")
+    assert_close(GpuRun(SGD, *values).step(*values), [0.9 * x for x in values], 1e-6)
+
+
+def test_rates_that_change():
+    rate, mask = pytensor.shared(0.1), pytensor.shared(np.array([1.0, 0]), shape=(2,))
+
+    @rule
+    def masked(p, g, state, t, *, learning_rate=1):
+        return -learning_rate * mask * g
+
+    run = GpuRun(masked(learning_rate=2 * rate), [1, 1])
+    assert_close(run.step([1, 1]), [0.8, 1])
+    rate.set_value(0.05), mask.set_value(np.array([0.0, 1]))
+    assert_close(run.step([1, 1]), [0.8, 0.9])
+    with pytest.raises(TypeError, match="Both must be plain numbers"):
+        run.step([1, 1], learning_rate=0.5)
+
+    run = GpuRun(clip(SGD, 10), 1)
+    assert_close([run.step(1, learning_rate=0.5), run.step(1)], [0.5, 0.4])
+    with pytest.raises(ValueError, match="learning_rate must be"):
+        run.step(1, learning_rate=-1)
+
+    run = GpuRun(nan_guard(sgd(learning_rate=lambda k: 0.1 * 0.5**k)), 1)
+    assert_close([run.step(g) for g in (1, np.inf, 1)], [0.9, 0.9, 0.85])
+    with pytest.raises(TypeError, match="symbolic input rate"):
+        GpuRun(sgd(learning_rate=pt.dscalar("rate")), 1)
+
+
+def test_the_loss_as_a_number_or_on_the_device():
+    @rule
+    def by_loss(p, g, state, t, *, loss):
+        return -loss * g
+
+    run = GpuRun(clip(by_loss), 1)
+    losses = [0.5, DeviceArray(np.float32(0.25)), DeviceArray([0.125]), np.float32(0.0625)]
+    assert [run.step(1, loss=loss) for loss in losses] == [0.5, 0.25, 0.125, 0.0625]
+    for loss in (None, "1", ones(2), DeviceArray(1)):
+        with pytest.raises(TypeError, match="loss"):
+            run.step(1, loss=loss)
+
+
+def test_patience_raises_later_and_nothing_moves_meanwhile():
+    p, good, bad = ones(3), ones(3), DeviceArray(np.full(3, np.nan))
+    optimizer = gpu.Optimizer(nan_guard(SGD, patience=1), [p])
+
+    def run_out():
+        for g in (good, bad, bad, good, good):
+            optimizer.step([g])
+        optimizer.synchronize()
+
+    with pytest.raises(FloatingPointError, match="patience=1"):
+        run_out()
+    assert_close(p.get(), 0.9)
+    optimizer.step([good]), optimizer.step([bad]), optimizer.step([bad])
+    assert_close(p.get(), 0.8)
+    with pytest.raises(FloatingPointError):
+        optimizer.step([good])
+    assert_close(p.get(), 0.8)
+
+
+def test_shared_variables_are_copied_there_and_back():
+    shapes, made = [(3, 4), (), (0,)], clip(nan_guard(adam, patience=0))
+    plain = Run(made, *normal(0, shapes, "float32"), fused=False)
+    params = [pytensor.shared(x) for x in normal(0, shapes, "float32")]
+    optimizer = gpu.Optimizer(made, params)
+    for seed in (1, 2, 3):
+        grads = [np.asfortranarray(x).reshape(x.shape) for x in normal(seed, shapes, "float32")]
+        optimizer.step(dict(zip(params, grads, strict=True)))
+        assert_close([p.get_value() for p in params], plain.step(*grads), 1e-5)
+        for each in (params, plain.params):
+            each[1].set_value(np.float32(seed))
+    before = [p.get_value() for p in params]
+    for grads, error in [
+        ([np.ones((3, 4)), 1, []], "#0 has dtype float64"),
+        ([before[0][:1], 1, []], r"#0 has shape \(1, 4\)"),
+        ([before[0], None, []], "#1 is a NoneType"),
+        ([before[0], np.nan, []], "patience"),
+    ]:
+        with pytest.raises((TypeError, ValueError, FloatingPointError), match=error):
+            optimizer.step(grads)
+    assert_close([p.get_value() for p in params], before, 0)
+
+
+def test_bad_parameters_are_named():
+    w = ones(4)
+    for params, error in [
+        ([], "params is empty"),
+        ({"w": np.ones(3)}, "w is a ndarray with no __cuda_array_interface__"),
+        ([w, pytensor.shared(1.0, "b")], "b is a .* only shared variables"),
+        ({"w": DeviceArray(np.ones(2, "float16"))}, "w has dtype float16"),
+        ({"w": viewed(w, typestr=">f8")}, "w has dtype >f8"),
+        ({"w": viewed(w, data=(w.address, True))}, "w is read-only"),
+        ({"w": viewed(w, mask=w)}, "w has a mask"),
+        ({"w": viewed(w, 4, shape=(2,))}, "w has elements that do not start at multiples of 8"),
+        ({"w": viewed(w, strides=(0,))}, "w has elements that share memory"),
+        ({"w": w, "v": w}, "w shares memory with parameter v"),
+        ({"w": w, "v": viewed(w, 24, shape=(1,))}, "w shares memory with parameter v"),
+        ({"w": viewed(w, data=(np.ones(4).ctypes.data, False))}, "CUDA does not know"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=error):
+            gpu.Optimizer(SGD, params)
+
+
+def test_bad_gradients_are_named_and_change_nothing():
+    run, good = GpuRun(adam, np.ones(3), np.ones((2, 3))), ones(3)
+    run.step(np.ones(3), np.ones((2, 3)))
+    before = run.bits()
+    for grads, error in [
+        ([good], "1 gradients for 2 parameters"),
+        ({"a": good}, "no gradient for parameter b"),
+        ([good, None], "gradient of b is a NoneType"),
+        ([good, np.ones((2, 3))], "gradient of b is a ndarray"),
+        ([good, ones(1, 3)], r"gradient of b has shape \(1, 3\)"),
+        ([good, DeviceArray(np.ones((2, 3), "float32"))], "gradient of b has dtype float32"),
+        ([viewed(run.params[1], shape=(3,)), ones(2, 3)], "b shares memory with the gradient of a"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=error):
+            run.optimizer.step(grads)
+        assert run.bits() == before
+    with pytest.raises(TypeError, match="stream must be"):
+        run.optimizer.step([good, ones(2, 3)], stream="default")
+
+
+@pytest.mark.parametrize(("made", "passes"), [(adam, 1), (clip(nan_guard(adam)), 2)])
+def test_launches_and_passes_do_not_grow_with_the_tensors(fake, made, passes):
+    counts = set()
+    for number in (2, 40):
+        params, grads = ([ones(9000) for _ in range(number)] for _ in range(2))
+        optimizer = gpu.Optimizer(made, params)
+        optimizer.step(grads)
+        fake.launches.clear()
+        optimizer.step(grads)
+        assert len(set(fake.launches)) == len(fake.launches)
+        counts.add(len(fake.launches))
+        stages = optrules.plan.stages.plan(optimizer._step.flow).stages
+        assert sum(any(loop.shape == (9000,) for loop in stage) for stage in stages) == passes
+    assert len(counts) == 1
+
+
+def test_a_step_never_waits_or_compiles(fake):
+    p, grads = ones(5), [DeviceArray(np.full(5, x)) for x in (1.0, np.nan, 2.0)]
+    optimizer = gpu.Optimizer(clip(nan_guard(SGD, patience=2), 100), [p])
+    fake.waits.clear(), fake.compiled.clear()
+    for g, rate in zip(grads, (0.1, 0.2, 0.3), strict=True):
+        optimizer.step([g], learning_rate=rate)
+    assert not fake.waits
+    gpu.Optimizer(clip(nan_guard(sgd(learning_rate=1), patience=2), 100), [p])
+    assert not fake.compiled
+    assert_close(p.get(), 0.3)
+
+
+@pytest.mark.parametrize("named_by", ["parameter", "gradient", "step"])
+def test_other_streams_are_kept_in_order(fake, named_by):
+    p = ones(2, stream=55 if named_by == "parameter" else None)
+    g = ones(2, stream=55 if named_by == "gradient" else 1)
+    optimizer = gpu.Optimizer(SGD, [p])
+    for size in (2.0, 3.0):
+        fake.write(g.address, np.full(2, size).tobytes(), stream=55)
+        optimizer.step([g], stream=55 if named_by == "step" else None)
+    assert_close(np.frombuffer(fake.read(p.address, 16, stream=55)), 0.5)
+
+
+def test_positions_past_32_bits(fake, monkeypatch):
+    size = 2**32 + 5
+    memory = [fake.mapped(4 * size) for _ in range(2)]
+    p, g = (np.frombuffer(x, "float32") for x in memory)
+    g[-8200:] = 1
+    arrays = [
+        viewed(ones(1), shape=(size,), typestr="<f4", data=(x.address, False)) for x in memory
+    ]
+    monkeypatch.setattr(fake, "last_blocks", 3)  # The last of all counts the step.
+    optimizer = gpu.Optimizer(sgd(learning_rate=1), arrays[:1])
+    optimizer.step(arrays[1:])
+    optimizer.synchronize()
+    assert p[-8200:].tolist() == [0] * 3 + [-1] * 8197
+
+
+def test_the_device_is_that_of_the_parameters(fake):
+    p = ones(2, ordinal=1)
+    optimizer = gpu.Optimizer(SGD, [p])
+    optimizer.step([ones(2, ordinal=1)])
+    with pytest.raises(
+        ValueError, match="gradient of #0 is on GPU 0, but the optimizer is on GPU 1"
+    ):
+        optimizer.step([ones(2)])
+    assert_close(p.get(), 0.9)
+    fake.homes[p.address] = (16, 12345, 1)
+    with pytest.raises(ValueError, match="autoprimaryctx"):
+        gpu.Optimizer(SGD, [p])
+
+
+def test_out_of_memory(fake, monkeypatch):
+    p = ones(5000)
+    monkeypatch.setattr(fake, "free_bytes", 30_000)
+    with pytest.raises(MemoryError, match="needs 40,000 more bytes, and 30,000 are free"):
+        gpu.Optimizer(adam, [p])
+    assert (p.get() == 1).all()
+
+
+@pytest.mark.parametrize(
+    "missing", ["needs pycuda", "no NVIDIA driver", "no GPU", "error 34", "nvcc"]
+)
+def test_each_missing_piece_has_its_own_error(fake, monkeypatch, missing):
+    def no_library():
+        raise OSError("libcuda.so.1: cannot open shared object file")
+
+    if missing == "needs pycuda":
+        monkeypatch.setitem(sys.modules, "pycuda", None)
+    elif missing == "no NVIDIA driver":
+        monkeypatch.setattr(driver, "_library", no_library)
+    elif missing == "nvcc":
+        monkeypatch.setattr(driver.shutil, "which", lambda name: None)
+    else:
+        monkeypatch.setattr(fake, "status", 100 if missing == "no GPU" else 34)
+    assert gpu.available() is False
+    w = pytensor.shared(np.ones(2))
+    with pytest.raises((ImportError, RuntimeError), match=missing):
+        gpu.Optimizer(adam, [w])
+    assert (w.get_value() == 1).all()

@@ -1,0 +1,138 @@
+"""The printed text, and what nvcc makes of it."""
+
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from catalogue import DEFINITIONS, build
+from formulas import FUSABLE, OPAQUE, from_formula
+from harness import python
+
+import optrules
+from optrules import adam, clip, gpu, max_norm, momentum, nan_guard, sgd, wrapper
+from optrules.gpu.driver import NVCC_OPTIONS
+
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
+_compiled = set()
+
+
+def split(source):
+    """The prelude, and the text of each stage."""
+    prelude, *stages = re.split(r"(?=DEVICE void stage_\d+_loop_0\()", source)
+    return prelude, stages
+
+
+def nvcc(folder, source, *options):
+    (folder / "kernels.cu").write_text(source)
+    command = ["nvcc", *NVCC_OPTIONS, *options, "kernels.cu", "-o", "out"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def assert_compiles_without_spills(folder, rules):
+    """Rules share many stages word for word, so each text is compiled once."""
+    stages = {}
+    for made in rules:
+        for dtype in ("float32", "float64"):
+            prelude, texts = split(gpu.source(made, dtype))
+            stages |= {re.sub(r"stage_\d+", "stage_N", x).strip(): None for x in texts}
+    new = [x for x in stages if x not in _compiled]
+    source = prelude + "\n".join(x.replace("stage_N", f"stage_{i}") for i, x in enumerate(new))
+    targets = [f"-gencode=arch=compute_{x},code=sm_{x}" for x in (75, 90)]
+    report = nvcc(folder, source, "--fatbin", "--resource-usage", *targets)
+    spills = re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", report)
+    assert len(spills) >= 2 * (len(new) + 1)
+    assert set(spills) == {("0", "0")}
+    _compiled.update(new)
+
+
+@needs_nvcc
+@pytest.mark.parametrize("definition", DEFINITIONS, ids=lambda definition: definition.name)
+def test_nvcc_compiles_every_rule(definition, tmp_path):
+    made = build(definition)
+    assert_compiles_without_spills(tmp_path, [made, clip(nan_guard(made))])
+
+
+@needs_nvcc
+def test_nvcc_compiles_users_rules_and_the_widest_stack(tmp_path):
+    widest = max_norm(clip(nan_guard(momentum(optrules.adasecant), patience=3)), 2)
+    cosine = adam(learning_rate=optrules.schedules.cosine(0.1, 10))
+    own = [from_formula(FUSABLE[name]) for name in ("the step", "masks", "any")]
+    assert_compiles_without_spills(tmp_path, [widest, cosine, *own])
+
+
+@needs_nvcc
+def test_float32_is_moved_16_bytes_at_a_time_and_computed_in_float32(tmp_path):
+    nvcc(tmp_path, gpu.source(clip(nan_guard(adam))), "--ptx", "-arch=sm_90")
+    kernels = (tmp_path / "out").read_text().split(".entry ")
+    step = kernels[-1]
+    assert (step.count("ld.global.v4.f32"), step.count("st.global.v4.f32")) == (4, 3)
+    assert ".f64" not in step
+    assert not any(re.search(r"\b(atom|red)\.", x) for x in kernels)
+
+
+@pytest.mark.parametrize("definition", DEFINITIONS, ids=lambda definition: definition.name)
+def test_the_float32_element_loops_that_write_hold_no_float64(definition):
+    _, stages = split(gpu.source(clip(nan_guard(build(definition)))))
+    loops = re.findall(r"task\.walk<.*?\n  }, x", stages[-1], re.DOTALL)
+    assert loops
+    assert not any("double" in loop for loop in loops)
+
+
+def test_the_text_holds_no_rates_sizes_or_names():
+    text = gpu.source(adam)
+    assert {gpu.source(adam(learning_rate=x), np.float32) for x in (0, 0.9, 1)} == {text}
+    name = '"; asm("trap;"); //'
+    params = [pytensor.shared(np.zeros(n, "float32"), name) for n in (7, 70_001)]
+    assert gpu.source(adam, params=params) == text
+    assert gpu.source(adam, "float64") != text
+
+
+def test_selectors_need_no_parameters():
+    w = pytensor.shared(np.zeros((3, 3), "float32"))
+    for only in ("layer[0-3].W*", [w, "bias"], lambda p: p.ndim == 2):
+        assert "sqrt" in gpu.source(max_norm(sgd, 1, only=only, exclude=None))
+
+
+def test_what_cannot_be_printed_is_refused_by_name():
+    @wrapper
+    def sorting(inner, params, grads, state, t):
+        return inner([pt.sort(g) for g in grads])
+
+    @wrapper
+    def counting(inner, params, grads, state, t):
+        state.calls = pt.erf(state.calls)
+        return inner(grads)
+
+    def theano_rule(grads, params, rate=0.1):
+        return {p: p - rate * g for p, g in zip(params, grads, strict=True)}
+
+    for made, fault in [
+        (clip(momentum(from_formula(OPAQUE["sort"]))), "^custom's step .* uses Sort"),
+        (clip(sorting(adam)), "^sorting's gradient .* uses Sort"),
+        (clip(counting(adam)), "^counting.calls .* uses Erf"),
+        (clip(adam(beta1=lambda k: pt.erf(k) / 2)), "^adam's beta1 .* uses Erf"),
+        (clip(theano_rule)(rate=0.5), "^theano_rule is not an optrules rule"),
+        (clip, "^clip is not an optrules rule"),
+        ("adam", "^'adam' is not an optrules rule"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=fault):
+            gpu.source(made)
+    for dtype in ("float16", None, "int32"):
+        with pytest.raises(ValueError, match="dtype must be"):
+            gpu.source(adam, dtype)
+
+
+def test_it_needs_neither_pycuda_nor_jax():
+    script = """
+import sys
+sys.modules.update(pycuda=None, jax=None)
+from optrules import adam, gpu
+print(gpu.available(), "__global__" in gpu.source(adam))
+"""
+    assert python("-c", script) == "False True\n"
