@@ -1,0 +1,175 @@
+"""Tests the kernels on a real GPU, and times them beside their peers. See scripts/gpu."""
+
+import argparse
+import gc
+import math
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from optrules import adam, clip, gpu, nan_guard
+from optrules.gpu import driver
+
+Shapes = list[tuple[int, ...]]
+Step = Callable[[], Any]
+
+WIDTH = 768
+BLOCK: Shapes = [(WIDTH,)] * 4  # Two layer norms, and then four linear layers.
+for fan_in, fan_out in [(1, 3), (1, 1), (1, 4), (4, 1)]:
+    BLOCK += [(fan_in * WIDTH, fan_out * WIDTH), (fan_out * WIDTH,)]
+WORKLOADS: dict[str, Shapes] = {
+    "billion": [(125_000_000,)] * 8,
+    "gpt2": [(50257, WIDTH), (1024, WIDTH), *BLOCK * 12, (WIDTH,), (WIDTH,)],
+    "small": [(32, 32), (32,)] * 500,
+}
+DEVICE = "cuda"
+RATE = 1e-3
+ADAM_BYTES = 28  # For each float32 parameter: four reads and three writes.
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--hardware"]
+
+
+def seconds(step: Step, wait: Step) -> float:
+    """The median over 7 rounds of the time per step, the host's share included."""
+
+    def timed(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    timed(3)
+    calls = math.ceil(0.1 / timed(3))
+    return statistics.median(timed(calls) for _ in range(7))
+
+
+def tensors(shapes: Shapes) -> list[Any]:
+    import torch
+
+    return [torch.randn(shape, device=DEVICE) for shape in shapes]
+
+
+def time_copy(shapes: Shapes) -> float:
+    """The time that Adam's bytes would take at the speed of a copy, which moves 8 for each."""
+    import torch
+
+    source, target = tensors([(sum(map(math.prod, shapes)),)] * 2)
+    return seconds(partial(target.copy_, source), torch.cuda.synchronize) * ADAM_BYTES / 8
+
+
+def time_optrules(shapes: Shapes, stack: bool) -> float:
+    rule = adam(learning_rate=RATE)
+    optimizer = gpu.Optimizer(clip(nan_guard(rule)) if stack else rule, tensors(shapes))
+    return seconds(partial(optimizer.step, tensors(shapes)), optimizer.synchronize)
+
+
+def time_torch(shapes: Shapes, stack: bool) -> float:
+    import torch
+
+    params = [x.requires_grad_() for x in tensors(shapes)]
+    for p, g in zip(params, tensors(shapes), strict=True):
+        p.grad = g
+    optimizer = torch.optim.Adam(params, RATE, fused=True)
+
+    def clipped() -> None:
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+
+    return seconds(clipped if stack else optimizer.step, torch.cuda.synchronize)
+
+
+def time_optax(shapes: Shapes, stack: bool) -> float:
+    import jax
+    import optax
+
+    rule = optax.adam(RATE)
+    if stack:
+        rule = optax.chain(optax.clip_by_global_norm(1.0), rule)
+    params, grads = ([jax.random.normal(jax.random.key(i), x) for x in shapes] for i in (0, 1))
+    carried = [params, rule.init(params)]
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def update(params: Any, state: Any, grads: Any) -> Any:
+        steps, state = rule.update(grads, state, params)
+        return optax.apply_updates(params, steps), state
+
+    def step() -> None:
+        carried[:] = update(*carried, grads)
+
+    return seconds(step, lambda: jax.block_until_ready(carried))
+
+
+def alone(measure: Callable[..., float], *args: Any) -> float:
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    return measure(*args)
+
+
+def rows(workload: str) -> list[str]:
+    shapes, found = WORKLOADS[workload], []
+    limit = alone(time_copy, shapes)
+    for stack in (False, True):
+        ours, theirs = (alone(measure, shapes, stack) for measure in (time_optrules, time_torch))
+        optax = alone(time_optax, shapes, stack) if find_spec("optax") else math.nan
+        share = limit / ours * (ADAM_BYTES + 4 * stack) / ADAM_BYTES
+        wanted = 2 if workload == "small" else 1.3 if stack else 1
+        met = theirs / ours >= wanted and (share >= 0.9 or stack or workload != "billion")
+        found.append(
+            f"{workload + ', stack' * stack:<16}{ours * 1e3:>9.3f} ms{share:>9.0%}"
+            f"{theirs / ours:>8.2f}{optax / ours:>8.2f}   {'met' if met else 'MISSED'}"
+        )
+    return found
+
+
+def passes(*command: str) -> str:
+    return "FAILED" if subprocess.run(command).returncode else "passed"
+
+
+def run_tests() -> str:
+    workers = ["-n", "6"] if find_spec("xdist") else []
+    return passes(*PYTEST, *workers, "tests/gpu", "--ignore=tests/gpu/test_source.py")
+
+
+def run_sanitizer() -> str:
+    if not shutil.which("compute-sanitizer"):
+        return "not installed"
+    tests = [*PYTEST, "tests/gpu/test_kernels.py", "-k", "unaligned or same_bits or any_shape"]
+    return ", ".join(
+        f"{tool} {passes('compute-sanitizer', f'--tool={tool}', '--error-exitcode=1', *tests)}"
+        for tool in ("memcheck", "racecheck")
+    )
+
+
+def main() -> None:
+    checks = {"tests": run_tests, "sanitizer": run_sanitizer}
+    known = [*checks, *WORKLOADS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", default=known, help=f"any of: {' '.join(known)}")
+    sections = parser.parse_args().sections
+    if unknown := set(sections) - set(known):
+        parser.error(f"unknown sections: {' '.join(unknown)}")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX must share the GPU.
+    try:
+        card = driver.start().Device(0).name()
+    except (ImportError, RuntimeError) as error:
+        sys.exit(str(error))
+
+    table = [card, *(f"{name}: {run()}" for name, run in checks.items() if name in sections)]
+    if workloads := [name for name in WORKLOADS if name in sections]:
+        table.append(f"{'':<16}{'optrules':>12}{'of copy':>9}{'torch':>8}{'optax':>8}   target")
+        table += [row for name in workloads for row in rows(name)]
+    print("", *table, sep="\n")
+    sys.exit(any("FAILED" in line for line in table))
+
+
+if __name__ == "__main__":
+    main()
