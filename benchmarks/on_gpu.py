@@ -1,8 +1,8 @@
 """Tests the kernels on a real GPU, and times them beside their peers. See scripts/gpu."""
 
 import argparse
-import gc
 import math
+import multiprocessing
 import os
 import shutil
 import statistics
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -89,6 +90,8 @@ def time_optax(shapes: Shapes, stack: bool) -> float:
     import jax
     import optax
 
+    if jax.default_backend() != "gpu":
+        raise RuntimeError("JAX has no CUDA plugin.")
     rule = optax.adam(RATE)
     if stack:
         rule = optax.chain(optax.clip_by_global_norm(1.0), rule)
@@ -107,19 +110,22 @@ def time_optax(shapes: Shapes, stack: bool) -> float:
 
 
 def alone(measure: Callable[..., float], *args: Any) -> float:
-    import torch
-
-    gc.collect()
-    torch.cuda.empty_cache()
-    return measure(*args)
+    """Measure in a new process, which gives all its memory back. A failure is NaN."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(measure, *args).result()
+    except Exception as error:
+        print(f"{measure.__name__} failed: {error!r}", flush=True)
+        return math.nan
 
 
 def rows(workload: str) -> list[str]:
     shapes, found = WORKLOADS[workload], []
     limit = alone(time_copy, shapes)
     for stack in (False, True):
-        ours, theirs = (alone(measure, shapes, stack) for measure in (time_optrules, time_torch))
-        optax = alone(time_optax, shapes, stack) if find_spec("optax") else math.nan
+        ours, theirs, optax = (
+            alone(x, shapes, stack) for x in (time_optrules, time_torch, time_optax)
+        )
         share = limit / ours * (ADAM_BYTES + 4 * stack) / ADAM_BYTES
         wanted = 2 if workload == "small" else 1.3 if stack else 1
         met = theirs / ours >= wanted and (share >= 0.9 or stack or workload != "billion")
@@ -127,6 +133,7 @@ def rows(workload: str) -> list[str]:
             f"{workload + ', stack' * stack:<16}{ours * 1e3:>9.3f} ms{share:>9.0%}"
             f"{theirs / ours:>8.2f}{optax / ours:>8.2f}   {'met' if met else 'MISSED'}"
         )
+        print(found[-1], flush=True)
     return found
 
 

@@ -5,19 +5,44 @@ The names in `__all__`, here and in the modules that it lists, are the whole pub
 
 # `adam` names both a module and a rule. Importing eagerly makes the rule win in any import order.
 from optrules import gpu, schedules
+from optrules.accumulation import accumulate
 from optrules.adadelta import adadelta
-from optrules.adam import adam
+from optrules.adagrad import adagrad
+from optrules.adam import adam, adamw
+from optrules.adamax import adamax
+from optrules.adamdelta import adamdelta
 from optrules.adasecant import adasecant
-from optrules.clipping import clip, nan_guard
+from optrules.averaged import averaged
+from optrules.averaging import ema, local_average, lookahead
+from optrules.clipping import clip, clip_adaptive, clip_each, clip_update, clip_value, normalize
 from optrules.config.reading import from_config, get, names
 from optrules.config.writing import to_config
-from optrules.constraints import max_norm
+from optrules.constraints import (
+    box,
+    lower_triangular,
+    max_norm,
+    non_negative,
+    project,
+    simplex,
+    unit_norm,
+)
 from optrules.core.kinds import Count, Fraction, Limit, NonNegative
 from optrules.core.rules import Rule, rule, wrapper
 from optrules.cpu.threads import get_num_threads, set_num_threads
+from optrules.eve import eve
+from optrules.groups import freeze, partition
+from optrules.guard import nan_guard
+from optrules.mean_normalize import mean_normalize
 from optrules.momentum import momentum
-from optrules.rmsprop import rmsprop
+from optrules.nadam import nadam
+from optrules.regularization import gradient_noise, penalty, weight_decay
+from optrules.rmsprop import graves_rmsprop, rmsprop
+from optrules.running_average import running_average
+from optrules.scaling import plateau, scale_gradient, scale_update
 from optrules.sgd import sgd
+from optrules.smorms3 import smorms3
+from optrules.sparse_rows import sparse_rows
+from optrules.variance_reduction import variance_reduction
 
 __all__ = [
     "Count",
@@ -25,23 +50,59 @@ __all__ = [
     "Limit",
     "NonNegative",
     "Rule",
+    "accumulate",
     "adadelta",
+    "adagrad",
     "adam",
+    "adamax",
+    "adamdelta",
+    "adamw",
     "adasecant",
+    "averaged",
+    "box",
     "clip",
+    "clip_adaptive",
+    "clip_each",
+    "clip_update",
+    "clip_value",
+    "ema",
+    "eve",
+    "freeze",
     "from_config",
     "get",
     "get_num_threads",
     "gpu",
+    "gradient_noise",
+    "graves_rmsprop",
+    "local_average",
+    "lookahead",
+    "lower_triangular",
     "max_norm",
+    "mean_normalize",
     "momentum",
+    "nadam",
     "names",
     "nan_guard",
+    "non_negative",
+    "normalize",
+    "partition",
+    "penalty",
+    "plateau",
+    "project",
     "rmsprop",
     "rule",
+    "running_average",
+    "scale_gradient",
+    "scale_update",
     "schedules",
     "set_num_threads",
     "sgd",
+    "simplex",
+    "smorms3",
+    "sparse_rows",
     "to_config",
+    "unit_norm",
+    "variance_reduction",
+    "weight_decay",
     "wrapper",
 ]

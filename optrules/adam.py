@@ -1,11 +1,11 @@
-"""Adam and AMSGrad."""
+"""Adam, AMSGrad and AdamW."""
 
 from typing import Literal
 
 import pytensor.tensor as pt
 
 from optrules.core.kinds import Fraction, NonNegative
-from optrules.core.rules import rule
+from optrules.core.rules import formula, rule
 from optrules.core.state import State
 from optrules.graph import Tensor
 from optrules.graph.averages import root, total_weight
@@ -45,3 +45,36 @@ def adam(
     elif bias_correction == "rate":
         rate = rate * pt.sqrt(total_weight(beta2, t))
     return -rate * m / root(v, epsilon, epsilon_in_root)
+
+
+@rule
+def adamw(
+    p: Tensor,
+    g: Tensor,
+    state: State,
+    t: Tensor,
+    *,
+    learning_rate: NonNegative = 1e-3,
+    beta1: Fraction = 0.9,
+    beta2: Fraction = 0.999,
+    epsilon: NonNegative = 1e-8,
+    amsgrad: bool = False,
+    epsilon_in_root: bool = False,
+    bias_correction: Literal["moments", "rate", None] = "moments",
+    weight_decay: NonNegative = 0.01,
+) -> Tensor:
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+    Δ is the step of `adam`, minus lr·weight_decay·θ.
+    """
+    step = formula(adam)(
+        *(p, g, state, t),
+        learning_rate=learning_rate,
+        beta1=beta1,
+        beta2=beta2,
+        epsilon=epsilon,
+        amsgrad=amsgrad,
+        epsilon_in_root=epsilon_in_root,
+        bias_correction=bias_correction,
+    )
+    return step - learning_rate * weight_decay * p

@@ -1,19 +1,17 @@
-"""Gradient clipping, and the guard against gradients that are not finite."""
+"""Clipping of gradients and steps. None of it makes an entry finite that was not."""
 
-from typing import Literal
-
-import numpy as np
 import pytensor.tensor as pt
 
-from optrules.core.kinds import Count, Limit
-from optrules.core.rules import wrapper
+from optrules.core.inner import Inner
+from optrules.core.kinds import Axis, Limit, NonNegative, Selector
+from optrules.core.rules import ignores_zeros, wrapper
 from optrules.core.state import State
-from optrules.core.tracing import Inner
 from optrules.graph import Tensor
-from optrules.graph.checks import checked
-from optrules.graph.norms import norm, peak, shrink_to
+from optrules.graph.checks import is_finite
+from optrules.graph.norms import norm, scale_to, shrink_to, slice_axes
 
 
+@ignores_zeros
 @wrapper
 def clip(
     inner: Inner,
@@ -30,52 +28,112 @@ def clip(
     return inner(shrink_to(grads, norm(*grads), max_norm))
 
 
+@ignores_zeros
 @wrapper
-def nan_guard(
+def clip_each(
     inner: Inner,
     params: list[Tensor],
     grads: list[Tensor],
     state: State,
     t: Tensor,
-    on_bad: Literal["skip", "zero", "shrink"] = "skip",
-    max_norm: Limit = None,
-    patience: Count = None,
+    max_norm: Limit,
+    axis: Axis = None,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
 ) -> list[Tensor]:
-    """Keep bad gradients from the rule.
+    """Scale each gradient by min(1, max_norm / its norm), or each slice by its norm over `axis`."""
 
-    A step is bad if an entry is not finite, if its square overflows its dtype, or if the joint
-    norm exceeds `max_norm`. Then "skip" leaves the parameters, the rule's state and the step count
-    as they were. "zero" zeroes the bad entries, or all of them past `max_norm`. "shrink" steps with
-    g = 0.1·θ. More than `patience` bad steps in a row raise `FloatingPointError`.
+    def clipped(p: Tensor, g: Tensor) -> Tensor:
+        axes = None if axis is None else slice_axes(p, axis)
+        return shrink_to([g], norm(g, axes=axes), max_norm)[0]
+
+    return inner(list(map(clipped, params, grads)))
+
+
+@ignores_zeros
+@wrapper
+def clip_value(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    limit: Limit,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """Bring each finite entry of the gradients into ±limit."""
+    return inner([_within(g, limit) for g in grads])
+
+
+@ignores_zeros
+@wrapper
+def clip_update(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    limit: Limit,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """Bring each finite entry of the rule's steps into ±limit."""
+    return [_within(step, limit) for step in inner(grads)]
+
+
+@wrapper
+def clip_adaptive(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    ratio: Limit = 0.01,
+    epsilon: NonNegative = 1e-3,
+    axis: Axis = None,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """Clip each unit's gradient to ratio·max(its weights' norm, epsilon) (Brock et al., 2021).
+
+    The norms run over `axis`: by default all of a vector, axis 0 of a matrix, and all but axis 0
+    of a larger tensor.
     """
-    bad = pt.stack([_is_bad(peak(g)) for g in grads]).any()
-    if max_norm is not None:
-        too_large = norm(*grads).exceeds(max_norm)
-        bad |= too_large
 
-    state.declare(skipped=np.array(0, "int64"), in_a_row=np.array(0, "int64"))
-    proceed = ~bad if on_bad == "skip" else None
-    if patience is not None:
-        limit = f"patience={patience}" if isinstance(patience, int) else "its patience"
-        message = f"nan_guard met more bad steps in a row than {limit}. Lower the learning rate."
-        patient = ~bad | (state.in_a_row < patience)
-        patient = checked(patient, patient, FloatingPointError, message)
-        # Every write waits for the check, so that a call that raises moves nothing.
-        bad &= patient
-        proceed = ~bad if on_bad == "skip" else patient
-    state.skipped = state.skipped + bad
-    state.in_a_row = pt.switch(bad, state.in_a_row + 1, 0)
+    def clipped(p: Tensor, g: Tensor) -> Tensor:
+        axes = slice_axes(p, axis)
+        inner._needs_whole(p, axes=axes)
+        limit = ratio * pt.maximum(norm(p, axes=axes).value, epsilon)
+        return shrink_to([g], norm(g, axes=axes), limit)[0]
 
-    if on_bad == "shrink":
-        grads = [pt.switch(bad, 0.1 * p, g) for p, g in zip(params, grads, strict=True)]
-    elif on_bad == "zero":
-        if max_norm is not None:
-            too_large |= pt.stack([pt.isinf(g).any() for g in grads]).any()
-            grads = [pt.switch(too_large, 0, g) for g in grads]
-        grads = [pt.switch(_is_bad(g), 0, g) for g in grads]
-    return inner(grads, when=proceed)
+    return inner(list(map(clipped, params, grads)))
 
 
-def _is_bad(x: Tensor) -> Tensor:
-    first_to_overflow = 2.0 ** (np.finfo(x.dtype).maxexp // 2)
-    return pt.isnan(x) | (abs(x) >= np.array(first_to_overflow, x.dtype))
+@ignores_zeros
+@wrapper
+def normalize(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """Scale each gradient to norm 1. One whose norm is 0 stays as it is."""
+
+    def normalized(g: Tensor) -> Tensor:
+        size = norm(g)
+        return scale_to([g], size, 1, size.root > 0)[0]
+
+    return inner(list(map(normalized, grads)))
+
+
+def _within(x: Tensor, limit: Tensor) -> Tensor:
+    return pt.switch(is_finite(x) & (abs(x) > limit), pt.sign(x) * limit, x)

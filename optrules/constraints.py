@@ -1,13 +1,29 @@
-"""Constraints: wrappers that project the new value of a parameter."""
+"""Constraints: wrappers that project the new value of a parameter.
 
+A value that already satisfies its constraint keeps every bit.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import numpy as np
 import pytensor.tensor as pt
 
-from optrules.core.kinds import Axis, Limit, Selector
+from optrules.core.inner import Inner
+from optrules.core.kinds import (
+    Axis,
+    Function,
+    Limit,
+    Number,
+    Selector,
+)
 from optrules.core.rules import wrapper
-from optrules.core.state import State
-from optrules.core.tracing import Inner
+from optrules.core.state import State, conformed
 from optrules.graph import Tensor
-from optrules.graph.norms import norm, shrink_to
+from optrules.graph.checks import is_finite
+from optrules.graph.norms import norm, scale_to, shrink_to, slice_axes
+from optrules.graph.precision import settle
 
 
 @wrapper
@@ -32,22 +48,181 @@ def max_norm(
     def constrained(p: Tensor, step: Tensor) -> Tensor:
         if 0 in p.type.shape or (p.ndim < 2 and only is None):
             return step
+        inner._needs_whole(p, axes=(axes := slice_axes(p, axis)))
         new = p + step
-        size = norm(new, axes=_norm_axes(p, axis))
+        size = norm(new, axes=axes)
         (shrunk,) = shrink_to([new], size, limit)
         return pt.switch(size.exceeds(limit), shrunk - p, step)
 
-    return [constrained(p, step) for p, step in zip(params, inner(grads), strict=True)]
+    return list(map(constrained, params, inner(grads)))
 
 
-def _norm_axes(p: Tensor, axis: int | tuple[int, ...] | None) -> tuple[int, ...] | None:
-    if axis is None:
-        return None if p.ndim < 2 else (0,) if p.ndim == 2 else tuple(range(1, p.ndim))
-    axes = (axis,) if isinstance(axis, int) else axis
-    distinct = {each % p.ndim for each in axes if -p.ndim <= each < p.ndim}
-    if len(distinct) != len(axes):
-        raise ValueError(
-            f"axis={axis} does not fit parameter {p.name}, which has shape {p.type.shape}. "
-            "Name each axis once, or choose parameters with only= or exclude=."
+@wrapper
+def unit_norm(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    axis: Axis = -1,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """After each step, scale slices to norm 1 over `axis`. A slice of zeros stays so.
+
+    Scalars are left alone.
+    """
+
+    def constrained(p: Tensor, step: Tensor) -> Tensor:
+        inner._needs_whole(p, axes=(axes := slice_axes(p, axis)))
+        new = p + step
+        size = norm(new, axes=axes)
+        off = (size.root > 0) & (abs(size.value - 1) > _rounding(p, axes))
+        return pt.switch(off, scale_to([new], size, 1, off)[0] - p, step)
+
+    return _for_rank(1, constrained, params, inner(grads), only)
+
+
+@wrapper
+def box(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    low: Number,
+    high: Number,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """After each step, bring every entry into [low, high]."""
+    if isinstance(low, float) and isinstance(high, float) and low > high:
+        raise ValueError(f"box's low must not be above its high, but {low} > {high}.")
+    return [_into(p, step, low, high) for p, step in zip(params, inner(grads), strict=True)]
+
+
+@wrapper
+def non_negative(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """After each step, set negative entries to 0."""
+    return [_into(p, step, 0, np.inf) for p, step in zip(params, inner(grads), strict=True)]
+
+
+@wrapper
+def lower_triangular(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """After each step, zero what lies above the diagonal of the last two axes.
+
+    Vectors and scalars are left alone.
+    """
+
+    def constrained(p: Tensor, step: Tensor) -> Tensor:
+        inner._needs_whole(p, axes=(p.ndim - 2,))
+        row, column = np.indices(p.type.shape[-2:], "int32", sparse=True)
+        padding = (1,) * (p.ndim - 2)
+        above = pt.constant(column.reshape(padding + column.shape)) > row.reshape(
+            padding + row.shape
         )
-    return tuple(sorted(distinct))
+        return pt.switch(above & pt.neq(p + step, 0), pt.zeros_like(p) - p, step)
+
+    return _for_rank(2, constrained, params, inner(grads), only)
+
+
+@wrapper
+def simplex(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    axis: int = -1,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """After each step, move each slice along `axis` to the nearest that is ≥ 0 and sums to 1.
+
+    That is max(x - τ, 0), for the τ that gives the sum (Held, Wolfe and Crowder, 1974). Scalars
+    are left alone.
+    """
+
+    def constrained(p: Tensor, step: Tensor) -> Tensor:
+        inner._needs_whole(p, axes=(axes := slice_axes(p, axis)))
+        over = {"axis": axes, "keepdims": True}
+        new = settle(p + step).astype("float64")
+        off = (new < 0).any(**over) | (abs(new.sum(**over) - 1) > _rounding(p, axes))
+        x = new - new.max(**over)  # Which changes only τ, and keeps large entries' digits.
+        counts = np.arange(1.0, p.type.shape[axis] + 1).reshape(
+            -1, *[1] * (p.ndim - 1 - axis % p.ndim)
+        )
+        tau = ((pt.cumsum(-pt.sort(-x, axis), axis) - 1) / counts).max(**over)
+        return pt.switch(off & is_finite(new), pt.maximum(x - tau, 0).astype(p.dtype) - p, step)
+
+    return _for_rank(1, constrained, params, inner(grads), only)
+
+
+@wrapper
+def project(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    function: Annotated[Any, Function()],
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """After each step, replace each parameter θ by `function(θ)`, built of PyTensor operations."""
+    steps = zip(params, inner(grads), strict=True)
+    return [
+        conformed(function(settle(p + u)), p, f"project's value for {p.name}") - p for p, u in steps
+    ]
+
+
+def _into(p: Tensor, step: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    new = p + step
+    return pt.switch((new < low) | (new > high), pt.clip(new, low, high) - p, step)
+
+
+def _for_rank(
+    least: int,
+    constrained: Callable[..., Tensor],
+    params: list[Tensor],
+    steps: list[Tensor],
+    only: Any,
+) -> list[Tensor]:
+    """Constrain the parameters that have at least that many axes. `only` must choose no others."""
+    for p in params:
+        if p.ndim < least and only is not None:
+            raise ValueError(
+                f"only= chooses {p.name}, which has {p.ndim} axes. This constraint needs {least}."
+            )
+    return [
+        constrained(p, step) if p.ndim >= least and 0 not in p.type.shape else step
+        for p, step in zip(params, steps, strict=True)
+    ]
+
+
+def _rounding(p: Tensor, axes: Any) -> float:
+    """How far from 1 rounding can leave the sum or the norm of a projected slice."""
+    length = math.prod(p.type.shape[axis] for axis in axes)
+    return 2 * float(np.finfo(p.dtype).eps) + length * float(np.finfo("float64").eps)

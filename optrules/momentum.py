@@ -1,9 +1,9 @@
 """Momentum on the steps of any rule."""
 
+from optrules.core.inner import Inner
 from optrules.core.kinds import Fraction, Selector
 from optrules.core.rules import wrapper
 from optrules.core.state import State
-from optrules.core.tracing import Inner
 from optrules.graph import Tensor
 
 

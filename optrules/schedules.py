@@ -1,17 +1,169 @@
-"""Schedules: callables of k, the number of steps taken so far, for any numeric option."""
+"""Schedules: callables of k, the number of steps taken so far, for any numeric option.
+
+One that has an end holds its last value after it.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from optrules.core.kinds import Number, PositiveCount
+from optrules.core.kinds import (
+    AtLeastOne,
+    Count,
+    NonNegative,
+    Number,
+    Positive,
+    PositiveCount,
+    Share,
+)
+from optrules.core.schedule import Boundaries, Part, Parts
 from optrules.core.schedule import schedule as _schedule
 
-__all__ = ["cosine"]
+__all__ = [
+    "constant",
+    "cosine",
+    "episodic",
+    "exponential",
+    "inverse",
+    "join",
+    "linear",
+    "one_cycle",
+    "piecewise",
+    "polynomial",
+    "restarts",
+    "step",
+    "warmup",
+]
+
+
+@_schedule
+def constant(k: Any, xp: Any, value: Number) -> Any:
+    """Always `value`."""
+    return value
+
+
+@_schedule
+def linear(k: Any, xp: Any, start: Number, end: Number, steps: PositiveCount) -> Any:
+    """A straight line from `start` at k = 0 to `end` at k = `steps`."""
+    return _blend(start, end, 1 - _progress(k, xp, steps))
+
+
+@_schedule
+def polynomial(
+    k: Any, xp: Any, start: Number, end: Number, steps: PositiveCount, power: Positive = 2
+) -> Any:
+    """end + (start - end)·(1 - k/steps)^power."""
+    return _blend(start, end, (1 - _progress(k, xp, steps)) ** power)
 
 
 @_schedule
 def cosine(k: Any, xp: Any, peak: Number, steps: PositiveCount, end: Number = 0) -> Any:
     """Half a cosine wave from `peak` at k = 0 to `end` at k = `steps`, and `end` after that."""
-    weight = (1 + xp.cos(np.pi * xp.minimum(k / steps, 1))) / 2
-    return weight * peak + (1 - weight) * end
+    return _blend(peak, end, _wave(k, xp, steps))
+
+
+@_schedule
+def exponential(k: Any, xp: Any, start: Number, rate: Positive, steps: PositiveCount) -> Any:
+    """start·rate^(k/steps)."""
+    return start * rate ** (k / steps)
+
+
+@_schedule
+def step(k: Any, xp: Any, start: Number, factor: NonNegative, every: PositiveCount) -> Any:
+    """start·factor^⌊k/every⌋."""
+    return start * factor ** (k // every)
+
+
+@_schedule
+def inverse(k: Any, xp: Any, start: Number, gamma: NonNegative, power: NonNegative) -> Any:
+    """start·(1 + gamma·k)^-power."""
+    return start * (1 + gamma * k) ** -power
+
+
+@_schedule
+def episodic(k: Any, xp: Any, start: Number, every: PositiveCount) -> Any:
+    """start / (⌊k/every⌋ + 1)."""
+    return start / (k // every + 1)
+
+
+@_schedule
+def one_cycle(
+    k: Any,
+    xp: Any,
+    peak: Number,
+    steps: PositiveCount,
+    pct_start: Share = 0.3,
+    div_factor: Positive = 25,
+    final_div_factor: Positive = 1e4,
+) -> Any:
+    """Up to `peak` over the first `pct_start` of `steps`, and then down (Smith and Topin, 2019).
+
+    Both are half cosine waves. It starts at peak / div_factor, and ends `final_div_factor` times
+    lower than that.
+    """
+    rise, start = xp.floor(pct_start * steps), peak / div_factor
+    up = _blend(start, peak, _wave(k, xp, xp.maximum(rise, 1)))
+    down = _blend(peak, start / final_div_factor, _wave(k - rise, xp, xp.maximum(steps - rise, 1)))
+    return xp.where(k < rise, up, down)
+
+
+@_schedule
+def piecewise(k: Any, xp: Any, boundaries: Boundaries, values: Parts) -> Any:
+    """`values[0]` at first, and `values[i + 1]` from k = `boundaries[i]`."""
+    result = values[0](k)
+    for boundary, value in zip(boundaries, values[1:], strict=True):
+        result = xp.where(k < boundary, result, value(k))
+    return result
+
+
+@_schedule
+def join(k: Any, xp: Any, schedules: Parts, boundaries: Boundaries) -> Any:
+    """`schedules[0]` at first, and from k = `boundaries[i]` the next, counting from 0 again."""
+    result = schedules[0](k)
+    for boundary, schedule in zip(boundaries, schedules[1:], strict=True):
+        result = xp.where(k < boundary, result, schedule(xp.maximum(k - boundary, 0)))
+    return result
+
+
+@_schedule
+def warmup(k: Any, xp: Any, schedule: Part, steps: Count) -> Any:
+    """A straight line from 0 to the schedule's first value at k = `steps`, where it then starts."""
+    return xp.where(k < steps, k / xp.maximum(steps, 1), 1) * schedule(xp.maximum(k - steps, 0))
+
+
+@_schedule
+def restarts(
+    k: Any,
+    xp: Any,
+    schedule: Part,
+    every: PositiveCount,
+    growth: AtLeastOne = 1,
+    factor: NonNegative = 1,
+) -> Any:
+    """Starts the schedule again after `every` steps (Loshchilov and Hutter, 2017).
+
+    Each cycle is the last one stretched `growth` times, and multiplied by `factor`.
+    """
+    grows = growth > 1
+    ratio = xp.where(grows, growth, 2)
+
+    def start_of(cycle: Any) -> Any:
+        return every * xp.where(grows, (ratio**cycle - 1) / (ratio - 1), cycle)
+
+    estimate = xp.where(grows, xp.log1p(k / every * (ratio - 1)) / xp.log(ratio), k / every)
+    nearest = xp.floor(estimate + 0.5)  # Rounding could put a cycle's first step on either side.
+    cycle = xp.where(k < start_of(nearest), nearest - 1, nearest)
+    return factor**cycle * schedule((k - start_of(cycle)) / growth**cycle)
+
+
+def _progress(k: Any, xp: Any, steps: Any) -> Any:
+    return xp.minimum(k / steps, 1)
+
+
+def _wave(k: Any, xp: Any, steps: Any) -> Any:
+    return (1 + xp.cos(np.pi * _progress(k, xp, steps))) / 2
+
+
+def _blend(start: Any, end: Any, weight: Any) -> Any:
+    """Exactly `start` at weight 1, and exactly `end` at 0."""
+    return weight * start + (1 - weight) * end

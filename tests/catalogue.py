@@ -1,13 +1,75 @@
 """Every registered rule and wrapper, ready to run."""
 
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from harness import Late
+
 import optrules
 from optrules.core.definition import RULES_AND_WRAPPERS
 
-REQUIRED = {"max_norm": {"limit": 1.5}}
+REQUIRED = {
+    "accumulate": {"every": 2},
+    "box": {"low": -0.75, "high": 1.0},
+    "clip_each": {"max_norm": 1.5},
+    "clip_update": {"limit": 0.0008},
+    "clip_value": {"limit": 0.5},
+    "freeze": {"only": "b"},
+    "gradient_noise": {"seed": 0},
+    "local_average": {"models": 2},
+    "lookahead": {"every": 2},
+    "max_norm": {"limit": 1.5},
+    "penalty": {"l1": 0.01, "l2": 0.02},
+    "plateau": {"patience": 1, "window": 2, "min_scale": 0.4},
+    "project": {"function": pt.tanh},
+    "scale_gradient": {"factor": 0.5},
+    "scale_update": {"factor": 0.5},
+    "weight_decay": {"rate": 0.05},
+}
+
+
+# These hold variables, so they are made of the parameters, which start with a matrix and its bias.
+FROM_PARAMETERS = {
+    "mean_normalize": lambda w, b, *_: {"layers": [(_inputs(w), w, b)]},
+    "sparse_rows": lambda w, *_: {"tables": {w: [-1, 0, 1, 0]}},
+}
 DEFINITIONS = list(RULES_AND_WRAPPERS.values())
+HOLDS_CODE = ["project", *FROM_PARAMETERS]
+# Each has something that is neither per-element work nor a reduction.
+PARTLY_FUSED = ["gradient_noise", "simplex", "sparse_rows"]
+PRINTABLE = [x for x in DEFINITIONS if x.name not in PARTLY_FUSED]
 
 
-def build(definition, **options):
-    public = getattr(optrules, definition.name)
-    options = REQUIRED.get(definition.name, {}) | options
-    return public(**options) if definition.role == "rule" else public(optrules.adam, **options)
+def _inputs(w):
+    shape = w.get_value(borrow=True).shape[:1]
+    return pytensor.shared(np.linspace(0, 0.3, *shape), shape=shape)
+
+
+def build(definition, around=lambda rule: rule, **options):
+    """A rule, or for those that hold variables a `Late` one. `around` wraps it."""
+    public, name = getattr(optrules, definition.name), definition.name
+    options = REQUIRED.get(name, {}) | options
+    if name in FROM_PARAMETERS:
+        return Late(
+            lambda params: around(
+                public(optrules.adam, **FROM_PARAMETERS[name](*params), **options)
+            )
+        )
+    if definition.role == "partition":
+        return around(public({"b": optrules.clip(optrules.rmsprop)}, optrules.adam, **options))
+    return around(
+        public(**options) if definition.role == "rule" else public(optrules.adam, **options)
+    )
+
+
+def example(definition, **options):
+    """The rule itself, made of sample parameters if it needs any."""
+    return Late.resolve(build(definition, **options), sample())
+
+
+def sample(dtype="float64"):
+    return [pytensor.shared(np.ones(x, dtype), name) for name, x in [("a", (3, 4)), ("b", (4,))]]
+
+
+def guarded(rule):
+    return optrules.clip(optrules.nan_guard(rule), 50)

@@ -9,6 +9,8 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
+from optrules import Rule
+from optrules.core.stack import walk
 from optrules.fusion.op import FusedStep
 
 needs_jax = pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
@@ -25,19 +27,43 @@ PATHS = [
 ]
 
 
+class Late:
+    """Stands for a rule that can be made only once the parameters are."""
+
+    def __init__(self, make):
+        self.make = make
+
+    @staticmethod
+    def resolve(rule, params):
+        return rule.make(params) if isinstance(rule, Late) else rule
+
+
+def needs_loss(rule):
+    return any(isinstance(x, Rule) and x._definition.needs_loss for x in walk(rule))
+
+
+def loss_of(grads):
+    """A loss that varies from step to step, for rules that need one."""
+    return 1 + sum(float(np.abs(g)[np.isfinite(g)].sum()) for g in map(np.asarray, grads))
+
+
 class Run:
     def __init__(self, rule, *values, mode=PYTHON, names="abcdefghijklmnopqrstuvwxyz", **options):
         values = [x if isinstance(x, np.ndarray) else np.array(x, "float64") for x in values]
         labels = [*names, *[None] * len(values)]
         self.params = [pytensor.shared(x, name) for x, name in zip(values, labels, strict=False)]
         self.grads = [pt.tensor(dtype=x.dtype, shape=(None,) * x.ndim) for x in values]
+        rule, self.loss = Late.resolve(rule, self.params), pytensor.shared(0.0)
+        if needs_loss(rule):
+            options["loss"] = self.loss
         self.updates = rule(self.grads, self.params, **options)
         self.function = pytensor.function(
             self.grads, [], updates=self.updates, mode=mode, on_unused_input="ignore"
         )
 
-    def step(self, *grads):
+    def step(self, *grads, loss=None):
         """Returns the new value of a lone parameter, or a list of them all."""
+        self.loss.set_value(loss_of(grads) if loss is None else loss)
         self.function(*(np.asarray(g, p.dtype) for g, p in zip(grads, self.params, strict=True)))
         return self.values[0] if len(self.params) == 1 else self.values
 

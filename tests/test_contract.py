@@ -10,12 +10,12 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from catalogue import DEFINITIONS, build
-from harness import JAX, NUMBA, TORCH, Run, assert_close, fused_steps, normal
+from catalogue import DEFINITIONS, HOLDS_CODE, PARTLY_FUSED, build, example, sample
+from harness import JAX, NUMBA, TORCH, Late, Run, assert_close, fused_steps, normal
 
 import optrules
 
-SHAPES = [(3, 4), (5,), (), (0, 2), (1,), (2, 1, 3)]
+SHAPES = [(3, 4), (4,), (), (0, 2), (1,), (2, 1, 3)]
 
 
 @pytest.fixture(params=DEFINITIONS, ids=lambda definition: definition.name)
@@ -31,6 +31,10 @@ def rule(definition):
 def mixed(seed):
     values = normal(seed, SHAPES)
     return [x.astype("float32") if i % 2 else x for i, x in enumerate(values)]
+
+
+def doubles(seed):
+    return normal(seed, SHAPES[:2])
 
 
 def finish(run, make=mixed, steps=5):
@@ -52,12 +56,12 @@ def test_is_exported_and_documented(definition):
     shown = inspect.signature(public).parameters
     for name, default in definition.defaults.items():
         assert shown[name].default == default
-        assert f"{name}={default!r}" in page
+        assert f"{name}={shown[name].default!r}" in page or definition.role == "partition"
 
 
 def test_updates_start_with_the_parameters_and_state_has_unique_names(rule):
     for fused in (True, False):
-        run = Run(rule, *mixed(0), names=["w", "w", None, "v"], fused=fused)
+        run = Run(rule, *mixed(0), names=["w", "w", None, "b"], fused=fused)
         assert type(run.updates) is OrderedDict
         assert list(run.updates)[: len(SHAPES)] == run.params
         names = [x.name for x in list(run.updates)[len(SHAPES) :]]
@@ -66,77 +70,92 @@ def test_updates_start_with_the_parameters_and_state_has_unique_names(rule):
 
 
 @pytest.mark.parametrize("floatX", ["float32", "float64"])
-def test_fused_equals_plain_and_keeps_dtypes(rule, floatX):
+def test_fused_equals_plain_and_keeps_dtypes(definition, rule, floatX):
     with pytensor.config.change_flags(floatX=floatX):
         fused, plain = (Run(rule, *mixed(0), fused=x) for x in (True, False))
-    assert len(fused_steps(fused.function)) == 1
+    assert len(fused_steps(fused.function)) == 1 or definition.name in PARTLY_FUSED
     assert not fused_steps(plain.function)
     for a, b, start in zip(finish(fused), finish(plain), mixed(0), strict=True):
         assert a.dtype == b.dtype == start.dtype
         assert_close(a, b, 1e-4, 1e-6)
-        assert start.size == 0 or not np.array_equal(a, start)
+        frozen = definition.name == "freeze" and start.shape == SHAPES[1]
+        assert np.array_equal(a, start) == (start.size == 0 or frozen)
     for variable, value in plain.updates.items():
         assert value.dtype == variable.dtype
         for p in plain.params:
-            assert not variable.name.endswith(f"[{p.name}]") or variable.dtype == p.dtype
+            if (
+                variable.name.endswith(f"[{p.name}]")
+                and variable.ndim
+                and "float" in variable.dtype
+            ):
+                assert variable.dtype == p.dtype
 
 
 def test_floatx_does_not_change_float64_results(rule):
     results = []
     for floatX in ("float32", "float64"):
         with pytensor.config.change_flags(floatX=floatX):
-            results.append(finish(Run(rule, *normal(0, [7])), lambda seed: normal(seed, [7])))
-    np.testing.assert_array_equal(*results)
+            results.append(finish(Run(rule, *doubles(0)), doubles))
+    assert_close(*results, 0)
 
 
 @pytest.mark.parametrize("mode", [NUMBA, "FAST_RUN", JAX, TORCH])
-def test_modes_agree(rule, mode):
-    assert_close(finish(Run(rule, *mixed(0), mode=mode)), finish(Run(rule, *mixed(0))), 1e-4, 1e-6)
+def test_modes_agree(definition, rule, mode):
+    if mode == "PYTORCH" and definition.name in ("gradient_noise", "sparse_rows"):
+        pytest.skip("PyTorch mode lacks the Ops")
+    # JAX draws other noise, and Adam's five steps are no longer than 0.001 each.
+    slack = 0.01 if (mode, definition.name) == ("JAX", "gradient_noise") else 1e-6
+    assert_close(finish(Run(rule, *mixed(0), mode=mode)), finish(Run(rule, *mixed(0))), 1e-4, slack)
 
 
 def test_lowers_a_loss(definition):
-    rule = build(definition)
-    rule = rule if definition.name in ("adadelta", "adasecant") else rule(learning_rate=0.002)
-    w = pytensor.shared(np.full((2, 2), 0.9))
-    loss = ((w - 0.5) ** 2 * np.array([1.0, 3.0])).sum()
-    step = pytensor.function([], loss, updates=rule(loss, w), mode="FAST_COMPILE")
-    losses = [step() for _ in range(1000)]
+    w, b = params = sample()
+    rule = Late.resolve(build(definition), params)
+    rates = dict.fromkeys(["adadelta", "adamdelta", "adasecant"], 1)
+    rates |= {"adagrad": 0.1, "project": 0.1, "momentum": 0.002}
+    # The optimum meets every constraint, and tanh hardly moves it.
+    best = np.eye(3, 4) * (0.1 if definition.name == "project" else 1)
+    loss = ((w - best) ** 2 * np.arange(1.0, 5)).sum() + 0.01 * ((b - np.eye(4)[0]) ** 2).sum()
+    updates = rule(loss, params, learning_rate=rates.get(definition.name, 0.01))
+    step = pytensor.function([], loss, updates=updates, mode="FAST_COMPILE")
+    losses = [step() for _ in range(1500)]
     assert losses[-1] < 0.05 * losses[0]
 
 
 def test_a_call_is_pure(rule):
-    p = pytensor.shared(np.ones((2, 2)))
-    params, grads, text = [p], [2 * p], repr(rule)
+    p, q = params = sample()
+    rule = Late.resolve(rule, params)
+    grads, text, loss = [2 * p, q], repr(rule), q.sum()
     flags = (pytensor.config.floatX, pytensor.config.cast_policy)
-    first, second = rule(grads, params, learning_rate=0.5), rule(grads, params)
-    assert set(first) & set(second) == {p}
-    assert (params, len(grads), repr(rule)) == ([p], 1, text)
+    first = rule(grads, params, learning_rate=0.5, loss=loss)
+    assert set(first) & set(rule(grads, params, loss=loss)) == {p, q}
+    assert (params, len(grads), repr(rule)) == ([p, q], 2, text)
     assert flags == (pytensor.config.floatX, pytensor.config.cast_policy)
     assert (p.get_value() == 1).all()
 
 
 def test_evaluating_an_update_moves_nothing(rule):
-    run = Run(rule, *normal(0, [(3, 4)]))
-    before = run.bits()
-    peek = pytensor.function(run.grads, run.updates[run.params[0]], mode="FAST_RUN")
-    seen = peek(np.ones((3, 4)))
+    run = Run(rule, *mixed(0))
+    before, update = run.bits(), run.updates[run.params[0]]
+    peek = pytensor.function(run.grads, update, mode="FAST_RUN", on_unused_input="ignore")
+    seen = peek(*mixed(1))
     assert run.bits() == before
-    np.testing.assert_array_equal(seen, run.step(np.ones((3, 4))))
+    assert_close(seen, run.step(*mixed(1), loss=0)[0], 1e-14)
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_a_skipped_step_keeps_every_bit(rule, fused):
+def test_a_skipped_step_keeps_every_bit(definition, fused):
     start = mixed(0)
     start[0][0, 0] = -0.0
-    run = Run(optrules.nan_guard(rule), *start, fused=fused)
-    counters = ("nan_guard_2." if "nan_guard" in repr(rule) else "nan_guard.",)
+    run = Run(build(definition, optrules.nan_guard), *start, fused=fused)
+    counters = ("nan_guard_2." if definition.name == "nan_guard" else "nan_guard.",)
     bad = mixed(9)
-    bad[1][2] = np.nan
+    bad[0][1, 2] = np.nan
     for _ in range(2):
         before = run.bits(leaving_out=counters)
         run.step(*bad)
         assert run.bits(leaving_out=counters) == before
-        finish(run, steps=2)
+        finish(run, steps=3)
 
 
 def test_zero_gradients_stay_finite(rule):
@@ -145,8 +164,10 @@ def test_zero_gradients_stay_finite(rule):
 
 
 def test_every_numeric_option_can_be_shared_symbolic_or_scheduled(definition):
-    numbers = {name: build(definition)._options[name] for name in numeric_options(definition)}
+    numbers = {name: example(definition)._options[name] for name in numeric_options(definition)}
     numbers = {name: 30.0 if x is None else float(x) for name, x in numbers.items()}
+    if not numbers:
+        pytest.skip("it has none")
     forms = [
         pytensor.shared,
         lambda x: pt.constant(np.float64(x)) * 1,
@@ -161,41 +182,50 @@ def test_every_numeric_option_can_be_shared_symbolic_or_scheduled(definition):
 @pytest.mark.parametrize("value", [-1, float("nan"), "fast", [0.1], True, pt.dvector()])
 def test_every_numeric_option_is_checked(definition, value):
     for name in numeric_options(definition):
+        if value == -1 and name in ("low", "high", "min_loss"):
+            continue
         with pytest.raises((ValueError, TypeError), match=name):
-            build(definition, **{name: value})
+            example(definition, **{name: value})
 
 
 def test_an_unknown_option_suggests_the_nearest(definition):
     name = max(definition.kinds, key=len)
-    with pytest.raises(TypeError, match=f"Did you mean '{name}'"):
-        build(definition, **{name[:-1]: 0.5})
+    hint = "unexpected keyword" if definition.role == "partition" else f"Did you mean '{name}'"
+    with pytest.raises(TypeError, match=hint):
+        example(definition, **{name[:-1]: 0.5})
 
 
 def test_is_a_value(definition):
-    rule = build(definition, **{numeric_options(definition)[0]: 0.125})
+    rule = example(definition)(learning_rate=0.125)
+    assert rule != example(definition)
+    public = getattr(optrules, definition.name)
+    assert pickle.loads(pickle.dumps(public)) == public
+    if definition.name in HOLDS_CODE:
+        with pytest.raises(TypeError, match="a config cannot hold"):
+            optrules.to_config(rule)
+        return
     copies = [
         pickle.loads(pickle.dumps(rule)),
         eval(repr(rule), vars(optrules)),
         optrules.from_config(repr(rule)),
-        optrules.from_config(json.loads(json.dumps(optrules.to_config(rule), allow_nan=False))),
+        optrules.from_config(
+            json.loads(json.dumps(optrules.to_config(rule), allow_nan=False, sort_keys=True))
+        ),
     ]
     assert all(copy == rule and hash(copy) == hash(rule) for copy in copies)
-    assert rule != build(definition)
-    public = getattr(optrules, definition.name)
-    assert pickle.loads(pickle.dumps(public)) == public
 
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_wrong_shape_at_run_time_is_named_and_changes_nothing(rule, fused):
-    run = Run(rule, np.ones(3), np.ones((2, 3)), fused=fused)
-    run.step(np.ones(3), np.ones((2, 3)))
+    run, (_, *others) = Run(rule, *mixed(0), fused=fused), mixed(1)
+    run.step(*mixed(1))
     before = run.bits()
-    for wrong in (np.ones((1, 3)), np.ones((3, 2))):
-        with pytest.raises(ValueError, match=r"gradient of b .* shape \(2, 3\)"):
-            run.step(np.ones(3), wrong)
+    for wrong in (np.ones((1, 4)), np.ones((4, 3))):
+        with pytest.raises(ValueError, match=r"gradient of a .* shape \(3, 4\)"):
+            run.step(wrong, *others)
         assert run.bits() == before
-    run.params[1].set_value(np.ones((4, 3)))
+    run.params[0].set_value(np.ones((5, 4)))
     before = run.bits()
-    with pytest.raises(ValueError, match=r"Parameter b .* shape \(2, 3\)"):
-        run.step(np.ones(3), np.ones((4, 3)))
+    with pytest.raises(ValueError, match=r"Parameter a .* shape \(3, 4\)"):
+        run.step(*mixed(1))
     assert run.bits() == before

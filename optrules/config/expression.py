@@ -18,7 +18,10 @@ class Call(NamedTuple):
 
 
 def parse(text: str) -> Any:
-    """A `Call`, whose arguments are numbers, text, lists and more calls. A bare word is text."""
+    """A `Call`, whose arguments are numbers, text, lists and more calls. A bare word is text.
+
+    A dict becomes a list of pairs.
+    """
     if len(text) > MAX_LENGTH:
         raise ValueError(f"A config expression can have {MAX_LENGTH} characters, not {len(text)}.")
     text = text.removeprefix("\ufeff").strip()
@@ -52,11 +55,15 @@ def _value(node: ast.expr, depth: int) -> Any:
             return _WORDS.get(word.lower(), word)
         case ast.List(elts=items) | ast.Tuple(elts=items):
             return [_value(item, depth + 1) for item in items]
+        case ast.Dict(keys=keys, values=values) if all(keys):
+            pairs = zip(filter(None, keys), values, strict=True)
+            return [[_value(key, depth + 1), _value(item, depth + 1)] for key, item in pairs]
         case ast.Call(func=ast.Name(id=name)) if all(keyword.arg for keyword in node.keywords):
             options = tuple(
                 (keyword.arg, _value(keyword.value, depth + 1)) for keyword in node.keywords
             )
             return Call(name, tuple(_value(arg, depth + 1) for arg in node.args), options)
     raise SyntaxError(
-        f"{ast.unparse(node)[:80]} is not allowed. Use only names, calls, numbers, text and lists"
+        f"{ast.unparse(node)[:80]} is not allowed. "
+        "Use only names, calls, numbers, text, lists and dicts"
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from optrules.config.expression import Call, parse
 from optrules.core.definition import RULES_AND_WRAPPERS, SCHEDULES, Definition
+from optrules.core.kinds import Pairs
 from optrules.core.rules import MAX_DEPTH, Rule, Wrapper
 from optrules.core.schedule import Schedule
 from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
@@ -46,15 +47,15 @@ def _rule(config: Any, inner: Any = None) -> Any:
     options = _options(definition, pairs, ["wrappers", "rule"])
     wrappers = options.pop("wrappers", None) or []
     result: Rule[...]
-    if definition.role == "rule":
+    if definition.role != "wrapper":
         if inner is not None or "rule" in options:
             raise ValueError(f"{definition.name} is a rule, so it cannot wrap another.")
-        if args:
+        if args and definition.role == "rule":
             raise ValueError(
                 f"Give the options of {definition.name} by name, "
                 f"as in {definition.name}(learning_rate=0.01)."
             )
-        result = Rule(definition, definition.bind((), options))
+        result = Rule(definition, definition.bind(_positional(definition, args), options))
     else:
         wrapped = [x for x in (inner, options.pop("rule", None)) if x is not None]
         if not wrapped and args:
@@ -132,12 +133,21 @@ def _value(definition: Definition, name: str, value: Any) -> Any:
     kind = definition.kinds[name]
     if isinstance(value, str):
         value = kind.from_text(value)
+    if getattr(kind, "kind", kind).holds_rules:
+        return _groups(value) if isinstance(kind, Pairs) else value and _rule(value)
     described = isinstance(value, Mapping) or (isinstance(value, str) and "(" in value)
     if isinstance(value, Call) or (described and kind.numeric):
         schedule, args, pairs = _call(value)
         formula = _lookup(schedule, SCHEDULES, "schedule")
         return Schedule(formula, formula.bind(_positional(formula, args), _options(formula, pairs)))
     return [_value(definition, name, item) for item in value] if _is_list(value) else value
+
+
+def _groups(value: Any) -> Any:
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    if _is_list(pairs) and all(_is_list(pair) and len(pair) == 2 for pair in pairs):
+        return [(selector, _rule(rule)) for selector, rule in pairs]
+    return value
 
 
 def _is_list(value: Any) -> bool:

@@ -10,11 +10,12 @@ from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 from optrules.core import kinds
 from optrules.core.spelling import canonical, suggestion
 
-Role = Literal["rule", "wrapper", "schedule"]
+Role = Literal["rule", "wrapper", "partition", "schedule"]
 
 _LEADING_ARGUMENTS = {
     "rule": ("p", "g", "state", "t"),
     "wrapper": ("inner", "params", "grads", "state", "t"),
+    "partition": (),
     "schedule": ("k", "xp"),
 }
 # Calls and configs use these keys for themselves.
@@ -34,6 +35,9 @@ _by_function: dict[Callable[..., Any], "Definition"] = {}
 
 
 class Definition:
+    freezes = False  # Whether the parameters that it selects are taken out of the whole stack.
+    ignores_zeros = False  # Whether it is the same on a gradient's rows of zeros as without them.
+
     def __init__(self, function: Callable[..., Any], role: Role) -> None:
         self.function, self.role, self.name = function, role, function.__name__
         leading = _LEADING_ARGUMENTS[role]
@@ -60,6 +64,11 @@ class Definition:
     @property
     def registry(self) -> dict[str, "Definition"]:
         return SCHEDULES if self.role == "schedule" else RULES_AND_WRAPPERS
+
+    def tables(self, options: Mapping[str, Any]) -> list[Any]:
+        """The variables of which it steps only some rows."""
+        chosen = [options[x] for x, kind in self.kinds.items() if isinstance(kind, kinds.Tables)]
+        return [table for pairs in chosen for table, _ in pairs]
 
     def clean(self, options: Mapping[str, Any]) -> dict[str, Any]:
         for name in options:
@@ -117,6 +126,9 @@ class Configured:
 
     def __init__(self, definition: Definition, options: dict[str, Any], inner: Any = None) -> None:
         self._definition, self._options, self._inner = definition, options, inner
+        self._layers: tuple[Any, ...] = (self,)
+        if inner is not None:
+            self._layers += inner._layers if isinstance(inner, Configured) else (inner,)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Configured) and self.__reduce__() == other.__reduce__()
@@ -131,7 +143,7 @@ class Configured:
         defaults = self._definition.defaults
         arguments = [] if self._inner is None else [_expression(self._inner)]
         arguments += [
-            f"{name}={_expression(self._options[name])}"
+            f"{name}={_expression(self._options[name], self._definition.kinds[name])}"
             for name in self._definition.kinds
             if name in self._options and (name, self._options[name]) not in defaults.items()
         ]
@@ -139,7 +151,9 @@ class Configured:
         return self._definition.name + ("" if bare else f"({', '.join(arguments)})")
 
 
-def _expression(value: Any) -> str:
+def _expression(value: Any, kind: kinds.Kind | None = None) -> str:
+    if isinstance(kind, kinds.Pairs):
+        return "{" + ", ".join(f"{key!r}: {_expression(item)}" for key, item in value) + "}"
     if isinstance(value, float) and math.isinf(value):
         return "1e999" if value > 0 else "-1e999"  # Python has no literal named `inf`.
     return value.__name__ if inspect.isfunction(value) else repr(value)

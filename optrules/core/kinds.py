@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 
@@ -15,6 +16,8 @@ from optrules.core.spelling import canonical, suggestion
 
 class Kind:
     """Accepts anything. `where` names the option in errors."""
+
+    holds_rules = False
 
     @property
     def numeric(self) -> bool:
@@ -26,6 +29,10 @@ class Kind:
         return (
             tuple(self.clean(x, where) for x in value) if isinstance(value, list | tuple) else value
         )
+
+    def variables(self, value: Any) -> list[Any]:
+        """The parameters, or globs for them, that a clean `value` names."""
+        return []
 
     def from_text(self, text: str) -> Any:
         """What `text` stands for in a config. Text that does not fit is left for `clean`."""
@@ -44,7 +51,7 @@ class Numeric(Kind):
         if isinstance(value, Variable):
             return self._clean_symbolic(value, where)
         if callable(value):
-            for k in (0, 2**62) if hasattr(value, "_definition") else (0,):
+            for k in getattr(value, "_landmarks", (0,)):
                 if (number := value_at(value, k)) is not None:
                     self.clean(number, f"every value of the schedule for {where}")
             return value
@@ -89,12 +96,17 @@ def value_at(schedule: Callable[[int], Any], k: int) -> float | None:
         return None
 
 
+@dataclass(frozen=True)
 class Integer(Kind):
     """A plain int, which may decide the form of the graph."""
+
+    least: int | None = None
 
     def clean(self, value: Any, where: str) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{where} must be an integer, not {value!r}.")
+        if self.least is not None and int(value) < self.least:
+            raise ValueError(f"{where} must be {self.least} or more, not {value}.")
         return int(value)
 
     def from_text(self, text: str) -> Any:
@@ -150,6 +162,9 @@ class OrNone(Kind):
     def clean(self, value: Any, where: str) -> Any:
         return None if value is None else self.kind.clean(value, where)
 
+    def variables(self, value: Any) -> list[Any]:
+        return [] if value is None else self.kind.variables(value)
+
     def from_text(self, text: str) -> Any:
         return None if canonical(text) in ("none", "null") else self.kind.from_text(text)
 
@@ -169,6 +184,56 @@ class Selection(Kind):
             raise ValueError(f"{where} is empty, so it matches no parameter. Leave it out.")
         return items
 
+    def variables(self, value: Any) -> list[Any]:
+        return (
+            [x for item in value for x in self.variables(item)]
+            if isinstance(value, tuple)
+            else [value]
+        )
+
+
+class Function(Kind):
+    def clean(self, value: Any, where: str) -> Any:
+        if not callable(value):
+            raise TypeError(f"{where} must be a function, not {value!r}.")
+        return value
+
+
+class Pairs(Kind):
+    """A mapping, held as pairs because its order matters. Subclasses define `clean_pair`."""
+
+    wanted: str
+
+    def clean(self, value: Any, where: str) -> Any:
+        pairs = list(value.items()) if isinstance(value, Mapping) else value
+        if not isinstance(pairs, list | tuple) or not all(
+            isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
+        ):
+            raise TypeError(f"{where} must be a mapping {self.wanted}, not {value!r}.")
+        if not pairs:
+            raise ValueError(f"{where} is empty. Give a mapping {self.wanted}.")
+        return tuple(self.clean_pair(key, item, where) for key, item in pairs)
+
+    def clean_pair(self, key: Any, item: Any, where: str) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def variables(self, value: Any) -> list[Any]:
+        return Selection().variables(tuple(key for key, _ in value))
+
+
+class Tables(Pairs):
+    wanted = "from each table's shared variable to its indices"
+
+    def clean_pair(self, key: Any, item: Any, where: str) -> tuple[Any, Any]:
+        if not isinstance(key, SharedVariable) or not getattr(key, "ndim", 0):
+            raise TypeError(f"{where} must be a mapping {self.wanted}, but has the key {key!r}.")
+        several = isinstance(item, list | tuple) and any(isinstance(x, Variable) for x in item)
+        parts = [pt.as_tensor_variable(x) for x in (item if several else [item])]
+        for part in parts:
+            if "int" not in part.dtype:
+                raise TypeError(f"The indices of {key} must be integers, not {part.type}.")
+        return key, tuple(parts)
+
 
 # For annotating options. Inside a rule, a numeric option is a float or a float64 scalar.
 Number = Annotated[Any, Numeric()]
@@ -176,11 +241,16 @@ NumberOrInt = Annotated[Any, Numeric(keeps_int=True)]
 NonNegative = Annotated[Any, Numeric("a finite number of 0 or more", lambda x: 0 <= x < math.inf)]
 Limit = Annotated[Any, Numeric("a number of 0 or more", lambda x: x >= 0)]
 Fraction = Annotated[Any, Numeric("a number in [0, 1)", lambda x: 0 <= x < 1)]
+Share = Annotated[Any, Numeric("a number in [0, 1]", lambda x: 0 <= x <= 1)]
+Positive = Annotated[Any, Numeric("a finite number above 0", lambda x: 0 < x < math.inf)]
+AtLeastOne = Annotated[Any, Numeric("a finite number of 1 or more", lambda x: 1 <= x < math.inf)]
 Count = Annotated[
     Any, Numeric("a whole number of 0 or more", lambda x: x >= 0 and x % 1 == 0, True)
 ]
 PositiveCount = Annotated[
     Any, Numeric("a whole number of 1 or more", lambda x: x >= 1 and x % 1 == 0, True)
 ]
+PositiveInt = Annotated[Any, Integer(1)]
+Seed = Annotated[Any, Integer(0)]
 Axis = Annotated[Any, AxisList()]
 Selector = Annotated[Any, Selection()]

@@ -8,6 +8,8 @@ from optrules.core.arguments import read_arguments
 from optrules.core.definition import Configured, Definition
 from optrules.core.foreign import WithOptions
 from optrules.core.kinds import Flag
+from optrules.core.spelling import suggestion
+from optrules.core.stack import members, walk
 from optrules.core.updates import Updates, build_updates
 from optrules.fusion.op import FusedStep
 from optrules.graph import Tensor
@@ -41,10 +43,9 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
 
     def __init__(self, definition: Definition, options: dict[str, Any], inner: Any = None) -> None:
         super().__init__(definition, options, inner)
-        self._layers: tuple[Any, ...] = (self,)
-        if inner is not None:
-            self._layers += inner._layers if isinstance(inner, Rule) else (inner,)
-        if len(self._layers) > MAX_DEPTH:
+        below = members(self) if inner is None else [inner]
+        self._depth: int = 1 + max((getattr(x, "_depth", 1) for x in below), default=0)
+        if self._depth > MAX_DEPTH:
             raise ValueError(f"A rule can be nested at most {MAX_DEPTH} deep.")
         self._describe(definition, _call_parameters(self._layers[-1]))
 
@@ -80,19 +81,20 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
             return self._configured(options)
         fused = Flag().clean(options.pop("fused", True), "fused")
         arguments = read_arguments(self.__name__, loss_or_grads, params, options.pop("loss", None))
-        layers = self._configured(options)._layers
+        rule = self._configured(options)
         # A foreign rule keeps state of its own for each tensor, which leaves nothing to pack.
-        return build_updates(
-            layers, arguments, op if fused and isinstance(layers[-1], Rule) else None
-        )
+        packed = fused and all(isinstance(layer, Rule) for layer in walk(rule))
+        return build_updates(rule, arguments, op if packed else None)
 
     def _configured(self, options: dict[str, Any]) -> "Rule[Any]":
         definition, inner = self._definition, self._inner
         if not options:
             return self
+        if members(self):
+            return self._configured_groups(options)
         if inner is None:
             return Rule(definition, self._options | definition.clean(options))
-        if isinstance(base := self._layers[-1], Rule):
+        if isinstance(base := self._layers[-1], Rule) and not members(base):
             for name in options.keys() & definition.kinds.keys() - base._definition.kinds.keys():
                 raise TypeError(
                     f"Options in a call go to {base.__name__}, which has no {name}. "
@@ -101,6 +103,30 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
         if isinstance(inner, Rule):
             return Rule(definition, self._options, inner._configured(options))
         return Rule(definition, self._options, WithOptions(inner, options))
+
+    def _configured_groups(self, options: dict[str, Any]) -> "Rule[Any]":
+        """Each group gets those of the options that its innermost rule has."""
+
+        def known(rule: Any) -> set[str]:
+            bases = [
+                x for x in walk(rule) if not isinstance(x, Rule) or x._definition.role == "rule"
+            ]
+            return {
+                name for x in bases for name in (x._options if isinstance(x, Rule) else options)
+            }
+
+        def configured(rule: Any) -> Any:
+            if not isinstance(rule, Rule):
+                return rule and WithOptions(rule, options)
+            return rule._configured({x: options[x] for x in options if x in known(rule)})
+
+        for name in options.keys() - known(self):
+            raise TypeError(
+                f"No rule in the partition has an option {name!r}. {suggestion(name, known(self))}"
+            )
+        groups = tuple((selector, configured(x)) for selector, x in self._options["groups"])
+        default = configured(self._options["default"])
+        return Rule(self._definition, {"groups": groups, "default": default})
 
 
 class Wrapper(_LikeFunction, Generic[Options]):
@@ -116,7 +142,7 @@ class Wrapper(_LikeFunction, Generic[Options]):
         name = self.__name__
         if isinstance(rule, Wrapper):
             raise TypeError(f"{rule!r} is a wrapper, not a rule. Write {name}({rule!r}(adam)).")
-        if not callable(rule) or (isinstance(rule, Configured) and not isinstance(rule, Rule)):
+        if not is_rule(rule):
             raise TypeError(
                 f"{name} wraps a rule, as in {name}(adam)(loss, params), but was given {rule!r}."
             )
@@ -133,6 +159,24 @@ class Wrapper(_LikeFunction, Generic[Options]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Wrapper, (self._definition,)
+
+
+def is_rule(value: Any) -> bool:
+    """Whether `value` is an optrules rule, or could be another library's."""
+    return isinstance(value, Rule) or (
+        callable(value) and not isinstance(value, Configured | Wrapper)
+    )
+
+
+def ignores_zeros(made: Wrapper[Options]) -> Wrapper[Options]:
+    """Mark a wrapper to which rows of zeros are nothing. `sparse_rows` may move outside it."""
+    made._definition.ignores_zeros = True
+    return made
+
+
+def formula(rule: Rule[Any]) -> Callable[..., Tensor]:
+    """The function that a rule was made from, for building another rule on."""
+    return rule._definition.function
 
 
 def rule(function: Callable[Concatenate[Any, Any, Any, Any, Options], Tensor]) -> Rule[Options]:
@@ -158,7 +202,7 @@ def wrapper(
 def _call_parameters(base: Any) -> list[_Parameter]:
     first = [_Parameter(name, _POSITIONAL, default=None) for name in ("loss_or_grads", "params")]
     last = [_Parameter("loss", _KEYWORD, default=None), _Parameter("fused", _KEYWORD, default=True)]
-    if not isinstance(base, Rule):
+    if not isinstance(base, Rule) or members(base):
         return [*first, *last, _Parameter("options", _Parameter.VAR_KEYWORD)]
     options = [
         _Parameter(

@@ -3,28 +3,100 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from itertools import pairwise
+from typing import Annotated, Any, Concatenate, ParamSpec
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from optrules.core.definition import Configured, Definition
-from optrules.core.kinds import Kind, value_at
+from optrules.core.kinds import Integer, Kind, Numeric, value_at
 from optrules.graph import Tensor
 from optrules.graph.precision import wide_literals
 
 Options = ParamSpec("Options")
 
 
+class _Part(Numeric):
+    """A number or a schedule, which the formula is given as a function of its own k."""
+
+
+class _Parts(_Part):
+    """One for each stretch between boundaries."""
+
+    def clean(self, value: Any, where: str) -> Any:
+        return tuple(Numeric.clean(self, x, f"each of {where}") for x in _listed(value, where))
+
+
+class _Boundaries(Integer):
+    def clean(self, value: Any, where: str) -> Any:
+        whole = Numeric("a whole number of 0 or more", lambda x: x >= 0 and x % 1 == 0, True)
+        steps = [whole.clean(x, f"each of {where}") for x in _listed(value, where)]
+        if not all(isinstance(x, int) for x in steps) or any(a > b for a, b in pairwise(steps)):
+            raise ValueError(f"{where} must be whole numbers in rising order, not {value!r}.")
+        return tuple(steps)
+
+    from_text = Numeric.from_text
+
+
+Part = Annotated[Any, _Part()]
+Parts = Annotated[Any, _Parts()]
+Boundaries = Annotated[Any, _Boundaries()]
+
+
 class Schedule(Configured):
+    def __init__(self, definition: Definition, options: dict[str, Any], inner: Any = None) -> None:
+        super().__init__(definition, options)
+        boundaries = options.get("boundaries", ())
+        for name, kind in definition.kinds.items():
+            if isinstance(kind, _Parts) and len(options[name]) != len(boundaries) + 1:
+                raise ValueError(
+                    f"{definition.name} has {len(boundaries)} boundaries, so it needs "
+                    f"{len(boundaries) + 1} {name}, not {len(options[name])}."
+                )
+        self._landmarks = (0, *boundaries, 2**62)  # Where an option checks its range.
+
     def __call__(self, k: Any) -> Any:
         """A number for an int, and a float64 expression for a symbolic k."""
-        options = {name: x(k) if callable(x) else x for name, x in self._options.items()}
-        if not any(isinstance(x, Variable) for x in (k, *options.values())):
-            return float(self._definition.function(k, np, **options))
+        if not isinstance(k, Variable) and not _is_symbolic(self):
+            with np.errstate(over="raise"):
+                return float(self._at(float(k), np))
         with wide_literals():
-            return self._definition.function(pt.cast(k, "float64"), pt, **options)
+            return pt.cast(self._at(pt.cast(k, "float64"), pt), "float64")
+
+    def _at(self, k: Any, xp: Any) -> Any:
+        def at(value: Any, k: Any) -> Any:
+            if isinstance(value, Schedule):  # It can be read between whole steps.
+                return value._at(float(k) if xp is np else k, xp)
+            if callable(value):
+                return value(int(k) if xp is np else k.astype("int64"))
+            return value
+
+        options: dict[str, Any] = {}
+        for name, value in self._options.items():
+            kind = self._definition.kinds[name]
+            if isinstance(kind, _Parts):
+                options[name] = [functools.partial(at, x) for x in value]
+            else:
+                options[name] = (
+                    functools.partial(at, value) if isinstance(kind, _Part) else at(value, k)
+                )
+        return self._definition.function(k, xp, **options)
+
+
+def _is_symbolic(value: Any) -> bool:
+    if isinstance(value, Schedule):
+        value = tuple(value._options.values())
+    return (
+        any(map(_is_symbolic, value)) if isinstance(value, tuple) else isinstance(value, Variable)
+    )
+
+
+def _listed(value: Any, where: str) -> list[Any]:
+    if not isinstance(value, list | tuple | range | np.ndarray):
+        raise TypeError(f"{where} must be a list, not {value!r}.")
+    return list(value)
 
 
 def value_of(schedule: Callable[[Any], Any], k: Tensor, kind: Kind, where: str) -> Any:

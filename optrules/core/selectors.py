@@ -8,18 +8,24 @@ from pytensor.graph.basic import Variable
 from optrules.core.arguments import Parameter
 
 
-def select(wrapper: str, params: list[Parameter], only: Any, exclude: Any) -> list[Parameter]:
-    kept = set(params) if only is None else _matches(only, params, f"{wrapper}'s only")
+def select(
+    wrapper: str, params: list[Parameter], model: list[Parameter], only: Any, exclude: Any
+) -> list[Parameter]:
+    """Choose among `params`, which in a partition are one group of the `model`."""
+    kept = set(params)
+    if only is not None:
+        kept &= matches(only, model, f"{wrapper}'s only")
     if exclude is not None:
-        kept -= _matches(exclude, params, f"{wrapper}'s exclude")
+        kept -= matches(exclude, model, f"{wrapper}'s exclude")
     if not kept:
-        raise ValueError(f"{wrapper}'s exclude={exclude!r} leaves it no parameter to act on.")
+        given = f"only={only!r}" if exclude is None else f"exclude={exclude!r}"
+        raise ValueError(f"{wrapper}'s {given} leaves it no parameter to act on.")
     return [p for p in params if p in kept]
 
 
-def _matches(selector: Any, params: list[Parameter], where: str) -> set[Parameter]:
+def matches(selector: Any, params: list[Parameter], where: str) -> set[Parameter]:
     if isinstance(selector, tuple):
-        return set().union(*(_matches(each, params, where) for each in selector))
+        return set().union(*(matches(each, params, where) for each in selector))
     if isinstance(selector, str):
         # A name such as "W[0]" does not match itself as a glob.
         found = {p for p in params if p.name == selector or fnmatchcase(p.name or "", selector)}

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ import pytensor
 import pytensor.tensor as pt
 
 from optrules.core.arguments import Parameter
-from optrules.graph import Tensor
+from optrules.core.rows import Rows
+from optrules.graph import Shape, Tensor
 from optrules.graph.precision import as_given, settle
 from optrules.plan.dataflow import DTYPES
 from optrules.plan.lifting import Region
@@ -31,6 +33,11 @@ class Slot:
     def assign(self, value: Any) -> None:
         self.new = conformed(value, self.old, f"The value given to {self.name}")
 
+    def keep_unless(self, when: Tensor | None, before: Tensor) -> None:
+        """Undo what was assigned since `before`, on calls where the scalar `when` is false."""
+        if when is not None and self.new is not before:
+            self.assign(pt.switch(when, self.new, before))
+
 
 def conformed(value: Any, like: Tensor, what: str) -> Tensor:
     """`value` in the dtype and static shape of `like`. A scalar fills the shape."""
@@ -41,7 +48,7 @@ def conformed(value: Any, like: Tensor, what: str) -> Tensor:
     if not shape:
         return pt.second(like, value) if wanted else value
     if len(shape) != len(wanted) or any(
-        n not in (None, m) for n, m in zip(shape, wanted, strict=True)
+        None not in (n, m) and n != m for n, m in zip(shape, wanted, strict=True)
     ):
         raise ValueError(f"{what} has shape {shape}, but must have shape {wanted}.")
     return value if shape == wanted else pt.specify_shape(value, wanted)
@@ -54,19 +61,26 @@ class Store:
     of that many elements. With None, each slot has a variable of its own.
     """
 
+    checked: Callable[[Tensor, Shape], Tensor]  # Makes a value wait for the step's shape checks.
+
     def __init__(self, alignment: int | None) -> None:
         self.slots: dict[tuple[str, Parameter | None], Slot] = {}
+        self.model_wide: dict[str, list[Slot]] = defaultdict(list)  # By scope.
         self._alignment = alignment
         self._packs: dict[tuple[str, str], Tensor] = {}
         self._sizes: dict[Tensor, int] = defaultdict(int)
+        self._rows: dict[Parameter | None, Rows] = {}
+        self._tables: dict[Slot, Tensor] = {}  # The whole of each slot that shows only some rows.
 
     def add(self, name: str, param: Parameter | None, start: np.ndarray) -> Slot:
         shape, dtype = start.shape, start.dtype.name
         owner = None if param is None else param.position
-        if param is None or self._alignment is None:
+        if param is None or param in self._rows or self._alignment is None:
             label = name if param is None else f"{name}[{param.label}]"
-            view = pytensor.shared(start.copy(), label, shape=shape, borrow=True)
+            view = pytensor.shared(np.zeros(shape, dtype), label, shape=shape, borrow=True)
             region = Region(view, shape, owner, f"State {label}")
+            if param is None:
+                view = self.checked(view, shape)
         else:
             if (name, dtype) not in self._packs:
                 self._packs[name, dtype] = pytensor.shared(np.empty(0, dtype), name)
@@ -76,10 +90,28 @@ class Store:
             view = pack[offset : self._sizes[pack]].reshape(shape)
             region = Region(pack, shape, owner, f"State {name}", offset)
         slot = self.slots[name, param] = Slot(name, param, start, region, as_given(view), view)
+        if param is None:
+            self.model_wide[name.rpartition(".")[0]].append(slot)
+        elif param in self._rows and shape[:1] == param.shape[:1]:
+            self._tables[slot] = view
+            slot.old = slot.new = self._rows[param].of(view)
         return slot
 
+    def within(self, scope: str) -> list[Slot]:
+        return [slot for slot in self.slots.values() if slot.name.rpartition(".")[0] == scope]
+
+    @contextmanager
+    def by_rows(self, rows: Mapping[Any, Rows]) -> Iterator[None]:
+        """Slots of these parameters that are added inside show and change only these rows."""
+        self._rows.update(rows)
+        yield
+        for slot in [slot for slot in self._tables if slot.param in rows]:
+            table, changed = self._tables.pop(slot), slot.new is not slot.old
+            slot.old, slot.new = table, rows[slot.param].into(table, slot.new) if changed else table
+        self._rows = {p: x for p, x in self._rows.items() if p not in rows}
+
     def allocate(self) -> None:
-        """Give the packed variables their sizes. Their memory is not touched until `fill`."""
+        """Give the packed variables their sizes. No memory is touched until `fill`."""
         dtypes = Counter(name for name, _ in self._packs)
         for (name, dtype), pack in self._packs.items():
             pack.name = name if dtypes[name] == 1 else f"{name}.{dtype}"
@@ -87,35 +119,51 @@ class Store:
 
     def fill(self) -> None:
         for slot in self.slots.values():
-            if (offset := slot.region.offset) is not None:
-                part = slot.region.variable.get_value(borrow=True)[
-                    offset : offset + slot.start.size
-                ]
-                part.reshape(slot.start.shape)[...] = slot.start
+            flat = slot.region.variable.get_value(borrow=True).reshape(-1)
+            flat[slot.region.offset or 0 :][: slot.start.size].reshape(slot.start.shape)[...] = (
+                slot.start
+            )
 
 
 class State:
     """Named values that last from one step to the next.
 
     Reading `state.m` gives the slot's latest value, and assigning to it sets the next. A slot
-    starts as zeros like the parameter unless `declare` says otherwise. In a wrapper, `state` holds
-    float64 scalars for the whole model, and `state[p]` is the state of parameter `p`.
+    starts as zeros like the parameter unless `declare` says otherwise.
+
+    In a rule, `state["model"]` holds float64 scalars for the whole model, and `state[t]` those that
+    go with the step count. In a wrapper, `state` itself is for the whole model, and `state[p]` is
+    the state of parameter `p`.
     """
 
     _store: Store
     _scope: str
     _param: Parameter | None
-    _params: Mapping[Tensor, Parameter]
+    _others: Mapping[Any, "State"]
+    _blank: np.ndarray
+    _redeclares: bool
 
     def __init__(
-        self, store: Store, scope: str, param: Parameter | None, params: Mapping[Tensor, Parameter]
+        self,
+        store: Store,
+        scope: str,
+        param: Parameter | None,
+        others: Mapping[Any, "State"] | None = None,
+        blank: np.ndarray | None = None,
+        redeclares: bool = False,
     ) -> None:
-        vars(self).update(_store=store, _scope=scope, _param=param, _params=params)
+        if blank is None:
+            dtype, shape = ("float64", ()) if param is None else (param.variable.dtype, param.shape)
+            blank = np.broadcast_to(np.zeros((), dtype), shape)
+        vars(self).update(_store=store, _scope=scope, _param=param, _others=others or {})
+        vars(self).update(_blank=blank, _redeclares=redeclares)
 
     def declare(self, **starts: Any) -> None:
         """Set slots' first values. A number fills the usual shape, and an array keeps its own."""
         for name, start in starts.items():
             if (f"{self._scope}.{name}", self._param) in self._store.slots:
+                if self._redeclares:
+                    continue
                 raise ValueError(f"Declare state.{name} of {self._scope} once, before it is used.")
             if not isinstance(start, np.ndarray | np.generic | float | int):
                 raise TypeError(
@@ -137,16 +185,16 @@ class State:
     def __setattr__(self, name: str, value: Any) -> None:
         self._slot(name).assign(value)
 
-    def __getitem__(self, p: Tensor) -> "State":
-        if p not in self._params:
-            raise ValueError(f"state[p] in {self._scope} needs one of its params, not {p!r}.")
-        return State(self._store, self._scope, self._params[p], self._params)
+    def __getitem__(self, key: Any) -> "State":
+        if key not in self._others:
+            wanted = "one of its params" if self._param is None else '"model" or t'
+            raise ValueError(f"state[...] in {self._scope} needs {wanted}, not {key!r}.")
+        return self._others[key]
 
     def _slot(self, name: str, start: Any = 0) -> Slot:
         name, param = f"{self._scope}.{name}", self._param
         if (name, param) in self._store.slots:
             return self._store.slots[name, param]
         if not isinstance(start, np.ndarray):
-            dtype, shape = ("float64", ()) if param is None else (param.variable.dtype, param.shape)
-            start = np.broadcast_to(np.array(start, dtype), shape)
+            start = np.broadcast_to(np.array(start, self._blank.dtype), self._blank.shape)
         return self._store.add(name, param, start)

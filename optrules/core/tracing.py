@@ -1,32 +1,33 @@
 """Runs a stack of wrappers and a rule on symbolic tensors."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor import config
 from pytensor.graph.basic import Variable
 
 from optrules.core.arguments import Arguments, Parameter
-from optrules.core.definition import SELECTORS, Configured
+from optrules.core.definition import Configured
 from optrules.core.foreign import foreign_updates
+from optrules.core.inner import Inner, Outcome, Setting, Tensors, both, either
 from optrules.core.kinds import Kind
+from optrules.core.rows import Lookup, Rows, lookups_behind
 from optrules.core.schedule import value_of
-from optrules.core.selectors import select
-from optrules.core.state import State, Store, conformed
-from optrules.graph import Tensor
-from optrules.graph.checks import with_shapes
-from optrules.graph.precision import as_given, settle, wide_literals
+from optrules.core.stack import Layer, resolve
+from optrules.core.state import Slot, State, Store, conformed
+from optrules.graph import Shape, Tensor
+from optrules.graph.checks import shape_checks
+from optrules.graph.precision import as_given, operands, settle, wide_literals
 from optrules.plan.lifting import Region
-
-Tensors = dict[Parameter, Tensor]
 
 
 @dataclass
 class Step:
-    """One step as a plain graph.
+    """One step as a plain graph. It does not write frozen parameters.
 
     `regions` holds the tensors that it starts from. `parts` names what each schedule, rule and
     wrapper made, with a part always after those that it draws on.
@@ -38,13 +39,15 @@ class Step:
     parts: list[tuple[str, Tensor]]
 
 
-def trace(layers: Sequence[Any], arguments: Arguments, store: Store) -> Step:
-    """`layers` is the outermost wrapper first, and a rule or a foreign callable last."""
-    run = _Trace(layers, arguments, store)
+def trace(rule: Any, arguments: Arguments, store: Store) -> Step:
+    stack, run = resolve(rule, arguments.params), _Trace(arguments, store)
     # Recording where each of thousands of nodes was made would take longer than making them.
     with wide_literals(), config.change_flags(traceback__limit=0):
-        steps = run.steps(0, run.read_inputs())
-        writes = [(run.regions[x], settle(x + steps[p])) for p, x in run.tensors.items()]
+        tensors, grads = run.read_inputs(stack.trained)
+        loss = None if arguments.loss is None else run.given(arguments.loss, ()).astype("float64")
+        setting = Setting(tensors, *run.clock(stack.layers[-1]), loss)
+        steps = run.steps(run.rows_first(stack.layers, grads), setting, grads).steps
+        writes = [(run.regions[x], settle(x + steps[p])) for p, x in tensors.items()]
     store.allocate()
     slots = store.slots.values()
     return Step(
@@ -55,168 +58,246 @@ def trace(layers: Sequence[Any], arguments: Arguments, store: Store) -> Step:
     )
 
 
-class Inner:
-    """The rule inside a wrapper."""
-
-    def __init__(
-        self, trace: "_Trace", depth: int, grads: Tensors, chosen: list[Parameter]
-    ) -> None:
-        self._trace, self._depth, self._grads, self._chosen = trace, depth, grads, chosen
-        self._steps: Tensors | None = None
-
-    def __call__(self, grads: Sequence[Tensor], when: Tensor | None = None) -> list[Tensor]:
-        """Return the rule's steps for these gradients.
-
-        On a call where the scalar `when` is false, the steps are zero, and the rule's state and
-        the step count keep their bits.
-        """
-        trace, name = self._trace, self._trace.scopes[self._depth - 1]
-        if self._steps is not None:
-            raise ValueError(f"{name} must call inner only once.")
-        grads_now = self._grads | trace.per_parameter(grads, self._chosen, f"{name}'s gradient")
-        if when is None:
-            self._steps = trace.steps(self._depth, grads_now)
-        else:
-            self._steps = trace.steps_when(when, self._depth, grads_now)
-        return [self._steps[p] for p in self._chosen]
-
-    @property
-    def learning_rate(self) -> Any:
-        """The innermost rule's learning rate at this step."""
-        base = self._trace.layers[-1]
-        if not isinstance(base, Configured) or "learning_rate" not in base._options:
-            name = self._trace.scopes[self._depth - 1]
-            raise TypeError(f"{name} needs an optrules rule that has a learning_rate.")
-        return self._trace.options(base)["learning_rate"]
-
-
 class _Trace:
-    def __init__(self, layers: Sequence[Any], arguments: Arguments, store: Store) -> None:
-        self.layers, self.arguments, self.store = layers, arguments, store
-        names = [x._definition.name if isinstance(x, Configured) else "rule" for x in layers]
-        # Counted from the inside, so that adding a wrapper renames no state.
-        self.scopes = [
-            name + (f"_{names[i:].count(name)}" if name in names[i + 1 :] else "")
-            for i, name in enumerate(names)
-        ]
-        self.clock = self.store.add(f"{self.scopes[-1]}.t", None, np.array(0, "int64"))
+    def __init__(self, arguments: Arguments, store: Store) -> None:
+        self.arguments, self.store = arguments, store
         self.regions: dict[Tensor, Region] = {}
-        self.tensors: Tensors = {}  # What rules see in place of each shared variable.
         self.foreign_state: dict[Tensor, Tensor] = {}
         self.parts: list[tuple[str, Tensor]] = []
         self.users_flags = {"floatX": config.floatX, "cast_policy": config.cast_policy}
 
-    def read_inputs(self) -> Tensors:
-        """Give the inputs static shapes, and return the gradients."""
-        params, grads = self.arguments.params, self.arguments.grads
-        regions = [Region(p.variable, p.shape, p.position, f"Parameter {p.label}") for p in params]
+    def read_inputs(self, trained: list[Parameter]) -> tuple[Tensors, Tensors]:
+        """The parameters and the gradients, with static shapes."""
+        given = dict(zip(self.arguments.params, self.arguments.grads, strict=True))
+        regions = [Region(p.variable, p.shape, p.position, f"Parameter {p.label}") for p in trained]
         regions += [
-            Region(g, p.shape, p.position, f"The gradient of {p.label}")
-            for p, g in zip(params, grads, strict=True)
+            Region(given[p], p.shape, p.position, f"The gradient of {p.label}") for p in trained
         ]
-        regions.append(self.clock.region)
-        views = with_shapes([(region.variable, region.shape, region.label) for region in regions])
-        *views, self.taken = map(self._input, views, regions)
-        self.t = self.taken + 1
-        self.tensors = dict(zip(params, views, strict=False))
-        for p, view in self.tensors.items():
+        self.store.checked = shape_checks([(x.variable, x.shape, x.label) for x in regions])
+        views = [as_given(self.store.checked(x.variable, x.shape)) for x in regions]
+        self.regions.update(zip(views, regions, strict=True))
+        for p, view in zip(trained, views, strict=False):
             view.name = p.label
-        return self.per_parameter(views[len(params) :], params, "The gradient")
-
-    def steps(self, depth: int, grads: Tensors) -> Tensors:
-        """The steps of `layers[depth]` and all that it wraps."""
-        layer = self.layers[depth]
-        if depth < len(self.layers) - 1:
-            return self._wrapper_steps(layer, depth, grads)
-        self.clock.assign(self.t)
-        if not isinstance(layer, Configured):
-            return self._foreign_steps(layer, grads)
-        function, scope = layer._definition.function, self.scopes[depth]
-        options = self.options(layer)
-        steps = [
-            function(x, grads[p], State(self.store, scope, p, {}), self.t, **options)
-            for p, x in self.tensors.items()
-        ]
-        return self.per_parameter(steps, list(self.tensors), f"{scope}'s step")
-
-    def steps_when(self, when: Tensor, depth: int, grads: Tensors) -> Tensors:
-        if getattr(when, "ndim", None) != 0:
-            raise TypeError(f"when must be a symbolic scalar, not {when!r}.")
-        before = {slot: slot.new for slot in self.store.slots.values()}
-        steps = self.steps(depth, grads)
-        for slot in self.store.slots.values():
-            if slot.new is not (unchanged := before.get(slot, slot.old)):
-                slot.assign(pt.switch(when, slot.new, unchanged))
-        for variable, value in self.foreign_state.items():
-            if isinstance(variable, pt.TensorVariable):
-                self.foreign_state[variable] = pt.switch(when, value, variable)
-        return {
-            p: settle(pt.switch(when, steps[p], pt.zeros_like(x))) for p, x in self.tensors.items()
+        grads = {
+            p: g.astype(p.variable.dtype)
+            for p, g in zip(trained, views[len(trained) :], strict=True)
         }
+        return dict(zip(trained, views, strict=False)), grads
 
-    def options(self, layer: Configured) -> dict[str, Any]:
+    def clock(self, base: Layer) -> tuple[Slot, Tensor]:
+        """The count of steps taken, and this step's number."""
+        slot = self.store.add(f"{base.scope}.t", None, np.array(0, "int64"))
+        return slot, slot.old + 1
+
+    def steps(self, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
+        """Run the first of the layers, and through it the rest."""
+        if len(layers) > 1:
+            return self._wrapper(layers, setting, grads)
+        if layers[0].groups:
+            return self._partition(layers[0], setting, grads)
+        base, rate = layers[0], None
+        if isinstance(base.rule, Configured):
+            options = self.options(base, setting)
+            steps, rate = self._rule(base, options, setting, grads), options.get("learning_rate")
+        else:
+            steps = self._foreign(base, setting, grads)
+        if rate is None and setting.rate_factor is not None:
+            scaled = [setting.rate_factor * step for step in steps.values()]
+            steps = self.per_parameter(scaled, base.chosen, setting, f"{base.scope}'s step")
+        setting.clock.assign(setting.t)
+        return Outcome(steps, dict.fromkeys(steps), dict.fromkeys(steps, rate))
+
+    def steps_when(
+        self, when: Tensor, layers: Sequence[Layer], setting: Setting, grads: Tensors
+    ) -> Outcome:
+        before = {slot: slot.new for slot in self.store.slots.values()}
+        foreign_before = set(self.foreign_state)
+        outcome = self.steps(layers, replace(setting, active=both(setting.active, when)), grads)
+        for slot in self.store.slots.values():
+            slot.keep_unless(when, before.get(slot, slot.old))
+        for variable in self.foreign_state.keys() - foreign_before:
+            if isinstance(variable, pt.TensorVariable):
+                self.foreign_state[variable] = pt.switch(
+                    when, self.foreign_state[variable], variable
+                )
+        steps = {
+            p: settle(pt.switch(when, outcome.steps[p], pt.zeros_like(x)))
+            for p, x in setting.tensors.items()
+        }
+        return _narrowed(replace(outcome, steps=steps), when)
+
+    def steps_of_rows(
+        self,
+        indices: Tensors,
+        run: Callable[..., Outcome],
+        layers: Sequence[Layer],
+        setting: Setting,
+        grads: Tensors,
+    ) -> Outcome:
+        """Call `run` with only the indexed rows of these parameters and of their state."""
+        rows = {p: Rows(as_given(x), p.shape[0]) for p, x in indices.items()}
+        tensors, grads = dict(setting.tensors), dict(grads)
+        for p, chosen in rows.items():
+            tensors[p] = chosen.padded(chosen.of(tensors[p]))
+            tensors[p].name = p.label
+            if (lookups := self._lookups(grads[p])) is None:
+                grads[p] = chosen.padded(chosen.of(grads[p]))
+            else:
+                grads[p] = chosen.gradient(lookups, tensors[p])
+        with self.store.by_rows(rows):
+            inside = replace(setting, tensors=tensors, rows={**setting.rows, **rows})
+            outcome = run(layers, inside, grads)
+        for p, chosen in rows.items():
+            table = setting.tensors[p]
+            outcome.steps[p] = chosen.into(table, tensors[p] + outcome.steps[p]) - table
+        return outcome
+
+    def rows_first(self, layers: list[Layer], grads: Tensors) -> list[Layer]:
+        """Move `sparse_rows` outside wrappers that would only find zeros in the other rows."""
+        for i, layer in enumerate(layers[:-1]):
+            if tables := layer.rule._definition.tables(layer.rule._options):
+                sparse = all(
+                    self._lookups(g) is not None for p, g in grads.items() if p.variable in tables
+                )
+                if sparse and all(x.rule._definition.ignores_zeros for x in layers[:i]):
+                    return [layer, *layers[:i], *layers[i + 1 :]]
+        return layers
+
+    def options(self, layer: Layer, setting: Setting) -> dict[str, Any]:
         """The layer's options at this step. A numeric one is a number or a float64 scalar."""
-        definition = layer._definition
-        options = dict(definition.complete(layer._options))
+        definition = layer.rule._definition
+        options = dict(definition.complete(layer.rule._options))
         for name, value in options.items():
             kind = definition.kinds[name]
             if kind.numeric:
-                options[name] = self._number(value, kind, f"{definition.name}'s {name}")
+                where = f"{definition.name}'s {name}"
+                options[name] = self._number(value, setting.clock.old, kind, where)
+        if definition.role == "rule" and None not in (
+            options.get("learning_rate"),
+            setting.rate_factor,
+        ):
+            options["learning_rate"] *= setting.rate_factor
         if definition.needs_loss:
-            if self.arguments.loss is None:
+            if setting.loss is None:
                 raise TypeError(
                     f"{definition.name} needs the loss. Call it with the loss, "
                     "or pass loss= beside the gradients."
                 )
-            options["loss"] = self._scalar(self.arguments.loss)
+            options["loss"] = setting.loss
         return options
 
-    def per_parameter(self, values: Any, params: list[Parameter], what: str) -> Tensors:
+    def per_parameter(
+        self, values: Any, params: list[Parameter], setting: Setting, what: str
+    ) -> Tensors:
         if not isinstance(values, list | tuple) or len(values) != len(params):
             raise TypeError(f"{what}s must be a list of {len(params)}, one for each parameter.")
         tensors = {
-            p: conformed(value, self.tensors[p], f"{what} for {p.label}")
+            p: conformed(value, setting.tensors[p], f"{what} for {p.label}")
             for p, value in zip(params, values, strict=True)
         }
         self.parts += [(what, x) for x in tensors.values()]
         return tensors
 
-    def _wrapper_steps(self, layer: Configured, depth: int, grads: Tensors) -> Tensors:
-        options, scope = self.options(layer), self.scopes[depth]
-        chosen = select(scope, self.arguments.params, *(options.get(x) for x in SELECTORS))
-        params = {self.tensors[p]: p for p in chosen}
-        inner, state = Inner(self, depth + 1, grads, chosen), State(self.store, scope, None, params)
-        steps = layer._definition.function(
-            inner, list(params), [grads[p] for p in chosen], state, self.t, **options
+    def given(self, value: Tensor, shape: Shape) -> Tensor:
+        """Make a tensor of the user's graph an input of the step."""
+        view = pt.specify_shape(value, shape) if shape else pt.as_tensor_variable(value)
+        self.regions.setdefault(view, Region(value, shape, -len(self.regions) if shape else None))
+        return as_given(view)
+
+    def seen_as(self, variable: Tensor, layer: Layer, setting: Setting) -> Tensor | None:
+        for p in self.arguments.params:
+            if p.variable is variable:
+                return setting.tensors.get(p)
+        raise ValueError(f"{layer.scope} was given {variable}, which is not one of the parameters.")
+
+    def _wrapper(self, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
+        layer, inner = layers[0], Inner(self, layers, setting, grads)
+        chosen, scope = layer.chosen, layer.scope
+        params = [setting.tensors[p] for p in chosen]
+        states = {x: State(self.store, scope, p) for x, p in zip(params, chosen, strict=True)}
+        steps = layer.rule._definition.function(
+            *(inner, params, [grads[p] for p in chosen], State(self.store, scope, None, states)),
+            setting.t,
+            **self.options(layer, setting),
         )
-        if inner._steps is None:
+        if (outcome := inner._outcome) is None:
             raise ValueError(
                 f"{scope} must call inner(grads) to get the steps of the rule it wraps."
             )
-        return inner._steps | self.per_parameter(steps, chosen, f"{scope}'s step")
+        steps = self.per_parameter(steps, chosen, setting, f"{scope}'s step")
+        if inner._follows:
+            anything = either([outcome.stepped[p] for p in chosen])
+            for slot in self.store.within(scope):
+                slot.keep_unless(outcome.stepped[slot.param] if slot.param else anything, slot.old)
+            for p in chosen:
+                if outcome.stepped[p] is not None and steps[p] is not outcome.steps[p]:
+                    steps[p] = settle(pt.switch(outcome.stepped[p], steps[p], outcome.steps[p]))
+        return _narrowed(replace(outcome, steps=outcome.steps | steps), inner._released)
 
-    def _foreign_steps(self, rule: Any, grads: Tensors) -> Tensors:
+    def _partition(self, layer: Layer, setting: Setting, grads: Tensors) -> Outcome:
+        whole = Outcome({}, {}, {})
+        for group in layer.groups:
+            clock, t = self.clock(group.layers[-1])
+            tensors, own = ({p: x[p] for p in group.trained} for x in (setting.tensors, grads))
+            inside = replace(setting, tensors=tensors, clock=clock, t=t)
+            outcome = self.steps(self.rows_first(group.layers, own), inside, own)
+            for name, values in vars(outcome).items():
+                vars(whole)[name].update(values)
+        setting.clock.assign(setting.t)
+        setting.clock.keep_unless(either(list(whole.stepped.values())), setting.clock.old)
+        return whole
+
+    def _rule(self, base: Layer, options: Any, setting: Setting, grads: Tensors) -> Tensors:
+        store, scope, function = self.store, base.scope, base.rule._definition.function
+        model, steps = State(store, scope, None, redeclares=True), []
+        assigned: dict[Slot, Tensor] = {}
+        for p in base.chosen:
+            t, with_t = setting.t, model
+            if p in setting.rows:
+                shape = (p.shape[0], *[1] * (len(p.shape) - 1))
+                counts = store.add(f"{scope}.row_t", p, np.broadcast_to(np.int64(0), shape))
+                counts.assign(t := counts.old + 1)
+                with_t = State(store, scope, p, blank=np.broadcast_to(0.0, shape))
+            state = State(store, scope, p, {"model": model, t: with_t})
+            steps.append(function(setting.tensors[p], grads[p], state, t, **options))
+            # Each tensor starts from the model-wide slots' old values, so they move once.
+            for slot in store.model_wide[scope]:
+                if slot.new is not slot.old:
+                    assigned[slot], slot.new = slot.new, slot.old
+        for slot, value in assigned.items():
+            slot.new = value
+        return self.per_parameter(steps, base.chosen, setting, f"{scope}'s step")
+
+    def _foreign(self, base: Layer, setting: Setting, grads: Tensors) -> Tensors:
+        for p in setting.rows.keys() & base.chosen:
+            raise TypeError(
+                f"sparse_rows needs an optrules rule for {p.label}, since another library's rule "
+                "keeps state for the whole table."
+            )
         with config.change_flags(**self.users_flags):
-            updates = foreign_updates(rule, list(grads.values()), list(grads))
+            updates = foreign_updates(base.rule, [grads[p] for p in base.chosen], base.chosen)
         steps = {
             p: conformed(updates.pop(p.variable, x), x, f"The update of {p.label}") - x
-            for p, x in self.tensors.items()
+            for p, x in setting.tensors.items()
         }
         self.foreign_state.update(updates)
         return steps
 
-    def _number(self, value: Any, kind: Kind, where: str) -> Any:
+    def _lookups(self, grad: Tensor) -> list[Lookup] | None:
+        """None unless this is still the gradient that the user gave."""
+        (grad,) = operands(grad, ps.Cast) or [grad]
+        return lookups_behind(self.regions[grad].variable) if grad in self.regions else None
+
+    def _number(self, value: Any, taken: Tensor, kind: Kind, where: str) -> Any:
         if callable(value):
-            value = value_of(value, self.taken, kind, where)
+            value = value_of(value, taken, kind, where)
         elif isinstance(value, Variable):
-            value = self._scalar(value)
+            value = self.given(value, ()).astype("float64")
         if isinstance(value, Variable):
             self.parts.append((where, value))
         return value
 
-    def _scalar(self, value: Tensor) -> Tensor:
-        return self._input(pt.as_tensor_variable(value), Region(value, ())).astype("float64")
 
-    def _input(self, value: Tensor, region: Region) -> Tensor:
-        self.regions.setdefault(value, region)
-        return as_given(value)
+def _narrowed(outcome: Outcome, when: Tensor | None) -> Outcome:
+    conditions = {x: both(x, when) for x in set(outcome.stepped.values())}
+    return replace(outcome, stepped={p: conditions[x] for p, x in outcome.stepped.items()})

@@ -37,7 +37,14 @@ def fuse(
             for region, value in zip(fresh, handed_over, strict=True):
                 replaced[value] = results[region.variable]
                 known[value] = region._replace(variable=replaced[value])
-    return _step(writes, known, replaced, op)
+    # A scatter into a large table must not then be copied whole.
+    direct = {
+        region.variable: replaced.get(value, value)
+        for region, value in writes
+        if region.offset is None and value not in known and value.owner and not expressible(value)
+    }
+    rest = [(region, value) for region, value in writes if region.variable not in direct]
+    return direct | (_step(rest, known, replaced, op) if rest else {})
 
 
 def _step(

@@ -13,6 +13,7 @@ from pytensor.link.numba.linker import NumbaLinker
 
 from optrules.fusion.op import FusedStep
 from optrules.graph.checks import ShapeCheck, keep_checks_in_jax
+from optrules.graph.noise import draw_in_jax
 from optrules.plan.replay import replay
 
 
@@ -23,6 +24,7 @@ class Unfuse(GraphRewriter):
         linker = get_mode(None).linker  # The mode being compiled for is the default just now.
         if isinstance(linker, JAXLinker):
             keep_checks_in_jax()
+            draw_in_jax()
         if isinstance(linker, JITLinker) and not isinstance(linker, NumbaLinker):
             for node, op in _fused_steps(fgraph):
                 plain = replay(op.flow, node.inputs)

@@ -49,9 +49,10 @@ def view_of(array: Any, label: str) -> View:
         raise ValueError(f"{label} has a mask. Give an array without one.")
     dtype, shape = np.dtype(interface["typestr"]), tuple(map(int, interface["shape"]))
     address, read_only = interface["data"]
+    name = str(getattr(array, "dtype", dtype) if dtype.kind == "V" else dtype)  # Such as bfloat16.
     size, stream = dtype.itemsize, interface.get("stream")
     if 0 in shape:
-        return View(label, 0, str(dtype), shape, None, read_only, stream, 0, 0)
+        return View(label, 0, name, shape, None, read_only, stream, 0, 0)
     layout, low, high = None, 0, size * math.prod(shape)
     if interface.get("strides") is not None:
         axes = [(n, int(x)) for n, x in zip(shape, interface["strides"], strict=True) if n > 1]
@@ -62,7 +63,7 @@ def view_of(array: Any, label: str) -> View:
             high = sum(max(0, (n - 1) * stride) for n, stride in axes) + size
     if any(x % size for x in (address, *(layout or ()))):
         raise ValueError(f"{label} has elements that do not start at multiples of {size} bytes.")
-    return View(label, address, str(dtype), shape, layout, read_only, stream, low, high)
+    return View(label, address, name, shape, layout, read_only, stream, low, high)
 
 
 def fingerprints(arrays: Sequence[Any]) -> list[tuple[Any, ...]]:
@@ -71,7 +72,7 @@ def fingerprints(arrays: Sequence[Any]) -> list[tuple[Any, ...]]:
     If only its first item changes, that is a new address on the same device.
     """
     # torch is slow to build its interface, which names no stream.
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    tensor = _torch_tensor()
     return [
         (x.data_ptr(), x.dtype, x.shape, x.stride(), x.get_device())
         if isinstance(x, tensor) and not x.is_sparse
@@ -80,8 +81,17 @@ def fingerprints(arrays: Sequence[Any]) -> list[tuple[Any, ...]]:
     ]
 
 
+def is_unordered(array: Any, view: View) -> bool:
+    """Whether its library, as JAX does, may reuse its memory on a stream that it does not name."""
+    return view.stream is None and not isinstance(array, _torch_tensor())
+
+
+def _torch_tensor() -> Any:
+    return getattr(sys.modules.get("torch"), "Tensor", ())
+
+
 def refuse_overlaps(params: Sequence[View], grads: Sequence[View]) -> None:
-    """One thread would write what another reads. A parameter may be its own gradient, though."""
+    """One thread would write what another reads."""
     for view in params:
         if view.layout is not None and _overlaps_itself(view):
             raise ValueError(f"{view.label} has elements that share memory. Give it its own copy.")
@@ -95,8 +105,7 @@ def refuse_overlaps(params: Sequence[View], grads: Sequence[View]) -> None:
         for other in order[rank + 1 : ends[rank]]:
             i, j = sorted((order[rank], other))
             first, second = views[i], views[j]
-            itself = j == i + len(params) and first[1:5] == second[1:5]
-            if i < len(params) and not itself and np.shares_memory(_unread(first), _unread(second)):
+            if i < len(params) and np.shares_memory(_unread(first), _unread(second)):
                 raise ValueError(
                     f"{first.label} shares memory with {second.label[0].lower()}{second.label[1:]}"
                     ". List each parameter once, and keep gradients apart from them."

@@ -8,6 +8,8 @@ import ctypes
 import shutil
 import sys
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -21,7 +23,7 @@ from optrules.gpu.grid import THREADS
 NVCC_OPTIONS = ["-std=c++17", "-fmad=false", "--disable-warnings"]
 
 # From cuda.h.
-_NO_DEVICE, _STREAM_LEGACY, _EVENT_DISABLE_TIMING = 100, 1, 2
+_NO_DEVICE, _NOT_READY, _STREAM_LEGACY, _EVENT_DISABLE_TIMING = 100, 600, 1, 2
 _POINTER_ATTRIBUTES = (ctypes.c_int * 3)(1, 2, 9)  # CONTEXT, MEMORY_TYPE, DEVICE_ORDINAL
 
 
@@ -76,6 +78,15 @@ def home_of(address: int, label: str) -> "Device":
     return home
 
 
+class Memory:
+    """An allocation, which is freed when this object goes."""
+
+    def __init__(self, device: "Device", allocation: Any, address: int) -> None:
+        self.address = address
+        # pycuda frees from another thread only if the context is already current there.
+        weakref.finalize(self, device.free, allocation).atexit = False
+
+
 class Device:
     """One GPU. Call its methods inside `with device.current():`."""
 
@@ -84,9 +95,10 @@ class Device:
         self.context = self._cuda.Device(ordinal).retain_primary_context()
         self._lock = threading.RLock()
         self._modules: dict[str, Any] = {}
-        self._event = ctypes.c_void_p()
+        self._held: deque[tuple[Any, Any]] = deque()
+        self._spare_events: list[Any] = []
         with self.current():
-            _call("cuEventCreate", ctypes.byref(self._event), _EVENT_DISABLE_TIMING)
+            self._event = _new_event()
 
     @contextmanager
     def current(self, streams: Iterable[int | None] = ()) -> Iterator[None]:
@@ -103,8 +115,8 @@ class Device:
             finally:
                 self.context.pop()
 
-    def allocate(self, size: int) -> Any:
-        """Zeroed memory that lasts as long as the result does. `int` of that is its address."""
+    def allocate(self, size: int) -> Memory:
+        """Zeroed memory."""
         size = max(size, 1)
         try:
             memory = self._cuda.mem_alloc(size)
@@ -115,13 +127,26 @@ class Device:
                 f"and {free:,} are free."
             ) from None
         self._cuda.memset_d8(memory, 0, size)
-        return memory
+        return Memory(self, memory, int(memory))
 
-    def visible_int32(self) -> tuple[np.ndarray, int]:
-        """A zero in host memory, and the address at which kernels can write it."""
+    def free(self, allocation: Any) -> None:
+        with self.current():
+            allocation.free()  # The driver first waits for queued kernels.
+
+    def hold(self, arrays: Any) -> None:
+        """Keep the arrays alive until the work queued so far is done."""
+        while self._held and _library().cuEventQuery(self._held[0][0]) != _NOT_READY:
+            self._spare_events.append(self._held.popleft()[0])
+        if arrays:
+            event = self._spare_events.pop() if self._spare_events else _new_event()
+            _call("cuEventRecord", event, ctypes.c_void_p(_STREAM_LEGACY))
+            self._held.append((event, arrays))
+
+    def visible_int32(self) -> tuple[np.ndarray, Memory]:
+        """A zero in host memory, which lasts as long as the `Memory` by which kernels write it."""
         flags = self._cuda.host_alloc_flags.DEVICEMAP
         number = self._cuda.pagelocked_zeros(1, np.int32, mem_flags=flags)
-        return number, int(number.base.get_device_pointer())
+        return number, Memory(self, number.base, int(number.base.get_device_pointer()))
 
     def upload(self, address: int, array: np.ndarray) -> None:
         if array.size:
@@ -135,6 +160,7 @@ class Device:
 
     def synchronize(self) -> None:
         self.context.synchronize()
+        self.hold(())
 
     def kernel(self, source: str, name: str, signature: str) -> Callable[..., None]:
         """Return `launch(blocks, *args)`. `signature` is the arguments' `struct` format."""
@@ -156,6 +182,12 @@ device = cache(Device)
 @cache
 def _library() -> Any:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _new_event() -> Any:
+    event = ctypes.c_void_p()
+    _call("cuEventCreate", ctypes.byref(event), _EVENT_DISABLE_TIMING)
+    return event
 
 
 def _call(name: str, *args: Any) -> None:

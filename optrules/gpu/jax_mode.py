@@ -17,23 +17,23 @@ from optrules.gpu.standalone import ALIGNMENT, printable
 
 def fused(rule: Rule[Any]) -> "Fused":
     """A rule whose updates run as CUDA kernels, in `pytensor.function(..., mode="JAX")`."""
-    return rule if isinstance(rule, Fused) else Fused(printable(rule))
+    return Fused(printable(rule))
 
 
 @dataclass(frozen=True)
 class Fused:
-    """It is called as `rule` is."""
+    """It is called as the rule is."""
 
-    rule: Rule[Any]
+    _on_gpu: Rule[Any]
 
     def __call__(
         self, loss_or_grads: Any = None, params: Any = None, *args: Any, **options: Any
     ) -> Any:
-        result = self.rule._call(CudaStep, loss_or_grads, params, args, options)
+        result = self._on_gpu._call(CudaStep, loss_or_grads, params, args, options)
         return Fused(result) if isinstance(result, Rule) else result
 
     def __repr__(self) -> str:
-        return f"gpu.fused({self.rule!r})"
+        return f"gpu.fused({self._on_gpu!r})"
 
 
 class CudaStep(DataflowOp):

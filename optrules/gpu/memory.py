@@ -26,7 +26,7 @@ class Resident:
             x: device.allocate(_size(step.buffer(x)))
             for x in dict.fromkeys([*(slot.region.variable for slot in slots), *constants])
         }
-        self.addresses = {x: int(memory) for x, memory in self._memory.items()}
+        self.addresses = {x: memory.address for x, memory in self._memory.items()}
         for x in constants:
             device.upload(self.addresses[x], x.data)
         for slot in slots:

@@ -1,7 +1,8 @@
 """`gpu.Optimizer`: a rule that steps device arrays, outside any PyTensor function."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -11,10 +12,10 @@ from pytensor.compile.sharedvalue import SharedVariable
 from optrules.core.arguments import as_list, one_for_each
 from optrules.core.rules import Rule
 from optrules.gpu import parameters
-from optrules.gpu.arrays import View, is_on_device, view_of
+from optrules.gpu.arrays import View, is_on_device, is_unordered, view_of
 from optrules.gpu.memory import Followed, Resident
 from optrules.gpu.program import Program
-from optrules.gpu.standalone import printable, standalone
+from optrules.gpu.standalone import printable, standalone, swap_of_averages
 from optrules.gpu.tensors import OnDevice, OnHost
 from optrules.graph import Tensor
 from optrules.plan.variants import with_fault
@@ -28,7 +29,7 @@ class Optimizer:
     """
 
     def __init__(self, rule: Rule[Any], params: Any) -> None:
-        self._rule = printable(rule)
+        self._rule = rule = printable(rule)
         self._params, arrays = parameters.read(params)
         self._step = step = standalone(rule, self._params)
         for x in step.host_inputs:
@@ -51,7 +52,8 @@ class Optimizer:
             self._resident = Resident(device, step)
             self._followed = Followed(device, self._program().deliver, step)
             if step.flow.requirements:
-                self._fault, self._addresses[-1] = device.visible_int32()
+                self._fault, self._fault_memory = device.visible_int32()
+                self._addresses[-1] = self._fault_memory.address
         for x, address in (self._resident.addresses | self._followed.addresses).items():
             self._addresses[step.indices[x]] = address
 
@@ -70,24 +72,24 @@ class Optimizer:
             raise TypeError(f"stream must be a CUDA stream's handle, as an int, not {stream!r}.")
         tensors, step, addresses = self._tensors, self._step, self._addresses.copy()
         given = dict.fromkeys(step.losses.values(), 0.0) | self._rate(learning_rate)
-        streams = {stream}
+        streams, held = {stream}, []
         if step.losses["host"] in step.indices:
-            if isinstance(loss := self._loss(loss), View):
-                addresses[step.indices[step.losses[loss.dtype]]] = loss.address
-                streams.add(loss.stream)
+            if isinstance(found := self._loss(loss), View):
+                addresses[step.indices[step.losses[found.dtype]]] = found.address
+                streams.add(found.stream)
+                held += [loss] * is_unordered(loss, found)
             else:
-                given[step.losses["host"]] = loss
+                given[step.losses["host"]] = found
         data = self._followed.data(given)
-        tensors.find(self._in_order(grads))
-        addresses[self._targets] = tensors.addresses[self._sources]
-        layouts = [(self._read[i], x) for i, x in tensors.layouts.items() if i in self._read]
+        grads = self._in_order(grads)
+        tensors.find(grads)
+        layouts = self._place_tensors(addresses)
         with self._device.current(streams | tensors.streams):
-            program = self._program(*layouts)
+            program = self._program(*layouts.items())
             self._followed.mirror.update(data)
             program.run(addresses)
-        if isinstance(tensors, OnHost):
-            self.synchronize()
-            tensors.copy_back()
+            self._device.hold(held + [grads[i] for i in tensors.unordered])
+        self._copy_back()
 
     def synchronize(self) -> None:
         """Wait for the queued steps, and raise if one of them failed a check such as `patience`."""
@@ -98,14 +100,48 @@ class Optimizer:
             _, error, message = self._step.flow.requirements[number - 1]
             raise error(message)
 
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        """As `optrules.averaged`."""
+        flow, buffers = swap_of_averages(self._step)
+
+        def swap() -> None:
+            addresses = self._addresses.copy()
+            self._tensors.find([])
+            layouts = self._place_tensors(addresses)
+            own = {i: layouts[x] for i, x in enumerate(buffers) if x in layouts}
+            with self._device.current(self._tensors.streams):
+                Program(self._device, flow, own).run(addresses[buffers])
+            self._copy_back()
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
+
+    def _place_tensors(self, addresses: np.ndarray) -> dict[int, tuple[int, ...]]:
+        """Fill in the tensors' addresses, and return their layouts by buffer."""
+        addresses[self._targets] = self._tensors.addresses[self._sources]
+        return {self._read[i]: x for i, x in self._tensors.layouts.items() if i in self._read}
+
+    def _copy_back(self) -> None:
+        if isinstance(self._tensors, OnHost):
+            self.synchronize()
+            self._tensors.copy_back()
+
     def _in_order(self, grads: Any) -> list[Any]:
-        if isinstance(grads, Mapping):
-            keys = [p.variable if p.variable in grads else p.label for p in self._params]
-            for p, key in zip(self._params, keys, strict=True):
-                if key not in grads:
-                    raise ValueError(f"There is no gradient for parameter {p.label}.")
-            return [grads[key] for key in keys]
-        return one_for_each(as_list(grads), self._params)
+        if not isinstance(grads, Mapping):
+            return one_for_each(as_list(grads), self._params)
+        left = {key if isinstance(key, SharedVariable) else str(key): g for key, g in grads.items()}
+        found = []
+        for p in self._params:
+            if (key := p.variable if p.variable in left else p.label) not in left:
+                raise ValueError(f"There is no gradient for parameter {p.label}.")
+            found.append(left.pop(key))
+        for key in left:
+            raise ValueError(f"There is a gradient for {key}, which is not one of the parameters.")
+        return found
 
     def _rate(self, value: Any) -> dict[Tensor, float]:
         if value is None:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-import pytensor.tensor as pt
+import numpy as np
+import pytensor
 from pytensor.compile.sharedvalue import SharedVariable
 
 from optrules.core.arguments import Parameter, labelled, shared_parameters
@@ -24,6 +25,8 @@ def read(params: Any) -> tuple[list[Parameter], list[Any]]:
         view = view_of(array, f"Parameter {label}")
         if view.dtype not in ("float32", "float64"):
             raise TypeError(f"Parameter {label} has dtype {view.dtype}. Use float32 or float64.")
-        variable = pt.tensor(name=name, dtype=view.dtype, shape=view.shape)
+        # It holds no memory, and gives a selector's predicate what a shared variable would.
+        blank = np.broadcast_to(np.zeros((), view.dtype), view.shape)
+        variable = pytensor.shared(blank, name, shape=view.shape, borrow=True)
         parameters.append(Parameter(variable, position, name, label, view.shape))
     return parameters, [array for _, _, array in found]

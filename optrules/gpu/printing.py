@@ -7,8 +7,8 @@ import numpy as np
 import pytensor
 from pytensor.compile.sharedvalue import SharedVariable
 
-from optrules.core.kinds import Selection
 from optrules.core.rules import Rule
+from optrules.core.stack import walk
 from optrules.gpu import parameters
 from optrules.gpu.grid import lay_out
 from optrules.gpu.standalone import printable, standalone
@@ -24,7 +24,7 @@ def source(rule: Rule[Any], dtype: Any = "float32", *, params: Any = None) -> st
     The text holds no sizes or hyperparameters. It is for a small model of matrices in
     `dtype`, or else for `params`, given as to `Optimizer`.
     """
-    printable(rule)
+    rule = printable(rule)
     found, _ = parameters.read(_sample(rule, dtype) if params is None else params)
     return lay_out(with_fault(standalone(rule, found).flow), {}).source
 
@@ -40,8 +40,6 @@ def _sample(rule: Rule[Any], dtype: Any) -> list[SharedVariable]:
 
 
 def _selectors(rule: Rule[Any]) -> Iterator[Any]:
-    for layer in rule._layers:
+    for layer in walk(rule):
         for name, value in layer._options.items():
-            kind = layer._definition.kinds[name]
-            if isinstance(getattr(kind, "kind", kind), Selection):
-                yield from value if isinstance(value, tuple) else [value]
+            yield from layer._definition.kinds[name].variables(value)

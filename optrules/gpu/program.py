@@ -17,7 +17,7 @@ class Mirror:
 
     def __init__(self, device: Device, deliver: Callable[..., None], size: int) -> None:
         self._memory, self._deliver, self._sent = device.allocate(size), deliver, bytes(size)
-        self.address = int(self._memory)
+        self.address = self._memory.address
 
     def update(self, data: bytes) -> None:
         if data == self._sent:
@@ -40,7 +40,7 @@ class Program:
         preset = np.frombuffer(grid.workspace.preset, "uint8")
         sizes = (grid.tables.nbytes, grid.workspace.scratch_size, preset.size)
         self._memory = [device.allocate(size) for size in sizes]
-        tables, *self._workspace = map(int, self._memory)
+        tables, *self._workspace = (memory.address for memory in self._memory)
         device.upload(tables, grid.tables)
         device.upload(self._workspace[-1], preset)
         self._buffers = Mirror(device, self.deliver, 8 * (2 + len(flow.buffers)))

@@ -9,12 +9,14 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
 from optrules.core.arguments import Arguments, Parameter
+from optrules.core.entries import averages
 from optrules.core.rules import Rule
+from optrules.core.stack import walk
 from optrules.core.state import Store
 from optrules.core.tracing import Step, trace
 from optrules.graph import Tensor
 from optrules.plan.dataflow import Buffer, Dataflow, postorder
-from optrules.plan.lifting import arguments, expressible, lift
+from optrules.plan.lifting import Region, arguments, expressible, lift
 
 ALIGNMENT = 4  # Elements. Each tensor's state can then be read 16 bytes at a time.
 
@@ -33,6 +35,7 @@ class Standalone:
     losses: dict[str, Tensor]
     learning_rate: Tensor | None
     store: Store
+    regions: dict[Tensor, Region]
 
     def buffer(self, variable: Tensor) -> Buffer:
         return self.flow.buffers[self.indices[variable]]
@@ -46,8 +49,8 @@ class Standalone:
 
 def printable(rule: Any) -> Rule[Any]:
     """Refuse what is not an optrules rule all the way down."""
-    base = rule._layers[-1] if isinstance(rule, Rule) else rule
-    if not isinstance(base, Rule):
+    rule = getattr(rule, "_on_gpu", rule)
+    for base in (layer for layer in walk(rule) if not isinstance(layer, Rule)):
         base = getattr(base, "rule", base)  # Options given in a call wrap a foreign rule.
         raise TypeError(
             f"{getattr(base, '__name__', repr(base))} is not an optrules rule, so it cannot be "
@@ -65,14 +68,14 @@ def standalone(rule: Rule[Any], params: list[Parameter]) -> Standalone:
     grads = [pt.tensor(dtype=p.variable.dtype, shape=p.shape) for p in params]
     losses = {"host": pt.dscalar(), "float32": pt.fscalar(), "float64": pt.dscalar()}
     store = Store(ALIGNMENT)
-    step = trace(rule._layers, Arguments(params, grads, pt.add(*losses.values())), store)
+    step = trace(rule, Arguments(params, grads, pt.add(*losses.values())), store)
     # With no PyTensor function around them, the kernels also compute options such as `2 * rate`.
     step.regions = {x: r for x, r in step.regions.items() if r.variable.owner is None}
     _refuse_unprintable(step)
     flow, variables = lift(step.writes, step.regions)
     indices = {x: index for index, x in enumerate(variables)}
     tensors = [*(p.variable for p in params), *grads]
-    return Standalone(flow, indices, tensors, losses, learning_rate, store)
+    return Standalone(flow, indices, tensors, losses, learning_rate, store, step.regions)
 
 
 def _refuse_unprintable(step: Step) -> None:
@@ -90,3 +93,15 @@ def _refuse_unprintable(step: Step) -> None:
                     "of known shape. gpu.fused leaves other work to JAX."
                 )
             seen.add(value)
+
+
+def swap_of_averages(step: Standalone) -> tuple[Dataflow, list[int]]:
+    """A dataflow that trades parameters with their averages, and its buffers' indices."""
+    views = {region.variable: (region, view) for view, region in step.regions.items()}
+    writes = []
+    for average, weight in averages(list(step.store.slots.values())):
+        (region, live), is_set = views[average.param.variable], weight.old > 0
+        writes.append((region, pt.switch(is_set, average.old, live)))
+        writes.append((average.region, pt.switch(is_set, live, average.old)))
+    flow, variables = lift(writes, step.regions)
+    return flow, [step.indices[x] for x in variables]

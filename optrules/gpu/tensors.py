@@ -7,12 +7,23 @@ import numpy as np
 
 from optrules.core.arguments import Parameter
 from optrules.gpu import driver
-from optrules.gpu.arrays import View, fingerprints, is_on_device, refuse_overlaps, view_of
+from optrules.gpu.arrays import (
+    View,
+    fingerprints,
+    is_on_device,
+    is_unordered,
+    refuse_overlaps,
+    view_of,
+)
 from optrules.graph.checks import shape_message
 
 
 class Tensors:
-    """The parameters and then the gradients. `find(grads)` sets the attributes for one step."""
+    """The parameters and then the gradients. `find(grads)` sets the attributes for one step.
+
+    With no gradients, it finds the parameters alone. `unordered` numbers the gradients whose
+    memory could be reused out of order with the step.
+    """
 
     device: driver.Device
     addresses: np.ndarray
@@ -21,6 +32,7 @@ class Tensors:
 
     def __init__(self, params: list[Parameter]) -> None:
         self._params, self.layouts, self.streams = params, {}, set()
+        self.unordered: list[int] = []
         self._labels = [f"Parameter {p.label}" for p in params]
         self._labels += [f"The gradient of {p.label}" for p in params]
 
@@ -46,7 +58,7 @@ class OnDevice(Tensors):
         super().__init__(params)
         self._arrays = arrays
         self._views: list[View] = []
-        self._marks: list[tuple[Any, ...]] = [()] * len(self._labels)
+        self._marks: list[tuple[Any, ...]] = []
         views = [self._view(i, x) for i, x in enumerate(arrays)]
         refuse_overlaps(views, [])
         homes = (driver.home_of(x.address, x.label) for x in views if x.address)
@@ -59,8 +71,9 @@ class OnDevice(Tensors):
         marks = fingerprints(arrays)
         if marks == self._marks:
             return
-        views = []
-        for i, (mark, old) in enumerate(zip(marks, self._marks, strict=True)):
+        views, count = [], len(self._arrays)
+        for i, mark in enumerate(marks):
+            old = self._marks[i] if i < len(self._marks) else ()
             if mark == old:
                 views.append(self._views[i])
             elif mark[1:] == old[1:]:
@@ -68,10 +81,12 @@ class OnDevice(Tensors):
             else:
                 views.append(self._view(i, arrays[i]))
                 self.require_here(views[i])
-        refuse_overlaps(views[: len(grads)], views[len(grads) :])
-        self.addresses = np.array([view.address for view in views], "int64")
+        refuse_overlaps(views[:count], views[count:])
+        self.addresses = np.zeros(2 * count, "int64")
+        self.addresses[: len(views)] = [view.address for view in views]
         self.layouts = {i: view.layout for i, view in enumerate(views) if view.layout is not None}
         self.streams = {view.stream for view in views}
+        self.unordered = [i for i, view in enumerate(views[count:]) if is_unordered(grads[i], view)]
         self._views, self._marks = views, marks
 
     def _view(self, index: int, array: Any) -> View:
@@ -91,11 +106,11 @@ class OnHost(Tensors):
         sizes = [p.variable.get_value(borrow=True).nbytes for p in params]
         with self.device.current():
             self._memory = [self.device.allocate(size) for size in 2 * sizes]
-        self.addresses = np.array(list(map(int, self._memory)), "int64")
+        self.addresses = np.array([memory.address for memory in self._memory], "int64")
 
     def find(self, grads: Sequence[Any]) -> None:
         values = [np.asarray(p.variable.get_value(borrow=True)) for p in self._params]
-        for p, g in zip(self._params, grads, strict=True):
+        for p, g in zip(self._params, grads, strict=False):
             if is_on_device(g) or (array := np.asarray(g)).dtype.kind not in "iuf":
                 raise TypeError(
                     f"The gradient of {p.label} is a {type(g).__name__}. "
@@ -105,13 +120,13 @@ class OnHost(Tensors):
         for index, value in enumerate(values):
             self._check(index, str(value.dtype), value.shape)
         with self.device.current():
-            for memory, value in zip(self._memory, values, strict=True):
-                self.device.upload(int(memory), value)
+            for memory, value in zip(self._memory, values, strict=False):
+                self.device.upload(memory.address, value)
 
     def copy_back(self) -> None:
         with self.device.current():
             values = [
-                self.device.download(int(memory), p.shape, p.variable.dtype)
+                self.device.download(memory.address, p.shape, p.variable.dtype)
                 for p, memory in zip(self._params, self._memory, strict=False)
             ]
         for p, value in zip(self._params, values, strict=True):

@@ -24,6 +24,10 @@ def checked(value: Tensor, condition: Tensor, error: type[Exception], message: s
     return Check(error, _harmless(message))(value, condition)
 
 
+def is_finite(x: Tensor) -> Tensor:
+    return ~(pt.isnan(x) | pt.isinf(x))  # These two survive every back end's fast-math.
+
+
 def shape_message(label: str, shape: Shape, found: Shape | None = None) -> str:
     actual = "another shape" if found is None else f"shape {found}"
     return (
@@ -32,10 +36,11 @@ def shape_message(label: str, shape: Shape, found: Shape | None = None) -> str:
     )
 
 
-def with_shapes(expected: list[tuple[Tensor, Shape, str]]) -> list[Tensor]:
-    """For each tensor, shape and label, a new variable that has the shape statically.
+def shape_checks(expected: list[tuple[Tensor, Shape, str]]) -> Callable[[Tensor, Shape], Tensor]:
+    """Check each tensor against its shape, naming it by its label.
 
-    Each depends on the checks of all, so that a plain graph fails before it overwrites anything.
+    Returns a function that gives a tensor a static shape, in a new variable that waits for all the
+    checks. A plain graph then fails before it overwrites anything.
     """
     passed = pt.constant(True)
     for tensor, shape, label in expected:
@@ -44,7 +49,7 @@ def with_shapes(expected: list[tuple[Tensor, Shape, str]]) -> list[Tensor]:
             check = ShapeCheck(ValueError, _harmless(shape_message(label, shape)))
             passed = check(passed, *conditions)
     after_checks = ShapeCheck(ValueError)
-    return [pt.specify_shape(after_checks(x, passed), shape) for x, shape, _ in expected]
+    return lambda x, shape: pt.specify_shape(after_checks(x, passed), shape)
 
 
 def _harmless(message: str) -> str:

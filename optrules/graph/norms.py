@@ -43,17 +43,37 @@ class NormOp(OpFromGraph):
 def norm(*tensors: Tensor, axes: Axes = None) -> Norm:
     """The joint norm of the tensors' finite entries, or one tensor's norms over `axes`."""
     settled = [settle(x) for x in tensors]
+    if 0 in settled[0].type.shape:
+        axes = None
     return Norm(*norm_op(tuple(x.type for x in settled), axes)(*settled))
+
+
+def slice_axes(p: Tensor, axis: int | tuple[int, ...] | None) -> Axes:
+    """Check `axis` against a parameter. None gives the axes that hold one unit's weights."""
+    if axis is None:
+        return None if p.ndim < 2 else (0,) if p.ndim == 2 else tuple(range(1, p.ndim))
+    axes = (axis,) if isinstance(axis, int) else axis
+    distinct = {each % p.ndim for each in axes if -p.ndim <= each < p.ndim}
+    if len(distinct) != len(axes):
+        raise ValueError(
+            f"axis={axis} does not fit parameter {p.name}, which has shape {p.type.shape}. "
+            "Name each axis once, or choose parameters with only= or exclude=."
+        )
+    return tuple(sorted(distinct))
 
 
 def shrink_to(tensors: Sequence[Tensor], size: Norm, limit: Tensor) -> list[Tensor]:
     """Scale the tensors by `min(1, limit / size)`."""
-    over = size.exceeds(limit)
-    root = pt.switch(over, size.root, 1)
-    # A ratio too small for the tensor's dtype is applied as its square root, twice.
-    half = pt.sqrt(limit / root) / pt.sqrt(size.unit)
-    extreme = over & (half < 2.0**-32)
-    first = pt.switch(extreme, half, pt.switch(over, limit / root / size.unit, 1))
+    return scale_to(tensors, size, limit, size.exceeds(limit))
+
+
+def scale_to(tensors: Sequence[Tensor], size: Norm, target: Tensor, where: Tensor) -> list[Tensor]:
+    """Scale the tensors by `target / size` where the condition holds."""
+    root = pt.switch(where, size.root, 1)
+    # A ratio past the range of the tensor's dtype is applied as its square root, twice.
+    half = pt.sqrt(target / root) / pt.sqrt(size.unit)
+    extreme = where & ((half < 2.0**-32) | (half > 2.0**32))
+    first = pt.switch(extreme, half, pt.switch(where, target / root / size.unit, 1))
     second = pt.switch(extreme, half, 1)
     return [x * first.astype(x.dtype) * second.astype(x.dtype) for x in tensors]
 

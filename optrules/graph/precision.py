@@ -77,7 +77,7 @@ def _rebuild(node: Apply) -> list[Tensor]:
         return [folded]
     if isinstance(op, Elemwise):
         if isinstance(op.scalar_op, ps.Add) and len(inputs) == 2:
-            landing = _landing(*inputs)
+            landing = _landing(inputs[0], inputs[1], {})
             if landing is not None and landing.type.shape == node.out.type.shape:
                 return [landing]
         inputs = _typed_operands(op, inputs, node.out.dtype)
@@ -106,8 +106,10 @@ def _fold_shape(node: Apply, inputs: list[Tensor]) -> Tensor | None:
     return None
 
 
-def _landing(start: Tensor, step: Tensor) -> Tensor | None:
+def _landing(start: Tensor, step: Tensor, known: dict[Tensor, Tensor]) -> Tensor | None:
     """The exact value of `start + step`, if the step says where it leads."""
+    if step in known:
+        return known[step]
     if (difference := operands(step, ps.Sub)) and difference[1] is start:
         return difference[0]
     if (zeros := operands(step, ps.Second)) and zeros[0] is start:
@@ -115,11 +117,11 @@ def _landing(start: Tensor, step: Tensor) -> Tensor | None:
         return start if isinstance(fill, Constant) and fill.data == 0 else None
     if choice := operands(step, ps.Switch):
         condition, *steps = choice
-        landings = [_landing(start, each) for each in steps]
+        landings = [_landing(start, each, known) for each in steps]
         if any(each is not None for each in landings):
             ends = [start + s if end is None else end for s, end in zip(steps, landings)]  # noqa: B905
-            return settle(pt.switch(condition, *ends))
-    return None
+            known[step] = settle(pt.switch(condition, *ends))
+    return known.setdefault(step, None)
 
 
 def _typed_operands(op: Elemwise, inputs: list[Tensor], result: str) -> list[Tensor]:

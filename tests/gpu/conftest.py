@@ -47,9 +47,11 @@ def cuda(request):
 
 @pytest.fixture
 def jax_on_cuda(request, monkeypatch):
-    pytest.importorskip("jax")
+    jax = pytest.importorskip("jax")
     if not request.config.getoption("hardware"):
         run_callbacks_on(request.getfixturevalue("fake"), monkeypatch)
+    elif jax.default_backend() != "gpu":
+        pytest.skip("JAX has no CUDA plugin")
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ Queued work runs as late as CUDA would allow, so a missing wait gives a wrong an
 
 import ctypes
 import hashlib
+import itertools
 import mmap
 import os
 import struct
@@ -47,15 +48,18 @@ class Allocation:
     def __int__(self):
         return self.address
 
-    def __del__(self):
+    def free(self):
         gpu, address = self.gpu, self.address
-        del gpu.homes[address]
+        assert gpu.homes.pop(address)[2] == gpu.current
         gpu.queue(lambda: gpu.ask(FREE, address))
 
 
 class Mapped(mmap.mmap):
     def get_device_pointer(self):
         return self.address
+
+    def free(self):
+        pass
 
 
 class FakeGpu:
@@ -76,7 +80,7 @@ class FakeGpu:
         self.streams, self.events, self.homes = defaultdict(Stream), {}, {}
         self.waits, self.launches, self.compiled = [], [], []
         self.free_bytes, self.last_blocks, self.status = 2**40, None, 0
-        self._threads = threading.local()
+        self._threads, self._handles = threading.local(), itertools.count(1)
         self.driver = SimpleNamespace(
             init=lambda: None,
             Device=self._device,
@@ -215,13 +219,17 @@ class FakeGpu:
         return 0
 
     def cuEventCreate(self, event, flags):
-        event._obj.value = 2000 + self.current
+        event._obj.value = 10 * next(self._handles) + self.current
         return 0
 
     def cuEventRecord(self, event, stream):
-        assert event.value == 2000 + self.current
+        assert event.value % 10 == self.current
         self.events[event.value] = self.streams[stream.value], len(self.streams[stream.value].work)
         return 0
+
+    def cuEventQuery(self, event):
+        stream, position = self.events[event.value]
+        return 0 if stream.done >= position else 600
 
     def cuStreamWaitEvent(self, stream, event, flags):
         recorded, position = self.events[event.value]

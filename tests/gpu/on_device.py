@@ -36,8 +36,8 @@ class DeviceArray:
         self._device = driver.device(ordinal)
         with self._device.current():
             self._memory = self._device.allocate(self._base.nbytes)
-            self._device.upload(int(self._memory), self._base)
-        self.address = int(self._memory) + view.ctypes.data - self._base.ctypes.data
+            self._device.upload(self._memory.address, self._base)
+        self.address = self._memory.address + view.ctypes.data - self._base.ctypes.data
         self.__cuda_array_interface__ = {
             "shape": view.shape,
             "typestr": view.dtype.str,
@@ -52,7 +52,7 @@ class DeviceArray:
 
     def get(self):
         with self._device.current():
-            base = self._device.download(int(self._memory), self._base.shape, self._base.dtype)
+            base = self._device.download(self._memory.address, self._base.shape, self._base.dtype)
         view = self._view(base)
         value = view.copy()
         view[...] = self._view(self._base)

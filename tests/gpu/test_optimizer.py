@@ -1,6 +1,9 @@
 """`gpu.Optimizer`: its arguments, its errors, and how it uses the device."""
 
+import gc
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -39,8 +42,10 @@ def test_forms_of_parameters_and_gradients():
     optimizer.step({"b": g[1], "w1": g[0]})
     assert_close([w.get(), b.get()], [0.5**0.5, 0.9])
     gpu.Optimizer(SGD, (x for x in (w, b))).step(iter(g))
-    gpu.Optimizer(SGD, b).step(g[1])
-    assert_close(b.get(), 0.7)
+    gpu.Optimizer(gpu.fused(SGD), b).step(g[1])
+    by_size = optrules.freeze(SGD, only=lambda p: p.get_value(borrow=True).size > 2)
+    gpu.Optimizer(by_size, {0: w, ("layer", 1): b}).step({0: g[0], ("layer", 1): g[1]})
+    assert_close([w.get(), b.get()], [0.5**0.5 - 0.1, 0.6])
 
 
 def test_a_gradient_may_change_its_layout():
@@ -52,12 +57,11 @@ def test_a_gradient_may_change_its_layout():
     assert_close(run.values[0], np.array([[0.6, 1.4], [0.6, 0.6]]), 1e-7)
 
 
-def test_a_gradient_may_be_broadcast_read_only_or_the_parameter_itself():
+def test_a_gradient_may_be_broadcast_and_read_only():
     p, one = ones(2, 3), ones(1)
     optimizer = gpu.Optimizer(SGD, [p])
     optimizer.step([viewed(one, shape=(2, 3), strides=(0, 0), data=(one.address, True))])
-    optimizer.step([p])
-    assert_close(p.get(), 0.81)
+    assert_close(p.get(), 0.9)
 
 
 def test_tensors_like_torchs_may_move_between_steps(monkeypatch):
@@ -195,6 +199,8 @@ def test_bad_gradients_are_named_and_change_nothing():
     for grads, error in [
         ([good], "1 gradients for 2 parameters"),
         ({"a": good}, "no gradient for parameter b"),
+        ({"a": good, "b": ones(2, 3), "c": good}, "gradient for c, which is not one"),
+        (run.params, "a shares memory with the gradient of a"),
         ([good, None], "gradient of b is a NoneType"),
         ([good, np.ones((2, 3))], "gradient of b is a ndarray"),
         ([good, ones(1, 3)], r"gradient of b has shape \(1, 3\)"),
@@ -245,6 +251,39 @@ def test_other_streams_are_kept_in_order(fake, named_by):
         fake.write(g.address, np.full(2, size).tobytes(), stream=55)
         optimizer.step([g], stream=55 if named_by == "step" else None)
     assert_close(np.frombuffer(fake.read(p.address, 16, stream=55)), 0.5)
+
+
+def test_a_gradient_that_names_no_stream_lives_until_its_step_is_done(fake):
+    optimizer, g = gpu.Optimizer(SGD, [ones(2)]), ones(2)
+    alive = weakref.ref(g)
+    optimizer.step([g])
+    del g
+    assert alive()
+    optimizer.synchronize()
+    assert not alive()
+
+
+def test_memory_is_freed_from_any_thread(fake):
+    p = ones(2)
+    gc.collect()
+    before = set(fake.homes)
+    optimizers = [gpu.Optimizer(adam, [p])]
+    with ThreadPoolExecutor() as pool:
+        pool.submit(optimizers.clear).result()
+    assert set(fake.homes) == before
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_averaged(on_host):
+    start = np.ones((2, 3))
+    p = pytensor.shared(start) if on_host else DeviceArray(start, transposed)
+    g, value = (start, p.get_value) if on_host else (ones(2, 3), p.get)
+    optimizer = gpu.Optimizer(optrules.ema(SGD, 0.5), [p])
+    for average, live in [(1, 1), (0.9, 0.9), (2.5 / 3, 0.8)]:
+        with optrules.averaged(optimizer):
+            assert_close(value(), average)
+        assert_close(value(), live)
+        optimizer.step([g])
 
 
 def test_positions_past_32_bits(fake, monkeypatch):

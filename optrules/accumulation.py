@@ -1,0 +1,44 @@
+"""Gradient accumulation."""
+
+from typing import Literal
+
+import pytensor.tensor as pt
+
+from optrules.core.counting import count_to
+from optrules.core.inner import Inner
+from optrules.core.kinds import PositiveCount
+from optrules.core.rules import wrapper
+from optrules.core.state import State
+from optrules.graph import Tensor
+
+
+@wrapper
+def accumulate(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    every: PositiveCount,
+    average: Literal["gradients", "steps"] = "gradients",
+) -> list[Tensor]:
+    """Move the parameters once in `every` calls.
+
+    With "gradients", the rule runs only then, on the mean gradient and the mean loss. With "steps",
+    it runs at every call, and its mean step is applied.
+    """
+    inner._needs_whole(*params)
+    count, ready = count_to(every, state)
+
+    def mean(state: State, value: Tensor) -> Tensor:
+        total = state.total + value
+        state.total = pt.switch(ready, 0, total)
+        return total * (1 / count)
+
+    if average == "gradients":
+        loss = None if inner._loss is None else mean(state, inner._loss)
+        means = [mean(state[p], g) for p, g in zip(params, grads, strict=True)]
+        return inner(means, when=ready, loss=loss)
+    steps = zip(params, inner(grads, follow=True), strict=True)
+    inner._release(ready)
+    return [pt.switch(ready, mean(state[p], step), pt.zeros_like(p)) for p, step in steps]

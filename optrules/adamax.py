@@ -1,0 +1,30 @@
+"""AdaMax."""
+
+import pytensor.tensor as pt
+
+from optrules.core.kinds import Fraction, NonNegative
+from optrules.core.rules import rule
+from optrules.core.state import State
+from optrules.graph import Tensor
+from optrules.graph.averages import total_weight
+
+
+@rule
+def adamax(
+    p: Tensor,
+    g: Tensor,
+    state: State,
+    t: Tensor,
+    *,
+    learning_rate: NonNegative = 2e-3,
+    beta1: Fraction = 0.9,
+    beta2: Fraction = 0.999,
+    epsilon: NonNegative = 1e-8,
+) -> Tensor:
+    """AdaMax (Kingma and Ba, 2015).
+
+    m ← beta1·m + (1 - beta1)·g;  u ← max(beta2·u, |g| + ε);  Δ = -lr·m̂ / u.
+    """
+    state.m = beta1 * state.m + (1 - beta1) * g
+    state.u = pt.maximum(beta2 * state.u, abs(g) + epsilon)
+    return -learning_rate / total_weight(beta1, t) * state.m / state.u

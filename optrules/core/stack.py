@@ -1,0 +1,108 @@
+"""The structure of a stack, before any tensor is traced: its scopes, groups and frozen parameters.
+
+A stack is a chain of layers, the outermost first. Its last is a rule, a foreign callable, or a
+partition into further stacks.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from optrules.core.arguments import Parameter
+from optrules.core.definition import SELECTORS, Configured
+from optrules.core.selectors import matches, select
+
+
+@dataclass(eq=False)
+class Layer:
+    """`scope` starts the names of its state. It acts on `chosen`, none of which is frozen."""
+
+    rule: Any
+    scope: str
+    chosen: list[Parameter]
+    groups: list["Stack"] = field(default_factory=list)
+
+
+@dataclass
+class Stack:
+    layers: list[Layer]
+
+    @property
+    def trained(self) -> list[Parameter]:
+        return self.layers[-1].chosen
+
+
+def chain(rule: Any) -> Sequence[Any]:
+    return rule._layers if isinstance(rule, Configured) else (rule,)
+
+
+def members(rule: Any) -> list[Any]:
+    """The rules of a partition, the default last. Anything else has none."""
+    if not isinstance(rule, Configured) or rule._definition.role != "partition":
+        return []
+    default = rule._options["default"]
+    return [each for _, each in rule._options["groups"]] + ([] if default is None else [default])
+
+
+def walk(rule: Any) -> Iterator[Any]:
+    """Every layer, in every group."""
+    for layer in chain(rule):
+        yield layer
+        for member in members(layer):
+            yield from walk(member)
+
+
+def resolve(rule: Any, params: list[Parameter]) -> Stack:
+    stack = _resolve(rule, params, params, set(), "")
+    if not stack.trained:
+        raise ValueError(f"{rule!r} freezes every parameter. Leave it something to train.")
+    return stack
+
+
+def _resolve(
+    rule: Any, params: list[Parameter], model: list[Parameter], frozen: set[Parameter], prefix: str
+) -> Stack:
+    """Selectors must match something in the whole `model`, and act within `params`."""
+    rules = chain(rule)
+    names = [x._definition.name if isinstance(x, Configured) else "rule" for x in rules]
+    layers = []
+    for i, (each, name) in enumerate(zip(rules, names, strict=True)):
+        # Counted from the inside, so that adding a wrapper renames no state.
+        scope = prefix + name + (f"_{names[i:].count(name)}" if name in names[i + 1 :] else "")
+        chosen = params
+        if i < len(rules) - 1:
+            chosen = select(scope, params, model, *(each._options.get(x) for x in SELECTORS))
+            if each._definition.freezes:
+                frozen = frozen.union(chosen)
+        layers.append(Layer(each, scope, chosen))
+    trained = set(params) - frozen
+    if members(rules[-1]):
+        groups = [
+            _resolve(member, group, model, frozen, f"{prefix}{name}.")
+            for name, member, group in _groups(rules[-1], params, model)
+        ]
+        layers[-1].groups = [group for group in groups if group.trained]
+        trained = {p for group in groups for p in group.trained}
+    for layer in layers:
+        layer.chosen = [p for p in layer.chosen if p in trained]
+    return Stack([layer for layer in layers[:-1] if layer.chosen] + layers[-1:])
+
+
+def _groups(
+    partition: Any, params: list[Parameter], model: list[Parameter]
+) -> Iterator[tuple[str, Any, list[Parameter]]]:
+    left = params
+    for number, (selector, rule) in enumerate(partition._options["groups"]):
+        found = matches(selector, model, "partition's selector")
+        if not (group := [p for p in left if p in found]):
+            raise ValueError(
+                f"partition's selector={selector!r} matches only parameters that have another "
+                "rule. Each gets the first rule that matches it, so put narrow selectors first."
+            )
+        left = [p for p in left if p not in found]
+        yield f"group{number}", rule, group
+    if left and partition._options["default"] is None:
+        labels = ", ".join(p.label for p in left)
+        raise ValueError(f"partition has no rule for: {labels}. Add a selector, or default=.")
+    if left:
+        yield "default", partition._options["default"], left

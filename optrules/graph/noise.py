@@ -1,0 +1,75 @@
+"""Normal noise that depends only on a key and a count, so that its state is a few integers."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
+from pytensor.link.numba.dispatch import basic as numba_dispatch
+
+from optrules.graph import Tensor
+
+
+class Normal(Op):
+    """Takes a key, a count and a tensor to match. Each `stream` is independent."""
+
+    __props__ = ("stream",)
+
+    def __init__(self, stream: int) -> None:
+        self.stream = stream
+
+    def __str__(self) -> str:
+        return "a random draw"
+
+    def make_node(self, key: Tensor, count: Tensor, like: Tensor) -> Apply:
+        return Apply(self, [key, count, like], [like.type()])
+
+    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
+        output_storage[0][0] = _draw(self.stream, *inputs)
+
+
+def new_key(seed: int | None) -> np.ndarray:
+    # 32 bits each, which JAX keeps even without jax_enable_x64.
+    return np.random.SeedSequence(seed).generate_state(2).view("int32")
+
+
+def normal(key: Tensor, count: Tensor, stream: int, like: Tensor) -> Tensor:
+    return Normal(stream)(key, count, like)
+
+
+def _draw(stream: int, key: np.ndarray, count: Any, like: np.ndarray) -> np.ndarray:
+    generator = np.random.default_rng([*key.astype("uint32"), stream, int(count)])
+    return generator.standard_normal(like.shape, like.dtype)
+
+
+@numba_dispatch.register_funcify_and_cache_key(Normal)
+def _numba_normal(op: Normal, node: Apply, **_: Any) -> tuple[Any, None]:
+    stream, output = op.stream, node.outputs[0]
+    kind = numba.types.Array(numba.from_dtype(np.dtype(output.dtype)), output.ndim, "C")
+
+    @numba.njit
+    def draw(key: Any, count: Any, like: Any) -> Any:
+        with numba.objmode(result=kind):
+            result = _draw(stream, key, count, like)
+        return result
+
+    return draw, None
+
+
+@cache
+def draw_in_jax() -> None:
+    """Teach JAX mode about `Normal`. This imports JAX, so it waits until that mode is used."""
+    import jax
+    from pytensor.link.jax.dispatch import jax_funcify
+
+    @jax_funcify.register(Normal)
+    def funcify(op: Normal, **_: Any) -> Callable[..., Any]:
+        def draw(key: Any, count: Any, like: Any) -> Any:
+            key = jax.random.wrap_key_data(key.astype("uint32"), impl="threefry2x32")
+            key = jax.random.fold_in(jax.random.fold_in(key, np.uint32(op.stream)), count)
+            return jax.random.normal(key, like.shape, like.dtype)
+
+        return draw

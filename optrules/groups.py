@@ -1,0 +1,67 @@
+"""Different rules for different parameters, and none for some."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from optrules.core.definition import Definition
+from optrules.core.inner import Inner
+from optrules.core.kinds import (
+    Kind,
+    Pairs,
+    Selection,
+    Selector,
+)
+from optrules.core.rules import Rule, is_rule, wrapper
+from optrules.core.state import State
+from optrules.graph import Tensor
+
+
+class Member(Kind):
+    holds_rules = True
+
+    def clean(self, value: Any, where: str) -> Any:
+        if not is_rule(value):
+            raise TypeError(f"{where} must be a rule, such as adam or clip(adam), not {value!r}.")
+        return value
+
+
+class Groups(Pairs):
+    wanted = "from selectors to rules"
+    holds_rules = True
+
+    def clean_pair(self, key: Any, item: Any, where: str) -> tuple[Any, Any]:
+        selector = Selection().clean(key, f"Each key of {where}")
+        return selector, Member().clean(item, f"partition's rule for {key!r}")
+
+
+def partition(
+    groups: Annotated[Mapping[Any, Callable[..., Any]], Groups()],
+    default: Annotated[Any, Member()] = None,
+) -> Rule[...]:
+    """Give each parameter the first rule whose selector matches it, or else `default`.
+
+    A selector is a glob on names, a variable, a predicate or a tuple of those. Wrappers around the
+    partition span all its groups. Each group has its own step count.
+    """
+    return Rule(_PARTITION, _PARTITION.bind((groups, default), {}))
+
+
+_PARTITION = Definition(partition, "partition")
+
+
+@wrapper
+def freeze(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """Hold parameters still. No wrapper, inside or outside, sees them or keeps state for them."""
+    raise AssertionError("Frozen parameters are taken out before the stack is traced.")
+
+
+freeze._definition.freezes = True
