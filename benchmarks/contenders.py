@@ -100,17 +100,19 @@ def torch_step(shapes: Shapes, stack: bool) -> Step:
     return guarded if stack else optimizer.step
 
 
-@numba.njit(parallel=True)
-def _move(p: np.ndarray, g: np.ndarray, m: np.ndarray, v: np.ndarray) -> None:
-    for i in numba.prange(p.size):
-        p[i] += g[i]
-        m[i] += g[i]
-        v[i] += g[i]
+def memory_loop(shapes: Shapes, slots: int = 2) -> Step:
+    """Moves the bytes of a rule with that many slots, on all cores and with next to no arithmetic.
 
-
-def memory_loop(shapes: Shapes) -> Step:
-    """Reads four arrays and writes three, as Adam must, on all cores and with no arithmetic."""
-    return partial(_move, *arrays([(sum(int(np.prod(shape)) for shape in shapes),)] * 4, 0))
+    It reads the gradient, and reads and writes the parameter and each slot. The default is Adam's.
+    """
+    names = [f"x{i}" for i in range(1 + slots)]
+    lines = [f"def move(g, {', '.join(names)}):", "  for i in numba.prange(g.size):"]
+    scope: dict[str, Any] = {"numba": numba}
+    exec("\n".join([*lines, *(f"    {x}[i] += g[i]" for x in names)]), scope)
+    size = sum(int(np.prod(shape)) for shape in shapes)
+    # Each starts at another place in its page, or else they would fight for the same cache sets.
+    streams = [x[80 * i :][:size] for i, x in enumerate(arrays([(size + 2000,)] * (2 + slots), 0))]
+    return partial(numba.njit(parallel=True)(scope["move"]), *streams)
 
 
 def contenders(shapes: Shapes, stack: bool) -> dict[str, Step]:

@@ -9,9 +9,10 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -58,6 +59,43 @@ def many() -> None:
 
 def tiny() -> None:
     report("tiny", race(contenders(TINY, stack=False)))
+
+
+def rules() -> None:
+    print(f"\n{'each rule on large':<34}{'slots':>6}{'mean':>12}   ratio to its memory loop")
+    for name in optrules.names():
+        rule = partial(optrules.get(name), loss=pytensor.shared(1.0))
+        step: Any = pytensor_step(rule, LARGE)
+        slots = sum(x.get_value(borrow=True).size > 2e6 for x in step.get_shared())
+        rounds = race({"loop": memory_loop(LARGE, slots), name: step}, count=10)
+        low, high = np.quantile(rounds[name] / rounds["loop"], [0.25, 0.75])
+        ratio = f"{rounds[name].mean() / rounds['loop'].mean():.2f} ({low:.2f} to {high:.2f})"
+        print(f"  {name:<32}{slots:>6}{rounds[name].mean() * 1e3:>9.2f} ms   {ratio}", flush=True)
+
+
+def sparse() -> None:
+    steps = {
+        "sparse_rows(adam)": embedding_step(1_000_000, optrules.sparse_rows),
+        "the same, a tenth of the rows": embedding_step(100_000, optrules.sparse_rows),
+        "inside clip(nan_guard(...))": embedding_step(
+            1_000_000, lambda *args: optrules.clip(optrules.nan_guard(optrules.sparse_rows(*args)))
+        ),
+        "dense adam": embedding_step(1_000_000, lambda rule, _: rule),
+    }
+    report("1,000,000 x 64, 256 rows", race(steps))
+    tracemalloc.start()
+    steps["sparse_rows(adam)"]()
+    print(f"  a sparse step allocates at most {tracemalloc.get_traced_memory()[1] / 1e3:.0f} kB")
+    tracemalloc.stop()
+
+
+def embedding_step(length: int, wrap: Callable[..., Any]) -> Step:
+    table, rows = pytensor.shared(*arrays([(length, 64)], 0), borrow=True), pt.lvector("rows")
+    loss = (table[rows] ** 2).sum()
+    updates = wrap(optrules.adam, {table: rows})(loss, [table])
+    step = pytensor.function([rows], [], updates=updates, mode="NUMBA")
+    batches = cycle(np.random.default_rng(0).integers(length, size=(20_000, 256)))
+    return lambda: step(next(batches))
 
 
 def cold_compile() -> None:
@@ -141,7 +179,9 @@ def network_step(rule: Callable[..., Any]) -> Step:
     return lambda: step(batch, rng.integers(10, size=32))
 
 
-SECTIONS = {x.__name__: x for x in (large, many, tiny, cold_compile, training, memory)}
+SECTIONS = {
+    x.__name__: x for x in (large, many, tiny, rules, sparse, cold_compile, training, memory)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -18,6 +18,8 @@ from optrules.graph.precision import as_given, settle
 from optrules.plan.dataflow import DTYPES
 from optrules.plan.lifting import Region
 
+_PAGE, _CACHE_LINE = 4096, 64
+
 
 @dataclass(eq=False)
 class Slot:
@@ -113,9 +115,9 @@ class Store:
     def allocate(self) -> None:
         """Give the packed variables their sizes. No memory is touched until `fill`."""
         dtypes = Counter(name for name, _ in self._packs)
-        for (name, dtype), pack in self._packs.items():
+        for number, ((name, dtype), pack) in enumerate(self._packs.items()):
             pack.name = name if dtypes[name] == 1 else f"{name}.{dtype}"
-            pack.set_value(np.zeros(self._sizes[pack], dtype), borrow=True)
+            pack.set_value(_staggered(self._sizes[pack], dtype, number), borrow=True)
 
     def fill(self) -> None:
         for slot in self.slots.values():
@@ -123,6 +125,18 @@ class Store:
             flat[slot.region.offset or 0 :][: slot.start.size].reshape(slot.start.shape)[...] = (
                 slot.start
             )
+
+
+def _staggered(size: int, dtype: str, number: int) -> np.ndarray:
+    """Zeros that start at the `number`-th of many places in a page.
+
+    Large arrays otherwise all start alike, so a loop over many would fight for the same cache sets.
+    """
+    width = np.dtype(dtype).itemsize
+    if size * width < 16 * _PAGE:
+        return np.zeros(size, dtype)
+    room = np.zeros(size + _PAGE // width, dtype)
+    return room[((number + 1) * 5 * _CACHE_LINE - room.ctypes.data) % _PAGE // width :][:size]
 
 
 class State:

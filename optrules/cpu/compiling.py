@@ -14,9 +14,8 @@ from pytensor.link.numba.cache import CACHED_SRC_FUNCTIONS
 internal = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
-def c_function(function: Callable[..., Any], signature: str, source: str = "") -> Any:
-    """Compile `function`. Pass its `source` if it was generated."""
-    CACHED_SRC_FUNCTIONS[function] = cache_key(source)
+def c_function(function: Callable[..., Any], signature: str) -> Any:
+    CACHED_SRC_FUNCTIONS[function] = cache_key("")
     return numba.cfunc(signature, cache=config.numba__cache, error_model="numpy")(function)
 
 

@@ -1,95 +1,106 @@
-"""Prints a kernel as a Numba loop. Only operation names, dtypes and indices reach the text."""
+"""Compiles a kernel to a vectorized loop.
+
+It hands LLVM instructions straight to Numba's code generator, which is several times faster than
+having Numba work out the types of Python source.
+"""
 
 from functools import cache
+from itertools import count
 from typing import Any
 
-import numba
-import numpy as np
+from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
-from optrules.cpu import intrinsics
-from optrules.cpu.compiling import c_function, internal
-from optrules.plan.dataflow import DTYPES, FOLDS, OPERATORS
+from optrules.cpu.intrinsics import WORD
+from optrules.cpu.operations import TYPES, Operations
 from optrules.plan.stages import Kernel
 
-_OPERATORS = OPERATORS | {"int_div": "//", "mod": "%", "pow": "**"}
-_NUMPY = ["abs", "sign", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"]
-_NUMPY += ["floor", "ceil", "isnan", "isinf"]
-EXPRESSIONS = {
-    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _OPERATORS.items()},
-    **{name: f"np.{name}({{0}})" for name in _NUMPY},
-    "cast": "{0}",
-    "neg": "-{0}",
-    "invert": "~{0}",
-    "sqr": "{0} * {0}",
-    "reciprocal": "np.reciprocal({0})",
-    "switch": "select({0}, {1}, {2})",
-    "maximum": "select(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "minimum": "select(({0} < {1}) | ({0} != {0}), {0}, {1})",
-    "clip": "select({0} < {1}, {1}, select({0} > {2}, {2}, {0}))",
-}
-
-
-def kernel_source(kernel: Kernel, moving: tuple[bool, ...]) -> str:
-    """The source of `kernel(addresses, count)`, which does `count` consecutive elements.
-
-    `moving` says which operands advance with the element. The others stay on one value.
-    """
-    before, body, after = [], [], []
-    dtypes = {}
-    for index, (op, args, dtype) in enumerate(kernel.instructions):
-        if op != "load":
-            expression = EXPRESSIONS[op].format(*(f"v{arg}" for arg in args))
-            body.append(f"v{index} = {dtype}({expression})")
-            continue
-        dtypes[args[0]] = dtype
-        if moving[args[0]]:
-            body.append(f"v{index} = {dtype}(x{args[0]}[i])")
-        else:
-            before.append(f"v{index} = {dtype}(x{args[0]}[0])")
-    for operand, value, reduction in kernel.outputs:
-        dtypes[operand] = dtype = kernel.instructions[value].dtype
-        target = f"x{operand}[i]"
-        if not moving[operand]:
-            target = f"total{operand}"
-            before.append(f"{target} = {dtype}(x{operand}[0])")
-            after.append(f"x{operand}[0] = {target}")
-        body.append(f"{target} = {_combined(reduction, dtype, target, f'v{value}')}")
-
-    operands = range(len(moving))
-    stored = [dtypes[j].replace("bool", "int8") for j in operands]  # Numba's bool is one bit.
-    pointers = ", ".join(f"pointer(words[{j}], {stored[j]})" for j in operands)
-    return "\n".join(
-        [
-            "@internal",
-            f"def loop(count, {', '.join(f'x{j}' for j in operands)}):",
-            "    assume_no_overlap()",
-            *(f"    {line}" for line in before),
-            "    for i in range(count):",
-            *(f"        {line}" for line in body),
-            *(f"    {line}" for line in after),
-            "def kernel(addresses, count):",
-            "    words = pointer(addresses, int64)",
-            f"    loop(count, {pointers})",
-        ]
-    )
-
-
-def _combined(reduction: str | None, dtype: str, total: str, value: str) -> str:
-    if reduction is None:
-        return value
-    if dtype.startswith("float"):
-        return f"fold('{reduction}', {total}, {value})"
-    return f"{dtype}({EXPRESSIONS[FOLDS[reduction]].format(total, value)})"
+_STORED = TYPES | {"bool": TYPES["int8"]}
+_numbers = count()
+_libraries: list[Any] = []  # They own the code.
 
 
 @cache
-def compiled_kernel(kernel: Kernel, moving: tuple[bool, ...]) -> Any:
-    source = kernel_source(kernel, moving)
-    namespace: dict[str, Any] = vars(intrinsics) | {
-        "__name__": __name__,
-        "np": np,
-        "internal": internal,
+@global_compiler_lock
+def compiled_kernel(kernel: Kernel, moving: tuple[bool, ...]) -> int:
+    """The address of `kernel(addresses, count)`, which does `count` > 0 consecutive elements.
+
+    `moving` says which operands advance with the element. The others stay on one value.
+    """
+    name = f"optrules_kernel_{next(_numbers)}"
+    library = cpu_target.target_context.codegen().create_library(name)
+    module = library.create_ir_module(name)
+    loop = _loop(module, kernel, moving)
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), WORD]), name)
+    builder, (table, size) = ir.IRBuilder(entry.append_basic_block()), entry.args
+    addresses = [builder.load(builder.gep(table, [WORD(j)])) for j in range(len(moving))]
+    pointers = [builder.inttoptr(x, arg.type) for x, arg in zip(addresses, loop.args, strict=False)]
+    builder.call(loop, [*pointers, size])
+    builder.ret_void()
+    library.add_ir_module(module)
+    _libraries.append(library)
+    return library.get_pointer_to_function(name)
+
+
+def _loop(module: Any, kernel: Kernel, moving: tuple[bool, ...]) -> Any:
+    dtypes = {args[0]: dtype for op, args, dtype in kernel.instructions if op == "load"}
+    dtypes |= {output.operand: kernel.instructions[output.value].dtype for output in kernel.outputs}
+    types = [_STORED[dtypes[j]].as_pointer() for j in range(len(moving))]
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*types, WORD]), "loop")
+    function.linkage = "internal"
+    *operands, size = function.args
+    for operand in operands:
+        operand.add_attribute("noalias")  # So that the loop always vectorizes.
+    start, body, end = (function.append_basic_block() for _ in range(3))
+    builder = ir.IRBuilder(start)
+
+    def place(j: int) -> Any:
+        return builder.gep(operands[j], [index], inbounds=True) if moving[j] else operands[j]
+
+    def load(j: int) -> Any:
+        stored = "int8" if dtypes[j] == "bool" else dtypes[j]
+        return Operations(builder, stored).cast(builder.load(place(j)), dtypes[j])
+
+    def store(j: int, value: Any) -> None:
+        builder.store(
+            builder.zext(value, _STORED["bool"]) if dtypes[j] == "bool" else value, place(j)
+        )
+
+    fixed = {j: load(j) for j in dtypes if not moving[j]}
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(WORD)
+    totals = {
+        j: builder.phi(TYPES[dtypes[j]]) for j, _, fold in kernel.outputs if fold and j in fixed
     }
-    namespace |= {dtype: numba.from_dtype(np.dtype(dtype)) for dtype in DTYPES}
-    exec(source, namespace)
-    return c_function(namespace["kernel"], "void(int64, int64)", source)
+    values: list[Any] = []
+    for op, args, dtype in kernel.instructions:
+        if op == "load":
+            values.append(fixed[args[0]] if args[0] in fixed else load(args[0]))
+            continue
+        operations = Operations(builder, kernel.instructions[args[-1]].dtype)
+        given = [values[arg] for arg in args]
+        values.append(operations.cast(given[0], dtype) if op == "cast" else operations(op, *given))
+    results = {}
+    for j, value, reduction in kernel.outputs:
+        results[j] = values[value]
+        if reduction:
+            total = totals[j] if j in totals else load(j)
+            results[j] = Operations(builder, dtypes[j]).fold(reduction, total, results[j])
+        if moving[j]:
+            store(j, results[j])
+    following = builder.add(index, WORD(1), flags=("nsw",))
+    for phi, first, later in [
+        (index, WORD(0), following),
+        *((totals[j], fixed[j], results[j]) for j in totals),
+    ]:
+        phi.add_incoming(first, start)
+        phi.add_incoming(later, body)
+    builder.cbranch(builder.icmp_signed("<", following, size), body, end)
+
+    builder.position_at_end(end)
+    for j in results.keys() & fixed.keys():
+        store(j, results[j])
+    builder.ret_void()
+    return function

@@ -76,7 +76,7 @@ class Program:
         ]
         return self._record(
             tables.LOOP,
-            kernel=compiled_kernel(loop.kernel, tuple(map(bool, strides[0]))).address,
+            kernel=compiled_kernel(loop.kernel, tuple(map(bool, strides[0]))),
             operands=self._table(operands, tables.OPERAND),
             operand_count=len(operands),
             lengths=self._table(lengths),

@@ -19,7 +19,7 @@ ELEMENTWISE = (
     *("sqr", "sqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"),
     *("floor", "ceil", "maximum", "minimum", "clip", "switch", "and_", "or_", "xor", "invert"),
 )
-# Those that Python and C++ spell alike.
+# Those that are operators in C++.
 OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "true_div": "/", "and_": "&", "or_": "|", "xor": "^"},
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "neq": "!="},

@@ -1,0 +1,141 @@
+"""Each elementwise operation as LLVM instructions, with NumPy's meaning."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from optrules.plan.dataflow import COMPARISONS, FOLDS, OPERATORS
+
+BIT = ir.IntType(1)
+TYPES = {"bool": BIT, "float32": ir.FloatType(), "float64": ir.DoubleType()}
+TYPES |= {f"int{bits}": ir.IntType(bits) for bits in (8, 16, 32, 64)}
+
+_INTRINSICS = ("sqrt", "exp", "log", "sin", "cos", "pow", "floor", "ceil")
+_FROM_LIBM = ("expm1", "log1p", "tanh")
+_ON_FLOATS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "true_div": "fdiv", "neg": "fneg"}
+_ON_INTEGERS = {x: x for x in ("add", "sub", "mul", "neg", "and_", "or_", "xor")} | {
+    "invert": "not_"
+}
+_ON_BOOLS = _ON_INTEGERS | {"add": "or_"}
+
+
+class Operations:
+    """Works on operands of one dtype. Results have that dtype, or are bits."""
+
+    def __init__(self, builder: Any, dtype: str) -> None:
+        self._builder, self._dtype, self._type = builder, dtype, TYPES[dtype]
+        self._kind = np.dtype(dtype).kind
+
+    def __call__(self, op: str, *args: Any) -> Any:
+        builder, floats = self._builder, self._kind == "f"
+        direct = {"f": _ON_FLOATS, "i": _ON_INTEGERS, "b": _ON_BOOLS}[self._kind]
+        if op in direct:
+            return getattr(builder, direct[op])(*args)
+        if op in COMPARISONS and op in OPERATORS:
+            on_floats = builder.fcmp_unordered if op == "neq" else builder.fcmp_ordered
+            compare = {"f": on_floats, "i": builder.icmp_signed, "b": builder.icmp_unsigned}
+            return compare[self._kind](OPERATORS[op], *args)
+        if op in _INTRINSICS and floats:
+            return self._intrinsic(op, *args)
+        if op in _FROM_LIBM and floats:
+            name, kind = (
+                op + "f" * (self._dtype == "float32"),
+                ir.FunctionType(self._type, [self._type]),
+            )
+            return builder.call(
+                builder.module.globals.get(name) or ir.Function(builder.module, kind, name), args
+            )
+        if op in (*_INTRINSICS, *_FROM_LIBM, "true_div", "reciprocal") and not floats:
+            wide = Operations(builder, "float64")
+            return wide.cast(wide(op, *(self.cast(x, "float64") for x in args)), self._dtype)
+        method: Callable[..., Any] = getattr(self, f"_{op}")
+        return method(*args)
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        builder, target, kinds = self._builder, TYPES[dtype], self._kind + np.dtype(dtype).kind
+        if dtype == self._dtype:
+            return x
+        if dtype == "bool":
+            return self("neq", x, self._type(0))
+        if kinds == "fi":  # Out of range, a plain conversion would be undefined.
+            kind = ir.FunctionType(target, [self._type])
+            convert = builder.module.declare_intrinsic(
+                "llvm.fptosi.sat", [target, self._type], kind
+            )
+            return builder.call(convert, [x])
+        grows = np.dtype(dtype).itemsize > np.dtype(self._dtype).itemsize
+        casts = {"bi": "zext", "bf": "uitofp", "if": "sitofp"}
+        casts |= {"ii": "sext", "ff": "fpext"} if grows else {"ii": "trunc", "ff": "fptrunc"}
+        return getattr(builder, casts[kinds])(x, target)
+
+    def fold(self, reduction: str, total: Any, x: Any) -> Any:
+        """One step of a reduction, in a form that may be split over vector lanes."""
+        if self._kind != "f":
+            return self(FOLDS[reduction], total, x)
+        if reduction == "sum":
+            return self._builder.fadd(total, x, flags=("reassoc",))
+        return self._intrinsic(FOLDS[reduction], total, x, fastmath=("nsz",))  # These keep NaN.
+
+    def _intrinsic(self, name: str, *args: Any, **flags: Any) -> Any:
+        kind = ir.FunctionType(self._type, [self._type] * len(args))
+        function = self._builder.module.declare_intrinsic(f"llvm.{name}", [self._type], kind)
+        return self._builder.call(function, args, **flags)
+
+    def _switch(self, condition: Any, if_true: Any, if_false: Any) -> Any:
+        return self._builder.select(condition, if_true, if_false)
+
+    def _is_negative(self, x: Any) -> Any:
+        return self("lt", x, self._type(0))
+
+    def _isnan(self, x: Any) -> Any:
+        return self("neq", x, x)
+
+    def _isinf(self, x: Any) -> Any:
+        return self("eq", self._abs(x), self._type(math.inf)) if self._kind == "f" else BIT(0)
+
+    def _abs(self, x: Any) -> Any:
+        if self._kind == "f":
+            return self._intrinsic("fabs", x)
+        return self._switch(self._is_negative(x), self("neg", x), x)
+
+    def _sign(self, x: Any) -> Any:
+        positive = self._switch(self("gt", x, self._type(0)), self._type(1), x)
+        return self._switch(self._is_negative(x), self._type(-1), positive)
+
+    def _sqr(self, x: Any) -> Any:
+        return self("mul", x, x)
+
+    def _reciprocal(self, x: Any) -> Any:
+        return self("true_div", self._type(1), x)
+
+    def _maximum(self, a: Any, b: Any) -> Any:
+        return self._switch(self._builder.or_(self("gt", a, b), self._isnan(a)), a, b)
+
+    def _minimum(self, a: Any, b: Any) -> Any:
+        return self._switch(self._builder.or_(self("lt", a, b), self._isnan(a)), a, b)
+
+    def _clip(self, x: Any, low: Any, high: Any) -> Any:
+        return self._switch(self("lt", x, low), low, self._switch(self("gt", x, high), high, x))
+
+    def _mod(self, a: Any, b: Any) -> Any:
+        builder = self._builder
+        rest = builder.frem(a, b) if self._kind == "f" else builder.srem(a, self._divisor(b))
+        other_sign = builder.xor(self._is_negative(rest), self._is_negative(b))
+        wrong = builder.and_(self("neq", rest, self._type(0)), other_sign)
+        return self._switch(wrong, self("add", rest, b), rest)
+
+    def _int_div(self, a: Any, b: Any) -> Any:
+        whole, by_zero = self("sub", a, self._mod(a, b)), self("eq", b, self._type(0))
+        if self._kind == "f":
+            quotient = self._intrinsic("rint", self("true_div", whole, b))
+            return self._switch(by_zero, self("true_div", a, b), quotient)
+        quotient = self._builder.sdiv(whole, self._divisor(b))
+        return self._switch(self("eq", self._divisor(b), b), quotient, self("mul", a, b))
+
+    def _divisor(self, b: Any) -> Any:
+        """1 in place of 0 and -1, by which the processor may refuse to divide."""
+        unsafe = self._builder.or_(self("eq", b, self._type(0)), self("eq", b, self._type(-1)))
+        return self._switch(unsafe, self._type(1), b)
