@@ -76,7 +76,8 @@ def rules() -> None:
 def sparse() -> None:
     steps = {
         "sparse_rows(adam)": embedding_step(1_000_000, optrules.sparse_rows),
-        "the same, a tenth of the rows": embedding_step(100_000, optrules.sparse_rows),
+        "a table a tenth the size": embedding_step(100_000, optrules.sparse_rows),
+        "that many rows of the large one": embedding_step(1_000_000, optrules.sparse_rows, 100_000),
         "inside clip(nan_guard(...))": embedding_step(
             1_000_000, lambda *args: optrules.clip(optrules.nan_guard(optrules.sparse_rows(*args)))
         ),
@@ -89,12 +90,12 @@ def sparse() -> None:
     tracemalloc.stop()
 
 
-def embedding_step(length: int, wrap: Callable[..., Any]) -> Step:
+def embedding_step(length: int, wrap: Callable[..., Any], used: int | None = None) -> Step:
     table, rows = pytensor.shared(*arrays([(length, 64)], 0), borrow=True), pt.lvector("rows")
     loss = (table[rows] ** 2).sum()
     updates = wrap(optrules.adam, {table: rows})(loss, [table])
     step = pytensor.function([rows], [], updates=updates, mode="NUMBA")
-    batches = cycle(np.random.default_rng(0).integers(length, size=(20_000, 256)))
+    batches = cycle(np.random.default_rng(0).integers(used or length, size=(20_000, 256)))
     return lambda: step(next(batches))
 
 

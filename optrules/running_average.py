@@ -49,7 +49,7 @@ def running_average(
         weight = 1 / state.t if decay is None else 1 - decay
 
         def moved(average: Tensor) -> Tensor:
-            return pt.switch(weight < 1, average + weight * (value - average), value)
+            return pt.switch(pt.lt(weight, 1), average + weight * (value - average), value)
 
         if every == 1:
             new = moved(old)

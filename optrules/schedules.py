@@ -144,7 +144,7 @@ def restarts(
 
     Each cycle is the last one stretched `growth` times, and multiplied by `factor`.
     """
-    grows = growth > 1
+    grows = xp.greater(growth, 1)
     ratio = xp.where(grows, growth, 2)
 
     def start_of(cycle: Any) -> Any:

@@ -64,7 +64,7 @@ def build(definition, around=lambda rule: rule, **options):
 
 def example(definition, **options):
     """The rule itself, made of sample parameters if it needs any."""
-    return Late.resolve(build(definition, **options), sample())
+    return Late.resolve(build(definition, **options), sample("float32"))
 
 
 def sample(dtype="float64"):

@@ -1,25 +1,52 @@
-"""The formulas in plain NumPy, sharing no code with optrules.
+"""The rules' formulas in plain NumPy, sharing no code with optrules.
 
-Each function returns `step(params, grads) -> steps`, which keeps its own state.
+Each function returns `step(params, grads, loss, scale)`, which keeps its own state. Tensors come
+in dicts by name, `scale` multiplies the learning rate, and the result has a `Move` for each name.
 """
 
+import inspect
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
+
+
+class Move(NamedTuple):
+    delta: np.ndarray
+    stepped: bool
+    rate: float
 
 
 def per_tensor(formula):
     def build(**options):
         states, clock = defaultdict(lambda: defaultdict(float)), [0]
+        default = inspect.signature(formula).parameters["learning_rate"].default
 
-        def step(params, grads):
+        def step(params, grads, loss, scale):
             now = {k: v(clock[0]) if callable(v) else v for k, v in options.items()}
+            rate = now["learning_rate"] = scale * now.get("learning_rate", default)
             clock[0] += 1
-            return [formula(g, states[i], clock[0], **now) for i, g in enumerate(grads)]
+            for name, p in params.items():
+                states[name].update(theta=p, f=loss)
+            return {
+                name: Move(formula(g, states[name], clock[0], **now), True, rate)
+                for name, g in grads.items()
+            }
 
         return step
 
+    build.formula = formula
     return build
+
+
+def trajectory(step, params, gradients, losses=None, names="abcdefghijklmnopqrstuvwxyz"):
+    params = {name: np.array(p, "float64") for name, p in zip(names, params, strict=False)}
+    for i, grads in enumerate(gradients):
+        grads = {name: np.array(g, "float64") for name, g in zip(params, grads, strict=True)}
+        with np.errstate(all="ignore"):
+            moves = step(params, grads, losses and losses[i], 1)
+        params = {name: p + moves[name].delta for name, p in params.items()}
+    return list(params.values())
 
 
 def heavy_ball(u, s, mu, nesterov):
@@ -107,55 +134,62 @@ def adasecant(
     return delta
 
 
-def joint_norm(grads):
-    return np.sqrt(sum(np.sum(np.where(np.isfinite(g), g, 0) ** 2) for g in grads))
+def graves_rmsprop(**options):
+    return rmsprop(
+        **dict(learning_rate=1e-4, rho=0.95, epsilon=1e-4, centered=True, momentum=0.9) | options
+    )
 
 
-def clip(rule, max_norm=1.0):
-    def step(params, grads):
-        size = joint_norm(grads)
-        return rule(params, [g * (max_norm / size if size > max_norm else 1) for g in grads])
-
-    return step
-
-
-def nan_guard(rule, on_bad="skip", max_norm=None):
-    def step(params, grads):
-        large = max_norm is not None and (
-            joint_norm(grads) > max_norm or any(np.isinf(g).any() for g in grads)
-        )
-        if not large and all(np.isfinite(g).all() for g in grads):
-            return rule(params, grads)
-        if on_bad == "zero":
-            return rule(params, [np.where(np.isfinite(g) & (not large), g, 0) for g in grads])
-        if on_bad == "shrink":
-            return rule(params, [0.1 * p for p in params])
-        return [0 * p for p in params]
-
-    return step
+@per_tensor
+def adagrad(g, s, t, learning_rate=0.01, epsilon=1e-6, epsilon_in_root=True):
+    s["S"] = s["S"] + g * g
+    return (
+        -learning_rate
+        * g
+        / (np.sqrt(s["S"] + epsilon) if epsilon_in_root else np.sqrt(s["S"]) + epsilon)
+    )
 
 
-def momentum(rule, beta=0.9, nesterov=False):
-    states = defaultdict(lambda: defaultdict(float))
-    return lambda params, grads: [
-        heavy_ball(u, states[i], beta, nesterov) for i, u in enumerate(rule(params, grads))
-    ]
+@per_tensor
+def adamw(g, s, t, learning_rate=1e-3, weight_decay=0.01, **options):
+    return (
+        adam.formula(g, s, t, learning_rate, **options) - learning_rate * weight_decay * s["theta"]
+    )
 
 
-def max_norm(rule, limit, axis=None):
-    def project(p, u):
-        if p.ndim < 2:
-            return u
-        axes = axis if axis is not None else 0 if p.ndim == 2 else tuple(range(1, p.ndim))
-        size = np.sqrt(np.sum((p + u) ** 2, axis=axes, keepdims=True))
-        return np.where(size > limit, (p + u) * limit / np.maximum(size, limit) - p, u)
-
-    return lambda params, grads: list(map(project, params, rule(params, grads)))
+@per_tensor
+def adamax(g, s, t, learning_rate=2e-3, beta1=0.9, beta2=0.999, epsilon=1e-8):
+    s["m"] = beta1 * s["m"] + (1 - beta1) * g
+    s["u"] = np.maximum(beta2 * s["u"], abs(g) + epsilon)
+    return -learning_rate * s["m"] / (1 - beta1**t) / s["u"]
 
 
-def trajectory(step, params, gradients):
-    params = [np.array(p, "float64") for p in params]
-    for grads in gradients:
-        steps = step(params, [np.array(g, "float64") for g in grads])
-        params = [p + u for p, u in zip(params, steps, strict=True)]
-    return params
+@per_tensor
+def nadam(g, s, t, learning_rate=2e-3, beta1=0.9, beta2=0.999, epsilon=1e-8, momentum_decay=0.004):
+    mu = [beta1 * (1 - 0.5 * 0.96 ** (i * momentum_decay)) for i in range(1, t + 2)]
+    s["m"] = beta1 * s["m"] + (1 - beta1) * g
+    s["v"] = beta2 * s["v"] + (1 - beta2) * g * g
+    ahead = (1 - mu[-2]) * g / (1 - np.prod(mu[:-1])) + mu[-1] * s["m"] / (1 - np.prod(mu))
+    return -learning_rate * ahead / (np.sqrt(s["v"] / (1 - beta2**t)) + epsilon)
+
+
+@per_tensor
+def eve(g, s, t, learning_rate=1e-3, beta3=0.999, limit=10, min_loss=0, **options):
+    r = abs(s["f"] - s["before"]) / (abs(min(s["f"], s["before"]) - min_loss) + 1e-30)
+    s["d"] = 1 if t == 1 else beta3 * s["d"] + (1 - beta3) * np.clip(r, 1 / limit, limit)
+    s["before"] = s["f"]
+    return adam.formula(g, s, t, learning_rate / s["d"], **options)
+
+
+@per_tensor
+def adamdelta(g, s, t, learning_rate=1, rho=0.9, delta=1e-6, **options):
+    return adadelta.formula(adam.formula(g, s, t, -1, **options), s, t, learning_rate, rho, delta)
+
+
+@per_tensor
+def smorms3(g, s, t, learning_rate=1e-3, epsilon=1e-16):
+    r = 1 / (s.setdefault("M", 1) + 1)
+    s["m"], s["q"] = (1 - r) * s["m"] + r * g, (1 - r) * s["q"] + r * g * g
+    x = s["m"] ** 2 / (s["q"] + epsilon)
+    s["M"] = 1 + s["M"] * (1 - x)
+    return -g * np.minimum(learning_rate, x) / (np.sqrt(s["q"]) + epsilon)

@@ -89,6 +89,25 @@ def test_the_norm_is_joint(path):
     assert_close(Run(clip(SGD), [1], [1], **path).step([3], [4]), [[0.94], [0.92]])
 
 
+def test_clip_each_takes_each_norm(path):
+    assert_close(Run(optrules.clip_each(SGD, 1), [1], [1], **path).step([3], [4]), [[0.9], [0.9]])
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        optrules.accumulate(optrules.adamw(learning_rate=0.1, weight_decay=0.1), 2),
+        optrules.weight_decay(optrules.accumulate(ADAM, 2), 0.1),
+    ],
+    ids=repr,
+)
+def test_an_accumulating_call_moves_nothing(path, rule):
+    run = Run(rule, 1, **path)
+    assert run.step(1) == 1
+    assert_close(run.step(3), 0.89, 1e-8)
+    assert [x.get_value() for x in run.updates if (x.name or "").endswith(".t")] == [1]
+
+
 def test_default_axes(path):
     assert_close(
         Run(max_norm(SGD, 1), np.ones((2, 1, 2, 2)), **path).step(np.zeros((2, 1, 2, 2))), 0.5

@@ -103,12 +103,13 @@ def test_reading(config, rule):
     assert from_config(json.loads(json.dumps(to_config(rule), allow_nan=False))) == rule
 
 
-def test_a_saved_config_still_opens():
-    """Never edit the file: later releases must read what this one wrote."""
-    saved = json.loads((Path(__file__).parent / "saved" / "configs.json").read_text())
+@pytest.mark.parametrize(("file", "count"), [("configs.json", 5), ("catalogue_configs.json", 8)])
+def test_a_saved_config_still_opens(file, count):
+    """Never edit these files: later releases must read what earlier ones wrote."""
+    saved = json.loads((Path(__file__).parent / "saved" / file).read_text())
     for expression, config in saved.items():
-        assert from_config(config) == eval(expression, vars(optrules) | {"cosine": cosine})
-    assert len(saved) == 5
+        assert from_config(config) == eval(expression, vars(optrules) | vars(optrules.schedules))
+    assert len(saved) == count
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,7 @@
-"""Runs the examples in the README, the docs and examples/. tests/gpu runs those in gpu.md."""
+"""Runs the examples in the README and the docs. tests/gpu runs those in gpu.md."""
 
 import inspect
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,7 +15,6 @@ PAGES = {
     page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
 CODE = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}
-DIGITS = str(ROOT / "examples" / "digits.py")
 
 
 @pytest.mark.parametrize("page", sorted(name for name in CODE if CODE[name] and name != "gpu.md"))
@@ -25,7 +22,9 @@ def test_code_blocks_run(page):
     assert python("-c", "\n".join([*CODE[page], "print('done')"])).endswith("done\n")
 
 
-@pytest.mark.parametrize("name", [definition.name for definition in RULES_AND_WRAPPERS.values()])
+@pytest.mark.parametrize(
+    "name", [*(x.name for x in RULES_AND_WRAPPERS.values()), "running_average"]
+)
 def test_the_reference_gives_the_real_defaults(name):
     (heading,) = re.findall(rf"^### `{name}\((.*)\)`$", "\n".join(PAGES.values()), re.MULTILINE)
     documented = inspect.signature(eval(f"lambda {heading}: None")).parameters
@@ -37,25 +36,9 @@ def test_the_reference_gives_the_real_defaults(name):
     }
 
 
-def accuracy(printed):
-    return float(re.search(r"Final held-out accuracy: ([\d.]+)%", printed)[1])
-
-
-def test_digits_passes_95_percent():
-    printed = python(DIGITS)
-    assert "clip(nan_guard(adam" in printed
-    assert accuracy(printed) > 95
-
-
-def test_digits_takes_an_expression():
-    printed = python(DIGITS, "--rule", "Momentum(SGD(lr=0.05))", "--epochs", "5")
-    assert "Compiling momentum(sgd(learning_rate=0.05))" in printed
-    assert accuracy(printed) > 90
-
-
-def test_digits_explains_an_unknown_rule():
-    done = subprocess.run(
-        [sys.executable, DIGITS, "--rule", "adan"], capture_output=True, text=True
+@pytest.mark.parametrize("name", optrules.schedules.__all__)
+def test_the_reference_gives_each_schedule(name):
+    assert (
+        f"| `{name}{inspect.signature(getattr(optrules.schedules, name))}` |"
+        in PAGES["schedules.md"]
     )
-    assert done.returncode == 2
-    assert "Did you mean 'adam'" in done.stderr

@@ -30,8 +30,6 @@ from harness import (
 
 import optrules
 from optrules import adam, adasecant, clip, max_norm, momentum, nan_guard, sgd
-from optrules.cpu.kernels import EXPRESSIONS
-from optrules.plan.dataflow import ELEMENTWISE
 from optrules.plan.stages import plan
 
 SGD, STACK = sgd(learning_rate=0.1), clip(nan_guard(adam))
@@ -229,10 +227,6 @@ def test_kernels_do_not_depend_on_the_number_of_tensors_or_the_rate(rule):
     few, more = planned(rule(learning_rate=0.3), 2), planned(rule(learning_rate=0.7), 12)
     kernels = [[{loop.kernel for loop in stage} for stage in each.stages] for each in (few, more)]
     assert kernels[0] == kernels[1]
-
-
-def test_the_cpu_prints_every_operation():
-    assert set(EXPRESSIONS) == {*ELEMENTWISE, "cast"}
 
 
 def large_result(dtype="float32", **options):

@@ -4,6 +4,7 @@ import numpy as np
 import pytensor
 import pytest
 import reference
+import reference_wrappers
 from harness import NUMBA, PATHS, C, Run, assert_close, normal
 
 from optrules import adam, clip, max_norm, momentum, nan_guard, sgd
@@ -125,7 +126,7 @@ def test_max_norm_across_tasks(shape, axis):
     start, grad = normal(0, [shape] * 2)
     limit = np.median(np.sqrt((start**2).sum(axis)))
     wanted = reference.trajectory(
-        reference.max_norm(reference.sgd(), limit, axis), [start], [[grad]]
+        reference_wrappers.max_norm(reference.sgd(), limit, axis), [start], [[grad]]
     )
     assert_close(Run(max_norm(sgd, limit, axis), start).step(grad), wanted[0], atol=1e-14)
 

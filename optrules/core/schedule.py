@@ -26,7 +26,7 @@ class _Parts(_Part):
     """One for each stretch between boundaries."""
 
     def clean(self, value: Any, where: str) -> Any:
-        return tuple(Numeric.clean(self, x, f"each of {where}") for x in _listed(value, where))
+        return tuple(Numeric().clean(x, f"each of {where}") for x in _listed(value, where))
 
 
 class _Boundaries(Integer):

@@ -1,6 +1,8 @@
 """Device arrays of any layout, and an `Optimizer` to set beside `harness.Run`."""
 
 import numpy as np
+import pytensor
+from harness import Late, loss_of
 
 from optrules import gpu
 from optrules.gpu import driver
@@ -64,6 +66,10 @@ class GpuRun:
     def __init__(self, rule, *values, layouts=(whole,), names="abcdefghijklmnopqrstuvwxyz"):
         values = [x if isinstance(x, np.ndarray) else np.array(x, "float64") for x in values]
         self.dtypes = [x.dtype for x in values]
+        if isinstance(rule, Late):  # It holds variables, which only shared parameters can match.
+            self.params = [pytensor.shared(x, name) for x, name in zip(values, names, strict=False)]
+            self.optimizer = gpu.Optimizer(rule.make(self.params), self.params)
+            return
         self.params = [DeviceArray(x, layouts[i % len(layouts)]) for i, x in enumerate(values)]
         named = dict(zip(names, self.params, strict=False))
         self.optimizer = gpu.Optimizer(rule, named if len(named) == len(values) else self.params)
@@ -73,13 +79,15 @@ class GpuRun:
             DeviceArray(np.asarray(g, dtype), layouts[i % len(layouts)])
             for i, (g, dtype) in enumerate(zip(grads, self.dtypes, strict=True))
         ]
-        self.optimizer.step(arrays, **options)
+        if not isinstance(self.params[0], DeviceArray):
+            arrays = [x.get() for x in arrays]
+        self.optimizer.step(arrays, **{"loss": loss_of(grads)} | options)
         self.optimizer.synchronize()
         return self.values[0] if len(self.params) == 1 else self.values
 
     @property
     def values(self):
-        return [p.get() for p in self.params]
+        return [p.get() if isinstance(p, DeviceArray) else p.get_value() for p in self.params]
 
     def state(self, slot):
         """As `Run.state`."""

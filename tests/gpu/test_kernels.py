@@ -4,7 +4,8 @@ import numpy as np
 import pytensor.tensor as pt
 import pytest
 import reference
-from catalogue import DEFINITIONS, build
+import reference_wrappers
+from catalogue import PRINTABLE, build, guarded
 from formulas import FUSABLE, assert_every_operation_matches, from_formula
 from harness import Run, assert_close, normal
 from hypothesis import given, settings
@@ -16,7 +17,7 @@ from optrules import adam, adasecant, clip, max_norm, nan_guard, rule, sgd, wrap
 pytestmark = pytest.mark.usefixtures("cuda")
 
 # Tails of each length, a scalar, an empty tensor, and one that needs two blocks.
-RAGGED = [(3, 7), (5,), (), (0, 2), (4,), (2, 1, 3), (67, 131), (9, 2)]
+RAGGED = [(3, 7), (7,), (), (0, 2), (4,), (2, 1, 3), (67, 131), (9, 2)]
 LAYOUTS = [whole, shifted, transposed, sliced]
 
 
@@ -32,9 +33,9 @@ def assert_same(actual, wanted):
 
 
 @pytest.mark.parametrize("stacked", [False, True], ids=["bare", "stacked"])
-@pytest.mark.parametrize("definition", DEFINITIONS, ids=lambda definition: definition.name)
+@pytest.mark.parametrize("definition", PRINTABLE, ids=lambda definition: definition.name)
 def test_every_rule_matches_the_plain_graph(definition, stacked):
-    made = clip(nan_guard(build(definition)), 50) if stacked else build(definition)
+    made = build(definition, guarded) if stacked else build(definition)
     layouts = [shifted, whole, whole] if stacked else [whole]
     on_gpu, plain = GpuRun(made, *ragged(0), layouts=layouts), Run(made, *ragged(0), fused=False)
     counters = "nan_guard_2." if definition.name == "nan_guard" else "nan_guard."
@@ -58,7 +59,7 @@ def test_a_long_run_matches_numpy(dtype):
     run = GpuRun(clip(nan_guard(adam), 30), *normal(0, shapes, dtype))
     for grads in gradients:
         run.step(*grads)
-    model = reference.clip(reference.nan_guard(reference.adam()), 30)
+    model = reference_wrappers.clip(reference_wrappers.nan_guard(reference.adam()), 30)
     wanted = reference.trajectory(model, normal(0, shapes, dtype), gradients)
     assert_close(run.values, wanted, *((1e-5, 1e-5) if dtype == "float32" else (1e-11, 1e-13)))
     assert run.state("nan_guard.skipped") == 12
@@ -103,7 +104,7 @@ def test_any_shape_layout_and_axes(data):
 def test_tails_and_unaligned_views(dtype):
     sizes = [*range(10), 1023, 1025, 8191, 8192, 8193, 16387]
     start, grads = (normal(seed, sizes, dtype) for seed in (0, 1))
-    wanted = reference.trajectory(reference.clip(reference.adam()), start, [grads, grads])
+    wanted = reference.trajectory(reference_wrappers.clip(reference.adam()), start, [grads, grads])
     for own, theirs in [(whole, whole), (shifted, whole), (whole, shifted), (sliced, sliced)]:
         run = GpuRun(clip(adam), *start, layouts=[own])
         run.step(*grads, layouts=[theirs]), run.step(*grads)

@@ -8,7 +8,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from catalogue import DEFINITIONS, build
+from catalogue import DEFINITIONS, PARTLY_FUSED, PRINTABLE, example, guarded
 from formulas import FUSABLE, OPAQUE, from_formula
 from harness import python
 
@@ -52,10 +52,10 @@ def assert_compiles_without_spills(folder, rules):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("definition", DEFINITIONS, ids=lambda definition: definition.name)
+@pytest.mark.parametrize("definition", PRINTABLE, ids=lambda definition: definition.name)
 def test_nvcc_compiles_every_rule(definition, tmp_path):
-    made = build(definition)
-    assert_compiles_without_spills(tmp_path, [made, clip(nan_guard(made))])
+    made = example(definition)
+    assert_compiles_without_spills(tmp_path, [made, guarded(made)])
 
 
 @needs_nvcc
@@ -76,9 +76,9 @@ def test_float32_is_moved_16_bytes_at_a_time_and_computed_in_float32(tmp_path):
     assert not any(re.search(r"\b(atom|red)\.", x) for x in kernels)
 
 
-@pytest.mark.parametrize("definition", DEFINITIONS, ids=lambda definition: definition.name)
+@pytest.mark.parametrize("definition", PRINTABLE, ids=lambda definition: definition.name)
 def test_the_float32_element_loops_that_write_hold_no_float64(definition):
-    _, stages = split(gpu.source(clip(nan_guard(build(definition)))))
+    _, stages = split(gpu.source(guarded(example(definition))))
     loops = re.findall(r"task\.walk<.*?\n  }, x", stages[-1], re.DOTALL)
     assert loops
     assert not any("double" in loop for loop in loops)
@@ -126,6 +126,13 @@ def test_what_cannot_be_printed_is_refused_by_name():
     for dtype in ("float16", None, "int32"):
         with pytest.raises(ValueError, match="dtype must be"):
             gpu.source(adam, dtype)
+
+
+@pytest.mark.parametrize("name", PARTLY_FUSED)
+def test_the_built_in_wrappers_that_cannot_be_printed(name):
+    (definition,) = [x for x in DEFINITIONS if x.name == name]
+    with pytest.raises(ValueError, match=f"^{name}'s .* cannot be printed"):
+        gpu.source(guarded(example(definition)))
 
 
 def test_it_needs_neither_pycuda_nor_jax():

@@ -1,0 +1,14 @@
+"""Trains the same network on digits with every rule at its defaults, and plots the losses."""
+
+from common import Network, digits, options, plot
+
+import optrules
+
+if __name__ == "__main__":
+    args = options(__doc__, "compare_rules.png", epochs=30)
+    x, _, y, _ = digits()
+    curves = {}
+    for name in optrules.names():
+        curves[name] = list(Network().epochs(optrules.get(name), x, y, args.epochs))
+        print(f"{name:<16} loss {curves[name][-1]:.4f}", flush=True)
+    plot(args.plot, curves, xlabel="epoch", ylabel="training loss", yscale="log")
