@@ -42,7 +42,7 @@ PRINTABLE = [x for x in DEFINITIONS if x.name not in PARTLY_FUSED]
 
 def _inputs(w):
     shape = w.get_value(borrow=True).shape[:1]
-    return pytensor.shared(np.linspace(0, 0.3, *shape), shape=shape)
+    return pytensor.shared(np.linspace(0, 0.3, *shape, dtype=w.dtype), shape=shape)
 
 
 def build(definition, around=lambda rule: rule, **options):

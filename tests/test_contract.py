@@ -11,11 +11,12 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from catalogue import DEFINITIONS, HOLDS_CODE, PARTLY_FUSED, build, example, sample
-from harness import JAX, NUMBA, TORCH, Late, Run, assert_close, fused_steps, normal
+from harness import JAX, NUMBA, TORCH, C, Late, Run, assert_close, fused_steps, normal
 
 import optrules
 
 SHAPES = [(3, 4), (4,), (), (0, 2), (1,), (2, 1, 3)]
+IN_PLACE = pytensor.Mode("py", "fast_run")  # Every rewrite, and no compiler to wait for.
 
 
 @pytest.fixture(params=DEFINITIONS, ids=lambda definition: definition.name)
@@ -99,13 +100,20 @@ def test_floatx_does_not_change_float64_results(rule):
     assert_close(*results, 0)
 
 
-@pytest.mark.parametrize("mode", [NUMBA, "FAST_RUN", JAX, TORCH])
+@pytest.mark.parametrize("mode", ["FAST_RUN", JAX, TORCH])
 def test_modes_agree(definition, rule, mode):
     if mode == "PYTORCH" and definition.name in ("gradient_noise", "sparse_rows"):
         pytest.skip("PyTorch mode lacks the Ops")
     # JAX draws other noise, and Adam's five steps are no longer than 0.001 each.
     slack = 0.01 if (mode, definition.name) == ("JAX", "gradient_noise") else 1e-6
     assert_close(finish(Run(rule, *mixed(0), mode=mode)), finish(Run(rule, *mixed(0))), 1e-4, slack)
+
+
+@pytest.mark.parametrize("mode", [NUMBA, C])
+def test_both_compilers_run_a_stack(mode):
+    """FAST_RUN is only one of them, and which depends on PyTensor's version."""
+    rule = optrules.from_config("clip(nan_guard(gradient_noise(max_norm(adam, 1), seed=0)))")
+    assert_close(finish(Run(rule, *mixed(0), mode=mode)), finish(Run(rule, *mixed(0))), 1e-4, 1e-6)
 
 
 def test_lowers_a_loss(definition):
@@ -137,7 +145,7 @@ def test_a_call_is_pure(rule):
 def test_evaluating_an_update_moves_nothing(rule):
     run = Run(rule, *mixed(0))
     before, update = run.bits(), run.updates[run.params[0]]
-    peek = pytensor.function(run.grads, update, mode="FAST_RUN", on_unused_input="ignore")
+    peek = pytensor.function(run.grads, update, mode=IN_PLACE, on_unused_input="ignore")
     seen = peek(*mixed(1))
     assert run.bits() == before
     assert_close(seen, run.step(*mixed(1), loss=0)[0], 1e-14)

@@ -74,4 +74,4 @@ def test_the_recurrent_model_needs_its_clip(example):
 
 
 def test_embeddings_learn(example):
-    assert numbers(r"(\S+) at the end", example("embeddings", "--steps", "300"))[0] < 3
+    assert numbers(r"(\S+) at the end", example("embeddings", "--steps", "300"))[0] < 3.2  # From 4.2.

@@ -140,6 +140,7 @@ class _Trace:
         for p, chosen in rows.items():
             tensors[p] = chosen.padded(chosen.of(tensors[p]))
             tensors[p].name = p.label
+            self.parts.append(("sparse_rows's lookup", tensors[p]))
             if (lookups := self._lookups(grads[p])) is None:
                 grads[p] = chosen.padded(chosen.of(grads[p]))
             else:

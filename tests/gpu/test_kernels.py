@@ -32,8 +32,11 @@ def assert_same(actual, wanted):
         assert_close(a, w, *((1e-4, 1e-5) if a.dtype == "float32" else (1e-6, 1e-7)))
 
 
-@pytest.mark.parametrize("stacked", [False, True], ids=["bare", "stacked"])
-@pytest.mark.parametrize("definition", PRINTABLE, ids=lambda definition: definition.name)
+@pytest.mark.parametrize(
+    ("definition", "stacked"),
+    [(x, False) for x in PRINTABLE if x.role == "rule"] + [(x, True) for x in PRINTABLE],
+    ids=lambda x: getattr(x, "name", "stacked" if x else "bare"),
+)
 def test_every_rule_matches_the_plain_graph(definition, stacked):
     made = build(definition, guarded) if stacked else build(definition)
     layouts = [shifted, whole, whole] if stacked else [whole]

@@ -200,7 +200,7 @@ def test_bad_gradients_are_named_and_change_nothing():
         ([good], "1 gradients for 2 parameters"),
         ({"a": good}, "no gradient for parameter b"),
         ({"a": good, "b": ones(2, 3), "c": good}, "gradient for c, which is not one"),
-        (run.params, "a shares memory with the gradient of a"),
+        (run.params, r"(\w) shares memory with the gradient of \1"),
         ([good, None], "gradient of b is a NoneType"),
         ([good, np.ones((2, 3))], "gradient of b is a ndarray"),
         ([good, ones(1, 3)], r"gradient of b has shape \(1, 3\)"),
