@@ -12,9 +12,9 @@ from optrules.adam import adam, adamw
 from optrules.adamax import adamax
 from optrules.adamdelta import adamdelta
 from optrules.adasecant import adasecant
-from optrules.averaged import averaged
 from optrules.averaging import ema, local_average, lookahead
 from optrules.clipping import clip, clip_adaptive, clip_each, clip_update, clip_value, normalize
+from optrules.config.files import load_config
 from optrules.config.reading import from_config, get, names
 from optrules.config.writing import to_config
 from optrules.constraints import (
@@ -38,6 +38,10 @@ from optrules.nadam import nadam
 from optrules.regularization import gradient_noise, penalty, weight_decay
 from optrules.rmsprop import graves_rmsprop, rmsprop
 from optrules.running_average import running_average
+from optrules.runs.averaged import averaged
+from optrules.runs.checkpoints import load, save
+from optrules.runs.metrics import metrics
+from optrules.runs.snapshots import load_state_dict, reset, state_dict
 from optrules.scaling import plateau, scale_gradient, scale_update
 from optrules.sgd import sgd
 from optrules.smorms3 import smorms3
@@ -74,11 +78,15 @@ __all__ = [
     "gpu",
     "gradient_noise",
     "graves_rmsprop",
+    "load",
+    "load_config",
+    "load_state_dict",
     "local_average",
     "lookahead",
     "lower_triangular",
     "max_norm",
     "mean_normalize",
+    "metrics",
     "momentum",
     "nadam",
     "names",
@@ -89,9 +97,11 @@ __all__ = [
     "penalty",
     "plateau",
     "project",
+    "reset",
     "rmsprop",
     "rule",
     "running_average",
+    "save",
     "scale_gradient",
     "scale_update",
     "schedules",
@@ -100,6 +110,7 @@ __all__ = [
     "simplex",
     "smorms3",
     "sparse_rows",
+    "state_dict",
     "to_config",
     "unit_norm",
     "variance_reduction",

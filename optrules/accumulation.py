@@ -36,6 +36,11 @@ def accumulate(
         return total * (1 / count)
 
     if average == "gradients":
+        if inner._has_tables:
+            raise ValueError(
+                "accumulate cannot hold gradients for sparse_rows, which would step only the last "
+                'call\'s rows. Use average="steps", or keep the table apart with partition.'
+            )
         loss = None if inner._loss is None else mean(state, inner._loss)
         means = [mean(state[p], g) for p, g in zip(params, grads, strict=True)]
         return inner(means, when=ready, loss=loss)

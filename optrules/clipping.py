@@ -9,6 +9,7 @@ from optrules.core.state import State
 from optrules.graph import Tensor
 from optrules.graph.checks import is_finite
 from optrules.graph.norms import norm, scale_to, shrink_to, slice_axes
+from optrules.guard import nan_guard as nan_guard  # Saved pickles look for it here.
 
 
 @ignores_zeros
@@ -25,7 +26,9 @@ def clip(
 
     An entry that is not finite is left out of the norm, and stays not finite for a guard to see.
     """
-    return inner(shrink_to(grads, norm(*grads), max_norm))
+    size = norm(*grads)
+    state.grad_norm = size.value
+    return inner(shrink_to(grads, size, max_norm), follow=True)
 
 
 @ignores_zeros

@@ -33,7 +33,8 @@ def nan_guard(
     as they were. "zero" zeroes the bad entries, or all of them past `max_norm`. "shrink" steps with
     g = 0.1·θ. More than `patience` bad steps in a row raise `FloatingPointError`.
     """
-    bad = pt.stack([_is_bad(peak(g)) for g in grads]).any()
+    faults = pt.stack([_is_bad(peak(g)) for g in grads])
+    bad = faults.any()
     if max_norm is not None:
         too_large = norm(*grads).exceeds(max_norm)
         bad |= too_large
@@ -50,6 +51,8 @@ def nan_guard(
         # Every write waits for the check, so that a call that raises moves nothing.
         bad &= patient
         proceed = ~bad if on_bad == "skip" else patient
+    state.declare(bad_gradients=np.zeros(len(grads), "bool"))
+    state.bad_gradients = pt.switch(bad, faults, state.bad_gradients)
     state.skipped = state.skipped + bad
     state.in_a_row = pt.switch(bad, state.in_a_row + 1, 0)
 

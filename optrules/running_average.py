@@ -8,8 +8,8 @@ import pytensor.tensor as pt
 
 from optrules.core.arguments import labelled, shared_parameters
 from optrules.core.counting import count_to
-from optrules.core.entries import label
 from optrules.core.kinds import Fraction, PositiveCount
+from optrules.core.record import Record, shared_entries
 from optrules.core.schedule import value_of
 from optrules.core.state import State, Store, conformed
 from optrules.core.updates import Updates, as_update
@@ -29,7 +29,8 @@ def running_average(
     """
     (p,) = shared_parameters(labelled([variable]))
     value = pt.as_tensor_variable(value)
-    when = None if when is None else as_given(pt.neq(pt.as_tensor_variable(when), 0))
+    if when is not None:
+        when = as_given(pt.neq(np.array(when) if isinstance(when, bool) else when, 0))
     if when is not None and when.ndim:
         raise TypeError(f"running_average's when must be a scalar, but has type {when.type}.")
     what = f"The value for {p.label}"
@@ -61,7 +62,8 @@ def running_average(
         new = conformed(new if when is None else pt.switch(when, new, old), old, what)
         for slot in store.slots.values():
             slot.keep_unless(when, slot.old)
-    label(store)
+    clock = next(iter(store.slots.values())).region.variable
+    Record(shared_entries([p], store), "running_average", "running_average").attach(clock)
     writes = [(variable, new), *((x.region.variable, x.new) for x in store.slots.values())]
     return OrderedDict((target, as_update(target, x)) for target, x in writes)
 

@@ -148,7 +148,9 @@ def restarts(
     ratio = xp.where(grows, growth, 2)
 
     def start_of(cycle: Any) -> Any:
-        return every * xp.where(grows, (ratio**cycle - 1) / (ratio - 1), cycle)
+        return every * xp.where(
+            grows, (ratio ** xp.where(grows, cycle, 0) - 1) / (ratio - 1), cycle
+        )
 
     estimate = xp.where(grows, xp.log1p(k / every * (ratio - 1)) / xp.log(ratio), k / every)
     nearest = xp.floor(estimate + 0.5)  # Rounding could put a cycle's first step on either side.

@@ -201,7 +201,10 @@ def test_averaged_takes_the_outermost_average_even_after_pickling():
     copy = pickle.loads(pickle.dumps(run.function))
     with averaged(copy):
         assert [x.get_value() for x in copy.get_shared() if x.name == "a"] == [0.9]
-    for holder, error in [(Run(adam, 1).updates, "keep no average"), (ema(adam), "Give a rule's")]:
+    for holder, error in [
+        (Run(adam, 1).updates, "keep no average"),
+        (ema(adam), "no optrules state"),
+    ]:
         with pytest.raises((TypeError, ValueError), match=error), averaged(holder):
             pass
 
@@ -226,6 +229,14 @@ def test_running_average(mode, options, wanted):
         step(np.full(2, value, "float64"), np.int32(np.isfinite(value)))
         assert mean.get_value().dtype == "float32"
         assert_close(mean.get_value(), expected, 1e-6)
+
+
+def test_running_average_takes_a_plain_condition():
+    mean = pytensor.shared(1.0)
+    assert [running_average(mean, 3, when=x)[mean].eval(mode=PYTHON) for x in (False, True)] == [
+        1,
+        3,
+    ]
 
 
 def test_running_average_checks_its_arguments():

@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 from types import MappingProxyType
 
@@ -10,6 +11,15 @@ from hypothesis import strategies as st
 import optrules
 from optrules import adam, clip, from_config, max_norm, momentum, nan_guard, rmsprop, sgd, to_config
 from optrules.schedules import cosine
+
+
+def test_a_saved_pickle_still_opens():
+    rule = pickle.loads((Path(__file__).parent / "saved" / "rule.pickle").read_bytes())
+    assert rule == from_config("clip(nan_guard(max_norm(momentum(adam(lr=cosine(0.1, 9))), 2)))")
+
+
+def test_infinity_can_have_a_sign():
+    assert from_config("box(adam, -inf, Inf)") == optrules.box(optrules.adam, -1e999, 1e999)
 
 
 def test_names_and_get():

@@ -166,6 +166,20 @@ def test_a_skipped_step_keeps_every_bit(definition, fused):
         finish(run, steps=3)
 
 
+def test_state_can_be_copied_reset_and_restored(rule):
+    run = Run(rule, *mixed(0))
+    start = optrules.state_dict(run.updates)
+    finish(run, steps=3)
+    middle, ended = optrules.state_dict(run.function), finish(run)
+    assert optrules.metrics(run.updates).keys() >= {"step", "learning_rate"}
+    optrules.reset(run.updates)
+    assert_close(run.values, ended, 0)
+    for name, value in optrules.state_dict(run.updates).items():
+        assert len(name) == 1 or value.tobytes() == start[name].tobytes()
+    optrules.load_state_dict(run.function, middle)
+    assert_close(finish(run), ended, 0)
+
+
 def test_zero_gradients_stay_finite(rule):
     values = finish(Run(rule, *mixed(0)), lambda seed: [0 * x for x in mixed(0)])
     assert all(np.isfinite(x).all() for x in values)

@@ -18,8 +18,8 @@ CODE = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text
 
 
 @pytest.mark.parametrize("page", sorted(name for name in CODE if CODE[name] and name != "gpu.md"))
-def test_code_blocks_run(page):
-    assert python("-c", "\n".join([*CODE[page], "print('done')"])).endswith("done\n")
+def test_code_blocks_run(page, tmp_path):
+    assert python("-c", "\n".join([*CODE[page], "print('done')"]), cwd=tmp_path).endswith("done\n")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import python
+from safetensors.numpy import load_file
 
 import optrules
 
@@ -29,6 +30,20 @@ def test_digits_takes_an_expression():
     printed = python(DIGITS, "--rule", "Momentum(SGD(lr=0.05))", "--epochs", "5")
     assert "Compiling momentum(sgd(learning_rate=0.05))" in printed
     assert accuracy(printed) > 90
+
+
+def test_digits_ends_with_the_same_bits_after_being_killed(tmp_path):
+    def command(name):
+        return [DIGITS, "--config", EXAMPLES / "digits.yaml", "--checkpoint", tmp_path / name]
+
+    assert accuracy(python(*command("alone"))) > 95
+    with subprocess.Popen([sys.executable, *command("killed")], stdout=subprocess.PIPE) as run:
+        next(line for line in run.stdout if line.startswith(b"epoch   3"))
+        run.kill()
+    resumed_after = int(re.search(r"Resuming after epoch (\d+)", python(*command("killed")))[1])
+    assert 3 <= resumed_after < 40
+    alone, killed = (load_file(tmp_path / name) for name in ("alone", "killed"))
+    assert {k: x.tobytes() for k, x in alone.items()} == {k: x.tobytes() for k, x in killed.items()}
 
 
 def test_digits_explains_an_unknown_rule():
@@ -74,4 +89,6 @@ def test_the_recurrent_model_needs_its_clip(example):
 
 
 def test_embeddings_learn(example):
-    assert numbers(r"(\S+) at the end", example("embeddings", "--steps", "300"))[0] < 3.2  # From 4.2.
+    assert (
+        numbers(r"(\S+) at the end", example("embeddings", "--steps", "300"))[0] < 3.2
+    )  # From 4.2.

@@ -95,6 +95,10 @@ def test_parts_may_be_symbolic_or_your_own():
     assert schedules.warmup(lambda k: [5, 7][k], 1)(2) == 7
 
 
+def test_restarts_go_on_for_ever():
+    assert built("restarts(linear(4, 0, 4), 4)")(10**9 + 1) == 3
+
+
 def test_text_in_a_config():
     rate = {
         "name": "Piecewise",

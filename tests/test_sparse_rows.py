@@ -74,7 +74,7 @@ def test_a_norm_counts_each_row_once_and_a_skip_counts_no_step(rule):
 
 
 def test_an_empty_batch_and_an_index_out_of_range():
-    table, _, step = lookup(lambda x: sparse_rows(adam, x), np.ones((3, 2)))
+    table, _, step = lookup(lambda x: clip(nan_guard(sparse_rows(adam, x))), np.ones((3, 2)))
     step(np.zeros(0, "int64"), np.zeros((0, 2)))
     for index in (3, -4):
         with pytest.raises(IndexError):
@@ -113,14 +113,34 @@ def test_constraints_inside_act_on_the_rows_and_decay_outside_on_all():
     assert_close(Run(outside, [2, 2]).step([1, 1]), np.array([1, 0.5]))
 
 
+def test_padding_adds_nothing_to_a_norm():
+    def end(rows):
+        rule = optrules.gradient_noise(clip(sgd(learning_rate=1)), eta=100, seed=0)
+        table, _, step = lookup(lambda x: sparse_rows(rule, x), np.zeros((2, 3)))
+        step(rows, np.zeros((len(rows), 3)))
+        return np.linalg.norm(table.get_value())
+
+    assert_close([end([0]), end([0] * 50)], [1, 1])
+
+
+def test_the_other_rows_gradients_are_dropped_for_an_outer_clip_too():
+    rule = Late(lambda p: clip(sparse_rows(sgd(learning_rate=0.1), {p[0]: [0]})))
+    assert_close(Run(rule, [1, 1], [1]).step([3, 100], [4]), [np.array([0.94, 1]), 0.92])
+
+
 @pytest.mark.parametrize("mode", [NUMBA, C])
 def test_nothing_as_large_as_the_table_is_built(mode):
-    start = np.ones((100_000, 8), "float32")
-    table, _, step = lookup(lambda x: clip(nan_guard(sparse_rows(adam, x))), start, mode)
-    step([1, 2], start[:2])
+    start, rows = np.ones((100_000, 8), "float32"), pt.lvector()
+    table, w = pytensor.shared(start), pytensor.shared(start[0])
+    groups = optrules.partition({table: sparse_rows(adam, {table: rows})}, sgd)
+    rule = clip(nan_guard(optrules.weight_decay(groups, 0.1, exclude=table)), 100)
+    updates = rule((table[rows] * w).sum(), [table, w])
+    step = pytensor.function([rows], [], updates=updates, mode=mode)
+    step([1, 2])
     tracemalloc.start()
-    step([1, 3], start[:2])
+    step([1, 3])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < start.nbytes / 50
-    assert_close(table.get_value()[:5, 0], np.array([1, 0.998, 0.999, 0.999, 1]), 1e-6)
+    assert_close(table.get_value()[:5, 0], np.array([1, 0.998, 0.999, 0.999, 1]), 1e-5)
+    assert_close(w.get_value(), 0.979 * 0.999 - 0.01999, 1e-6)

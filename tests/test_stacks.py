@@ -155,6 +155,12 @@ def test_a_frozen_parameter_gets_no_decay_and_no_state(path, rule):
     assert sum(np.size(x.get_value()) for x in list(run.updates)[2:]) < 20
 
 
+def test_a_frozen_parameter_needs_no_gradient():
+    a, b = pytensor.shared(1.0, "a"), pytensor.shared(1.0, "b")
+    for grads in (a**2, [2 * a, None], {a: 2 * a}):
+        assert_close(freeze(SGD, only="b")(grads, [a, b])[a].eval(mode="FAST_COMPILE"), 0.8)
+
+
 def test_each_parameter_gets_the_first_rule_that_matches():
     def old_sgd(grads, params, learning_rate=0.4):
         return [(p, p - learning_rate * g) for p, g in zip(params, grads, strict=True)]
@@ -204,9 +210,13 @@ def no_rate(grads, params):
         (lambda w: optrules.project(adam, 3), "must be a function"),
         (lambda w: accumulate(adam, 0), "1 or more"),
         (lambda w: optrules.local_average(adam, 0), "1 or more"),
-        (lambda w: optrules.sparse_rows(accumulate(adam, 2), {w: [0]}), "Put it outside"),
-        (lambda w: optrules.sparse_rows(optrules.ema(adam), {w: [0]}), "Put it outside"),
-        (lambda w: optrules.sparse_rows(optrules.max_norm(adam, 1), {w: [0]}), "Put it outside"),
+        (lambda w: optrules.sparse_rows(accumulate(adam, 2), {w: [0]}), "Keep it from the table"),
+        (lambda w: optrules.sparse_rows(optrules.ema(adam), {w: [0]}), "Keep it from the table"),
+        (
+            lambda w: optrules.sparse_rows(optrules.max_norm(adam, 1), {w: [0]}),
+            "Keep it from the table",
+        ),
+        (lambda w: accumulate(clip(optrules.sparse_rows(adam, {w: [0]})), 2), "last call's rows"),
         (lambda w: optrules.sparse_rows(no_rate, {w: [0]}), "needs an optrules rule for w"),
         (lambda w: optrules.sparse_rows(adam, {w: [0.5]}), "must be integers"),
         (lambda w: optrules.sparse_rows(adam, {"w": [0]}), "has the key 'w'"),

@@ -1,6 +1,7 @@
 """Parses text such as `clip(adam(lr=1e-3), 5)` into data. Nothing in it is ever evaluated."""
 
 import ast
+import math
 import re
 import warnings
 from typing import Any, NamedTuple
@@ -51,6 +52,8 @@ def _value(node: ast.expr, depth: int) -> Any:
             return value
         case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=ast.Constant(int() | float() as size)):
             return -size if isinstance(node.op, ast.USub) else size
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Name(id=word)) if word.lower() == "inf":
+            return -math.inf
         case ast.Name(id=word):
             return _WORDS.get(word.lower(), word)
         case ast.List(elts=items) | ast.Tuple(elts=items):

@@ -1,6 +1,8 @@
 """Builds rules from names, expressions and mappings."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from optrules.config.expression import Call, parse
@@ -11,6 +13,7 @@ from optrules.core.schedule import Schedule
 from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
 
 MAX_ITEMS = 10_000
+_HYDRA_SETTINGS = ("_partial_", "_convert_", "_recursive_")
 
 
 def names() -> list[str]:
@@ -31,11 +34,26 @@ def from_config(config: Any) -> Rule[...]:
     A mapping has a "name" and options. A wrapper's also has the "rule" that it wraps, and any may
     have "wrappers" to put around it, the outermost first. Text is parsed, never evaluated.
     """
-    _refuse_oversized(config)
+    return from_config_at(config, [])
+
+
+def from_config_at(config: Any, keys: list[str]) -> Rule[...]:
+    """`keys` lead to `config`, and an error says where from there its fault is."""
     try:
+        _refuse_oversized(config)
         return _rule(config)
-    except TypeError as error:  # In a config, a wrong type or keyword is a wrong value.
-        raise ValueError(str(error)) from None
+    except (TypeError, ValueError) as error:  # In a config, a wrong type is a wrong value.
+        path = ".".join([*keys, *getattr(error, "config_keys", [])])
+        raise ValueError(f"At {path}: {error}" if path else str(error)) from None
+
+
+@contextmanager
+def _at(*keys: Any) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        vars(error)["config_keys"] = [*map(str, keys), *getattr(error, "config_keys", [])]
+        raise
 
 
 def _rule(config: Any, inner: Any = None) -> Any:
@@ -65,9 +83,12 @@ def _rule(config: Any, inner: Any = None) -> Any:
                 f"{definition.name} is a wrapper and takes one rule, as in "
                 f"{definition.name}(adam), but was given {len(wrapped)}."
             )
-        result = Wrapper(definition)(_rule(wrapped[0]), *_positional(definition, args), **options)
-    for each in reversed(wrappers if _is_list(wrappers) else [wrappers]):
-        result = _rule(each, result)
+        with _at("rule"):
+            inner = _rule(wrapped[0])
+        result = Wrapper(definition)(inner, *_positional(definition, args), **options)
+    for i, each in reversed(list(enumerate(wrappers if _is_list(wrappers) else [wrappers]))):
+        with _at("wrappers", i):
+            result = _rule(each, result)
     return result
 
 
@@ -78,6 +99,10 @@ def _call(config: Any) -> Call:
         return config
     if not isinstance(config, Mapping):
         raise TypeError(f"A config is a name, an expression or a mapping, not {config!r}.")
+    # Hydra names what to build by its import path, beside settings of its own.
+    config = {key: value for key, value in config.items() if key not in _HYDRA_SETTINGS}
+    if isinstance(config.get("_target_"), str):
+        config["_name_"] = re.sub(r"^optrules\.(schedules\.)?", "", config.pop("_target_"))
     given = [value for key, value in config.items() if canonical(str(key)) == "name"]
     if len(given) != 1 or not isinstance(given[0], str):
         raise ValueError(
@@ -107,8 +132,10 @@ def _options(
         if word == "betas" and word not in known and {"beta1", "beta2"} <= known.keys():
             entries = dict(zip(("beta1", "beta2"), _betas(given), strict=True))
         for name, value in entries.items():
-            if name in definition.kinds:
-                value = _value(definition, name, value)
+            with _at(key):
+                if name not in extra:
+                    value = _value(definition, name, value) if name in definition.kinds else value
+                    value = definition.clean({name: value})[name]
             if options.setdefault(name, value) is not value and options[name] != value:
                 raise ValueError(
                     f"{definition.name}'s {name} is given twice: {options[name]!r} by "
@@ -146,7 +173,7 @@ def _value(definition: Definition, name: str, value: Any) -> Any:
 def _groups(value: Any) -> Any:
     pairs = list(value.items()) if isinstance(value, Mapping) else value
     if _is_list(pairs) and all(_is_list(pair) and len(pair) == 2 for pair in pairs):
-        return [(selector, _rule(rule)) for selector, rule in pairs]
+        return [(selector, _at(selector)(_rule)(rule)) for selector, rule in pairs]
     return value
 
 

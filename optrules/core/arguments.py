@@ -2,7 +2,7 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,12 +29,20 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Arguments:
+    """A frozen parameter's gradient is None."""
+
     params: list[Parameter]
     grads: list[Tensor]
     loss: Tensor | None
 
 
-def read_arguments(rule: str, loss_or_grads: Any, params: Any, loss: Any) -> Arguments:
+def read_arguments(
+    rule: str,
+    loss_or_grads: Any,
+    params: Any,
+    loss: Any,
+    unfrozen: Callable[[list[Parameter]], list[Parameter]],
+) -> Arguments:
     if isinstance(loss_or_grads, numbers.Number):
         raise TypeError(
             f"The first argument of {rule} is a loss or gradients, not {loss_or_grads!r}. "
@@ -46,16 +54,18 @@ def read_arguments(rule: str, loss_or_grads: Any, params: Any, loss: Any) -> Arg
             f"{rule} was given no {missing}. Call it with (loss, params), or with neither."
         )
     parameters = shared_parameters(labelled(params))
+    trained = unfrozen(parameters)
     if isinstance(loss_or_grads, Variable):
         if loss is not None:
             raise TypeError("The loss is given twice. Pass loss= only beside a list of gradients.")
         loss = _scalar_loss(loss_or_grads)
-        grads = _differentiate(loss, parameters)
+        grads = dict(zip(trained, _differentiate(loss, trained), strict=True))
     else:
         loss = None if loss is None else _scalar_loss(loss)
-        grads = _in_order(loss_or_grads, parameters)
-    checked = [_gradient(g, p) for g, p in zip(grads, parameters, strict=True)]
-    return Arguments(parameters, checked, loss)
+        given = trained if isinstance(loss_or_grads, Mapping) else parameters
+        grads = dict(zip(given, _in_order(loss_or_grads, given), strict=True))
+    checked = {p: _gradient(grads[p], p) for p in trained}
+    return Arguments(parameters, [checked.get(p) for p in parameters], loss)
 
 
 def as_list(values: Any) -> list[Any]:

@@ -89,6 +89,9 @@ class Inner:
         if when is not None and getattr(when, "ndim", None) != 0:
             raise TypeError(f"when must be a symbolic scalar, not {when!r}.")
         given = trace.per_parameter(grads, layer.chosen, setting, f"{layer.scope}'s gradient")
+        for p in given.keys() & setting.rows.keys():
+            if given[p] is not self._grads[p]:
+                given[p] = setting.rows[p].padded(given[p])
         if loss is not None:
             setting = replace(setting, loss=loss)
         if rate_factor is not None:
@@ -165,5 +168,12 @@ class Inner:
             if p in self._setting.rows and (axes is None or 0 in axes):
                 raise ValueError(
                     f"{self._layer.scope} needs the whole of {p.label} at every call, but inside "
-                    "sparse_rows it would get only some rows. Put it outside sparse_rows."
+                    "sparse_rows it would get only some rows. Keep it from the table with "
+                    "exclude= or partition."
                 )
+
+    @property
+    def _has_tables(self) -> bool:
+        """Whether something inside steps only some rows."""
+        inside = (x for x in walk(self._inside[0].rule) if isinstance(x, Configured))
+        return any(x._definition.tables(x._options) for x in inside)

@@ -9,7 +9,7 @@ from optrules.core.definition import Configured, Definition
 from optrules.core.foreign import WithOptions
 from optrules.core.kinds import Flag
 from optrules.core.spelling import suggestion
-from optrules.core.stack import members, walk
+from optrules.core.stack import members, resolve, walk
 from optrules.core.updates import Updates, build_updates
 from optrules.fusion.op import FusedStep
 from optrules.graph import Tensor
@@ -80,8 +80,11 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
                 raise TypeError(f"Give {name}= in the call that gives {self!r} its parameters.")
             return self._configured(options)
         fused = Flag().clean(options.pop("fused", True), "fused")
-        arguments = read_arguments(self.__name__, loss_or_grads, params, options.pop("loss", None))
+        loss = options.pop("loss", None)
         rule = self._configured(options)
+        arguments = read_arguments(
+            self.__name__, loss_or_grads, params, loss, lambda found: resolve(rule, found).trained
+        )
         # A foreign rule keeps state of its own for each tensor, which leaves nothing to pack.
         packed = fused and all(isinstance(layer, Rule) for layer in walk(rule))
         return build_updates(rule, arguments, op if packed else None)

@@ -56,7 +56,23 @@ def resolve(rule: Any, params: list[Parameter]) -> Stack:
     stack = _resolve(rule, params, params, set(), "")
     if not stack.trained:
         raise ValueError(f"{rule!r} freezes every parameter. Leave it something to train.")
-    return stack
+    first: list[Layer] = []
+    _take_row_choosers(stack, [], first)
+    return Stack(first + stack.layers)
+
+
+def _take_row_choosers(stack: Stack, outside: list[Layer], taken: list[Layer]) -> None:
+    """Take out each `sparse_rows` that can run first, to spare outer wrappers the whole table."""
+    kept: list[Layer] = []
+    for layer in stack.layers[:-1]:
+        variables = set(layer.rule._definition.tables(layer.rule._options))
+        tables = {p for p in layer.chosen if p.variable in variables}
+        around = (x for x in outside + kept if tables.intersection(x.chosen))
+        movable = tables and all(x.rule._definition.ignores_zeros for x in around)
+        (taken if movable else kept).append(layer)
+    stack.layers[:-1] = kept
+    for group in stack.layers[-1].groups:
+        _take_row_choosers(group, outside + kept, taken)
 
 
 def _resolve(

@@ -17,7 +17,7 @@ from optrules.core.inner import Inner, Outcome, Setting, Tensors, both, either
 from optrules.core.kinds import Kind
 from optrules.core.rows import Lookup, Rows, lookups_behind
 from optrules.core.schedule import value_of
-from optrules.core.stack import Layer, resolve
+from optrules.core.stack import Layer, Stack, resolve
 from optrules.core.state import Slot, State, Store, conformed
 from optrules.graph import Shape, Tensor
 from optrules.graph.checks import shape_checks
@@ -37,6 +37,7 @@ class Step:
     regions: dict[Tensor, Region]
     foreign_state: dict[Tensor, Tensor]
     parts: list[tuple[str, Tensor]]
+    stack: Stack
 
 
 def trace(rule: Any, arguments: Arguments, store: Store) -> Step:
@@ -46,7 +47,7 @@ def trace(rule: Any, arguments: Arguments, store: Store) -> Step:
         tensors, grads = run.read_inputs(stack.trained)
         loss = None if arguments.loss is None else run.given(arguments.loss, ()).astype("float64")
         setting = Setting(tensors, *run.clock(stack.layers[-1]), loss)
-        steps = run.steps(run.rows_first(stack.layers, grads), setting, grads).steps
+        steps = run.steps(stack.layers, setting, grads).steps
         writes = [(run.regions[x], settle(x + steps[p])) for p, x in tensors.items()]
     store.allocate()
     slots = store.slots.values()
@@ -55,6 +56,7 @@ def trace(rule: Any, arguments: Arguments, store: Store) -> Step:
         run.regions | {slot.old: slot.region for slot in slots},
         run.foreign_state,
         run.parts + [(slot.name, slot.new) for slot in reversed(slots)],
+        stack,
     )
 
 
@@ -153,17 +155,6 @@ class _Trace:
             outcome.steps[p] = chosen.into(table, tensors[p] + outcome.steps[p]) - table
         return outcome
 
-    def rows_first(self, layers: list[Layer], grads: Tensors) -> list[Layer]:
-        """Move `sparse_rows` outside wrappers that would only find zeros in the other rows."""
-        for i, layer in enumerate(layers[:-1]):
-            if tables := layer.rule._definition.tables(layer.rule._options):
-                sparse = all(
-                    self._lookups(g) is not None for p, g in grads.items() if p.variable in tables
-                )
-                if sparse and all(x.rule._definition.ignores_zeros for x in layers[:i]):
-                    return [layer, *layers[:i], *layers[i + 1 :]]
-        return layers
-
     def options(self, layer: Layer, setting: Setting) -> dict[str, Any]:
         """The layer's options at this step. A numeric one is a number or a float64 scalar."""
         definition = layer.rule._definition
@@ -208,7 +199,7 @@ class _Trace:
     def seen_as(self, variable: Tensor, layer: Layer, setting: Setting) -> Tensor | None:
         for p in self.arguments.params:
             if p.variable is variable:
-                return setting.tensors.get(p)
+                return setting.tensors[p] if p in layer.chosen else None
         raise ValueError(f"{layer.scope} was given {variable}, which is not one of the parameters.")
 
     def _wrapper(self, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
@@ -241,7 +232,7 @@ class _Trace:
             clock, t = self.clock(group.layers[-1])
             tensors, own = ({p: x[p] for p in group.trained} for x in (setting.tensors, grads))
             inside = replace(setting, tensors=tensors, clock=clock, t=t)
-            outcome = self.steps(self.rows_first(group.layers, own), inside, own)
+            outcome = self.steps(group.layers, inside, own)
             for name, values in vars(outcome).items():
                 vars(whole)[name].update(values)
         setting.clock.assign(setting.t)

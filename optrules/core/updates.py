@@ -3,15 +3,21 @@
 from collections import OrderedDict
 from typing import Any
 
+import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply
+from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.type import DenseTensorType
 
 from optrules.core.arguments import Arguments
-from optrules.core.entries import label
+from optrules.core.entries import Entry, InGenerator, InVariable
+from optrules.core.record import record_of, shared_entries
 from optrules.core.state import Store
-from optrules.core.tracing import trace
+from optrules.core.tracing import Step, trace
 from optrules.fusion.fuse import fuse
 from optrules.graph import Tensor
+from optrules.plan.dataflow import postorder
 
 Updates = OrderedDict[Tensor, Tensor]
 
@@ -28,9 +34,27 @@ def build_updates(rule: Any, arguments: Arguments, op: Any) -> Updates:
     updates = OrderedDict((p.variable, p.variable) for p in arguments.params)
     for variable in dict.fromkeys(region.variable for region, _ in step.writes):
         updates[variable] = as_update(variable, values[variable])
-    label(store)
     updates.update(step.foreign_state)
+    entries = shared_entries(arguments.params, store) + _other_entries(step)
+    record_of(rule, step.stack, entries).attach(next(iter(store.slots.values())).region.variable)
     return updates
+
+
+def _other_entries(step: Step) -> list[Entry]:
+    """State with no slot, by position: a foreign rule's, and generators that a rule draws on."""
+
+    def inputs(x: Tensor) -> list[Tensor]:
+        return x.owner.inputs if x.owner and x not in step.regions else []
+
+    results = [*(value for _, value in step.writes), *step.foreign_state.values()]
+    shared = [x for x in postorder(results, inputs) if isinstance(x, SharedVariable)]
+    generators = [x for x in shared if isinstance(x.type, RandomType)]
+    found: list[Entry] = [InGenerator(f"random.{i}", None, x) for i, x in enumerate(generators)]
+    for i, x in enumerate(x for x in step.foreign_state if isinstance(x.type, DenseTensorType)):
+        start = np.asarray(x.get_value(borrow=True))
+        kept = start.copy() if start.any() else np.zeros((), x.dtype)
+        found.append(InVariable(f"foreign.{i}", None, x.dtype, start.shape, kept, x))
+    return found
 
 
 def as_update(variable: Tensor, value: Tensor) -> Tensor:

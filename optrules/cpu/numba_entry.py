@@ -95,4 +95,7 @@ def _converter(given: Any, buffer: Buffer, written: bool, private: bool) -> Any:
         return lambda x: np.asarray(x).astype(dtype).copy()
     if private or not given.aligned or (not given.mutable and (written or given.layout != "C")):
         return lambda x: x.copy()
-    return None if given.layout == "C" else lambda x: np.ascontiguousarray(x)
+    if given.layout == "C":
+        return None
+    # `ascontiguousarray` would give a scalar an axis.
+    return (lambda x: np.ascontiguousarray(x)) if buffer.shape else lambda x: x.copy()

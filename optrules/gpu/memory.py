@@ -8,6 +8,7 @@ import numpy as np
 from pytensor.graph.basic import Constant
 
 from optrules.core.state import Slot
+from optrules.gpu.arrays import View
 from optrules.gpu.driver import Device
 from optrules.gpu.program import Mirror
 from optrules.gpu.standalone import Standalone
@@ -32,6 +33,11 @@ class Resident:
         for slot in slots:
             if slot.start.any():
                 device.upload(self.address_of(slot), slot.start)
+
+    def view_of(self, slot: Slot) -> View:
+        start = slot.start
+        where = (slot.name, self.address_of(slot), start.dtype.name, start.shape)
+        return View(*where, layout=None, read_only=False, stream=None, low=0, high=start.nbytes)
 
     def address_of(self, slot: Slot) -> int:
         return (

@@ -1,21 +1,23 @@
 """`gpu.Optimizer`: a rule that steps device arrays, outside any PyTensor function."""
 
 import numbers
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
 
 from optrules.core.arguments import as_list, one_for_each
+from optrules.core.entries import Entry, described
+from optrules.core.record import record_of, shared_entries
 from optrules.core.rules import Rule
 from optrules.gpu import parameters
 from optrules.gpu.arrays import View, is_on_device, is_unordered, view_of
+from optrules.gpu.entries import InDeviceMemory
 from optrules.gpu.memory import Followed, Resident
 from optrules.gpu.program import Program
-from optrules.gpu.standalone import printable, standalone, swap_of_averages
+from optrules.gpu.standalone import printable, standalone
 from optrules.gpu.tensors import OnDevice, OnHost
 from optrules.graph import Tensor
 from optrules.plan.variants import with_fault
@@ -56,6 +58,7 @@ class Optimizer:
                 self._addresses[-1] = self._fault_memory.address
         for x, address in (self._resident.addresses | self._followed.addresses).items():
             self._addresses[step.indices[x]] = address
+        self._record = record_of(rule, step.stack, self._entries())
 
     def step(
         self, grads: Any, *, loss: Any = None, learning_rate: Any = None, stream: int | None = None
@@ -83,13 +86,16 @@ class Optimizer:
         data = self._followed.data(given)
         grads = self._in_order(grads)
         tensors.find(grads)
-        layouts = self._place_tensors(addresses)
+        addresses[self._targets] = tensors.addresses[self._sources]
+        layouts = [(self._read[i], x) for i, x in tensors.layouts.items() if i in self._read]
         with self._device.current(streams | tensors.streams):
-            program = self._program(*layouts.items())
+            program = self._program(*layouts)
             self._followed.mirror.update(data)
             program.run(addresses)
             self._device.hold(held + [grads[i] for i in tensors.unordered])
-        self._copy_back()
+        if isinstance(tensors, OnHost):
+            self.synchronize()
+            tensors.copy_back()
 
     def synchronize(self) -> None:
         """Wait for the queued steps, and raise if one of them failed a check such as `patience`."""
@@ -100,35 +106,22 @@ class Optimizer:
             _, error, message = self._step.flow.requirements[number - 1]
             raise error(message)
 
-    @contextmanager
-    def _averaged(self) -> Iterator[None]:
-        """As `optrules.averaged`."""
-        flow, buffers = swap_of_averages(self._step)
-
-        def swap() -> None:
-            addresses = self._addresses.copy()
-            self._tensors.find([])
-            layouts = self._place_tensors(addresses)
-            own = {i: layouts[x] for i, x in enumerate(buffers) if x in layouts}
-            with self._device.current(self._tensors.streams):
-                Program(self._device, flow, own).run(addresses[buffers])
-            self._copy_back()
-
-        swap()
-        try:
-            yield
-        finally:
-            swap()
-
-    def _place_tensors(self, addresses: np.ndarray) -> dict[int, tuple[int, ...]]:
-        """Fill in the tensors' addresses, and return their layouts by buffer."""
-        addresses[self._targets] = self._tensors.addresses[self._sources]
-        return {self._read[i]: x for i, x in self._tensors.layouts.items() if i in self._read}
-
-    def _copy_back(self) -> None:
-        if isinstance(self._tensors, OnHost):
-            self.synchronize()
-            self._tensors.copy_back()
+    def _entries(self) -> list[Entry]:
+        device, tensors = self._device, self._tensors
+        if isinstance(tensors, OnHost):
+            found = shared_entries(self._params, None)
+        else:
+            found = [
+                InDeviceMemory(
+                    *(None, p.label, p.variable.dtype, p.shape, None),
+                    *(device, partial(tensors.parameter, p.position)),
+                )
+                for p in self._params
+            ]
+        for slot in self._step.store.slots.values():
+            find = partial(self._resident.view_of, slot)
+            found.append(InDeviceMemory(*described(slot), device, find))
+        return found
 
     def _in_order(self, grads: Any) -> list[Any]:
         if not isinstance(grads, Mapping):

@@ -9,14 +9,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
 from optrules.core.arguments import Arguments, Parameter
-from optrules.core.entries import averages
 from optrules.core.rules import Rule
-from optrules.core.stack import walk
+from optrules.core.stack import Stack, walk
 from optrules.core.state import Store
 from optrules.core.tracing import Step, trace
 from optrules.graph import Tensor
 from optrules.plan.dataflow import Buffer, Dataflow, postorder
-from optrules.plan.lifting import Region, arguments, expressible, lift
+from optrules.plan.lifting import arguments, expressible, lift
 
 ALIGNMENT = 4  # Elements. Each tensor's state can then be read 16 bytes at a time.
 
@@ -35,7 +34,7 @@ class Standalone:
     losses: dict[str, Tensor]
     learning_rate: Tensor | None
     store: Store
-    regions: dict[Tensor, Region]
+    stack: Stack
 
     def buffer(self, variable: Tensor) -> Buffer:
         return self.flow.buffers[self.indices[variable]]
@@ -75,7 +74,7 @@ def standalone(rule: Rule[Any], params: list[Parameter]) -> Standalone:
     flow, variables = lift(step.writes, step.regions)
     indices = {x: index for index, x in enumerate(variables)}
     tensors = [*(p.variable for p in params), *grads]
-    return Standalone(flow, indices, tensors, losses, learning_rate, store, step.regions)
+    return Standalone(flow, indices, tensors, losses, learning_rate, store, step.stack)
 
 
 def _refuse_unprintable(step: Step) -> None:
@@ -93,15 +92,3 @@ def _refuse_unprintable(step: Step) -> None:
                     "of known shape. gpu.fused leaves other work to JAX."
                 )
             seen.add(value)
-
-
-def swap_of_averages(step: Standalone) -> tuple[Dataflow, list[int]]:
-    """A dataflow that trades parameters with their averages, and its buffers' indices."""
-    views = {region.variable: (region, view) for view, region in step.regions.items()}
-    writes = []
-    for average, weight in averages(list(step.store.slots.values())):
-        (region, live), is_set = views[average.param.variable], weight.old > 0
-        writes.append((region, pt.switch(is_set, average.old, live)))
-        writes.append((average.region, pt.switch(is_set, live, average.old)))
-    flow, variables = lift(writes, step.regions)
-    return flow, [step.indices[x] for x in variables]

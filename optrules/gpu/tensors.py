@@ -21,8 +21,7 @@ from optrules.graph.checks import shape_message
 class Tensors:
     """The parameters and then the gradients. `find(grads)` sets the attributes for one step.
 
-    With no gradients, it finds the parameters alone. `unordered` numbers the gradients whose
-    memory could be reused out of order with the step.
+    `unordered` numbers the gradients whose memory could be reused out of order with the step.
     """
 
     device: driver.Device
@@ -58,7 +57,7 @@ class OnDevice(Tensors):
         super().__init__(params)
         self._arrays = arrays
         self._views: list[View] = []
-        self._marks: list[tuple[Any, ...]] = []
+        self._marks: list[tuple[Any, ...]] = [()] * len(self._labels)
         views = [self._view(i, x) for i, x in enumerate(arrays)]
         refuse_overlaps(views, [])
         homes = (driver.home_of(x.address, x.label) for x in views if x.address)
@@ -72,8 +71,7 @@ class OnDevice(Tensors):
         if marks == self._marks:
             return
         views, count = [], len(self._arrays)
-        for i, mark in enumerate(marks):
-            old = self._marks[i] if i < len(self._marks) else ()
+        for i, (mark, old) in enumerate(zip(marks, self._marks, strict=True)):
             if mark == old:
                 views.append(self._views[i])
             elif mark[1:] == old[1:]:
@@ -82,12 +80,14 @@ class OnDevice(Tensors):
                 views.append(self._view(i, arrays[i]))
                 self.require_here(views[i])
         refuse_overlaps(views[:count], views[count:])
-        self.addresses = np.zeros(2 * count, "int64")
-        self.addresses[: len(views)] = [view.address for view in views]
+        self.addresses = np.array([view.address for view in views], "int64")
         self.layouts = {i: view.layout for i, view in enumerate(views) if view.layout is not None}
         self.streams = {view.stream for view in views}
         self.unordered = [i for i, view in enumerate(views[count:]) if is_unordered(grads[i], view)]
         self._views, self._marks = views, marks
+
+    def parameter(self, index: int) -> View:
+        return self._view(index, self._arrays[index])
 
     def _view(self, index: int, array: Any) -> View:
         view = view_of(array, self._labels[index])
@@ -110,7 +110,7 @@ class OnHost(Tensors):
 
     def find(self, grads: Sequence[Any]) -> None:
         values = [np.asarray(p.variable.get_value(borrow=True)) for p in self._params]
-        for p, g in zip(self._params, grads, strict=False):
+        for p, g in zip(self._params, grads, strict=True):
             if is_on_device(g) or (array := np.asarray(g)).dtype.kind not in "iuf":
                 raise TypeError(
                     f"The gradient of {p.label} is a {type(g).__name__}. "
@@ -120,7 +120,7 @@ class OnHost(Tensors):
         for index, value in enumerate(values):
             self._check(index, str(value.dtype), value.shape)
         with self.device.current():
-            for memory, value in zip(self._memory, values, strict=False):
+            for memory, value in zip(self._memory, values, strict=True):
                 self.device.upload(memory.address, value)
 
     def copy_back(self) -> None:

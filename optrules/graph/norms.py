@@ -96,7 +96,7 @@ def peak(x: Tensor) -> Tensor:
             return peak(tensor) * abs(scalar)
     # NaN becomes infinity, because some back ends' `max` drops it.
     infinity = np.array(np.inf, x.dtype)
-    return pt.switch(abs(x) < infinity, abs(x), infinity).max()
+    return _never_empty(pt.switch(abs(x) < infinity, abs(x), infinity)).max()
 
 
 @lru_cache(maxsize=256)
@@ -110,7 +110,7 @@ def norm_op(types: tuple[TensorType, ...], axes: Axes) -> NormOp:
             for x in inputs
             if 0 not in x.type.shape
         ]
-        top = _reduce(pt.max, sizes, axes)
+        top = _reduce(pt.max, sizes if axes else list(map(_never_empty, sizes)), axes)
         unit = pt.switch(top > bound, rescale, pt.switch(top < 1 / bound, 1 / rescale, 1.0))
         # `minimum` keeps fast-math from squaring the unit separately, which would overflow.
         scaled = [pt.minimum(size / unit, np.inf) for size in sizes]
@@ -118,6 +118,13 @@ def norm_op(types: tuple[TensorType, ...], axes: Axes) -> NormOp:
     op = NormOp(inputs, [root, unit], inline=True, on_unused_input="ignore")
     op.axes = axes
     return op
+
+
+def _never_empty(sizes: Tensor) -> Tensor:
+    """With a 0 added if the length is unknown, since nothing has no maximum."""
+    if None not in sizes.type.shape:
+        return sizes
+    return pt.concatenate([sizes.ravel(), np.zeros(1, sizes.dtype)])
 
 
 def _reduce(reduction: Tensor, tensors: list[Tensor], axes: Axes) -> Tensor:

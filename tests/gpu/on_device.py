@@ -4,6 +4,7 @@ import numpy as np
 import pytensor
 from harness import Late, loss_of
 
+import optrules
 from optrules import gpu
 from optrules.gpu import driver
 
@@ -91,17 +92,11 @@ class GpuRun:
 
     def state(self, slot):
         """As `Run.state`."""
-        optimizer, found = self.optimizer, []
-        with optimizer._device.current():
-            for each in optimizer._step.store.slots.values():
-                if each.name == slot:
-                    address = optimizer._resident.address_of(each)
-                    found.append(
-                        optimizer._device.download(address, each.start.size, each.start.dtype)
-                    )
-        return np.concatenate(found)
+        state = optrules.state_dict(self.optimizer)
+        return np.concatenate(
+            [x.ravel() for name, x in state.items() if name.split("[")[0] == slot]
+        )
 
     def bits(self, leaving_out=()):
-        names = {slot.name for slot in self.optimizer._step.store.slots.values()}
-        state = {x: self.state(x).tobytes() for x in names if not x.startswith(leaving_out)}
-        return state | {i: x.tobytes() for i, x in enumerate(self.values)}
+        state = optrules.state_dict(self.optimizer)
+        return {name: x.tobytes() for name, x in state.items() if not name.startswith(leaving_out)}

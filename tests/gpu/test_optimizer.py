@@ -286,6 +286,27 @@ def test_averaged(on_host):
         optimizer.step([g])
 
 
+def test_a_checkpoint_moves_to_the_gpu_and_back(tmp_path):
+    made, path = clip(nan_guard(optrules.accumulate(optrules.nadam, 2))), tmp_path / "run"
+    shapes = [(3, 5), (), (0, 2), (4, 1, 2), (7,)]
+    whole, first, last = (Run(made, *normal(0, shapes)) for _ in range(3))
+    middle = GpuRun(made, *normal(99, shapes), layouts=[transposed, shifted, sliced, sliced])
+    for part, run in enumerate([first, middle, last]):
+        holder = getattr(run, "optimizer", None) or run.updates
+        if part:
+            optrules.load(path, holder)
+        for seed in range(3 * part, 3 * part + 3):
+            grads = normal(seed, shapes)
+            grads[4][0] = np.nan if seed == 4 else 1
+            run.step(*grads), whole.step(*grads)
+        optrules.save(path, holder)
+    assert_close(last.values, whole.values)
+    found = optrules.metrics(middle.optimizer)
+    assert (found["step"], found["skipped"], found["bad_gradients"]) == (2, 1, ["e"])
+    optrules.reset(middle.optimizer)
+    assert (middle.state("nadam.product"), middle.state("nadam.m").any()) == (1, False)
+
+
 def test_positions_past_32_bits(fake, monkeypatch):
     size = 2**32 + 5
     memory = [fake.mapped(4 * size) for _ in range(2)]

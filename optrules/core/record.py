@@ -1,0 +1,93 @@
+"""What one call of a rule made, kept so that its state can be found, saved and read later."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pytensor.tensor as pt
+
+from optrules.core.arguments import Parameter
+from optrules.core.definition import Configured
+from optrules.core.entries import Entry, InVariable, described
+from optrules.core.schedule import value_of
+from optrules.core.stack import Stack, chain, members
+from optrules.core.state import Store
+from optrules.graph import Tensor
+from optrules.graph.precision import wide_literals
+
+
+class Place(NamedTuple):
+    """A layer of the stack. `group` is the start of its scope, and `labels` what it acts on."""
+
+    group: str
+    scope: str
+    name: str
+    labels: list[str]
+
+
+@dataclass(eq=False)
+class Record:
+    """It holds no rule, because a compiled function must pickle even if its schedule does not.
+
+    `text` is the rule's `repr`, and `outline` that without options. `rates` has each group's
+    learning rate, as a number or as an expression of the step count `k`.
+    """
+
+    entries: list[Entry]
+    text: str
+    outline: str
+    places: list[Place] = field(default_factory=list)
+    rates: dict[str, Any] = field(default_factory=dict)
+    k: Tensor = None
+    made_at: int = field(default_factory=time.time_ns)
+
+    def attach(self, variable: Tensor) -> None:
+        """Travel with a state variable, through merged dicts, compiled functions and pickles."""
+        variable.tag.optrules_record = self
+
+
+def record_of(rule: Any, stack: Stack, entries: list[Entry]) -> Record:
+    record = Record(entries, repr(rule), _outline(rule), k=pt.lscalar("k"))
+    for each in _stacks(stack):
+        base = each.layers[-1]
+        group = base.scope[: base.scope.rfind(".") + 1]
+        for layer in each.layers:
+            labels = [p.label for p in layer.chosen]
+            record.places.append(Place(group, layer.scope, _name(layer.rule), labels))
+        if not base.groups:
+            record.rates[group] = _rate(base.rule, record.k)
+    return record
+
+
+def shared_entries(params: list[Parameter], store: Store | None) -> list[Entry]:
+    found: list[Entry] = [
+        InVariable(None, p.label, p.variable.dtype, p.shape, None, p.variable) for p in params
+    ]
+    for slot in store.slots.values() if store else ():
+        found.append(InVariable(*described(slot), slot.region.variable, slot.region.offset))
+    return found
+
+
+def _stacks(stack: Stack) -> Iterator[Stack]:
+    yield stack
+    for group in stack.layers[-1].groups:
+        yield from _stacks(group)
+
+
+def _rate(base: Any, k: Tensor) -> Any:
+    rate = base._options.get("learning_rate") if isinstance(base, Configured) else None
+    if not callable(rate) or not (kind := base._definition.kinds["learning_rate"]).numeric:
+        return rate if isinstance(rate, int | float | pt.TensorVariable) else None
+    with wide_literals():
+        return value_of(rate, k, kind, "learning_rate")
+
+
+def _name(layer: Any) -> str:
+    return layer._definition.name if isinstance(layer, Configured) else "rule"
+
+
+def _outline(rule: Any) -> str:
+    first, *rest = chain(rule)
+    inside = [first._inner] if rest else members(first)
+    return _name(first) + (f"({', '.join(map(_outline, inside))})" if inside else "")

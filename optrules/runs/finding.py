@@ -1,0 +1,49 @@
+"""Finds the records behind updates, a compiled function or a `gpu.Optimizer`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from optrules.core.entries import Entry
+from optrules.core.record import Record
+from optrules.gpu import Optimizer
+
+
+def records(updates: Any) -> list[Record]:
+    """One for each call of a rule that went into them, in the order of those calls."""
+    if isinstance(updates, Optimizer):
+        return [updates._record]
+    variables: Any = (
+        updates if isinstance(updates, Mapping) else getattr(updates, "get_shared", tuple)()
+    )
+    tags = (variable.tag for variable in variables if hasattr(variable, "tag"))
+    found = {tag.optrules_record for tag in tags if hasattr(tag, "optrules_record")}
+    if not found:
+        raise TypeError(
+            "Give the updates that an optrules rule returned, a function compiled from them, or a "
+            f"gpu.Optimizer. This {type(updates).__name__} holds no optrules state."
+        )
+    return sorted(found, key=lambda record: record.made_at)
+
+
+def named_entries(found: list[Record]) -> dict[str, Entry]:
+    """What a checkpoint holds. A name that is taken gets "@2", "@3" and so on."""
+    entries: dict[str, Entry] = {}
+    uses: Counter[str] = Counter()
+    seen = set()
+    for entry in (entry for record in found for entry in record.entries):
+        # Several rules may train one parameter.
+        identity = entry if entry.slot else getattr(entry, "variable", entry)
+        if identity not in seen and not is_passing(entry):
+            seen.add(identity)
+            name = entry.name
+            while name in entries or name == "__metadata__":  # safetensors keeps that name.
+                uses[entry.name] += 1
+                name = f"{entry.name}@{uses[entry.name] + 1}"
+            entries[name] = entry
+    return entries
+
+
+def is_passing(entry: Entry) -> bool:
+    """A guard's note of bad gradients goes by position, and does not steer any step."""
+    return entry.label is None and entry.name.endswith(".bad_gradients")

@@ -1,0 +1,60 @@
+"""Watching a run."""
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from harness import PATHS, Run
+
+import optrules
+from optrules import accumulate, adam, clip, metrics, nan_guard, partition, sgd
+
+
+@pytest.fixture(params=PATHS)
+def path(request):
+    return request.param
+
+
+def test_a_bare_rule_has_a_step_and_a_rate():
+    assert metrics(Run(adam, 1).updates) == {"step": 0, "learning_rate": 0.001}
+
+
+def test_a_stack(path, monkeypatch):
+    run = Run(clip(nan_guard(sgd(learning_rate=lambda k: 0.5**k))), [1], [1], [1], **path)
+    monkeypatch.delattr(pytensor, "function")
+    run.step([3], [4], [0])
+    wanted = {"step": 1, "learning_rate": 0.5, "grad_norm": 5, "skipped": 0, "skipped_in_a_row": 0}
+    assert metrics(run.function) == wanted | {"bad_gradients": []}
+    run.step([np.nan], [1], [1]), run.step([2], [np.inf], [np.nan])
+    wanted |= {"skipped": 2, "skipped_in_a_row": 2, "bad_gradients": ["b", "c"]}
+    assert metrics(run.updates) == wanted
+    run.step([0], [0], [0.5])
+    wanted |= {"step": 2, "learning_rate": 0.25, "grad_norm": 0.5, "skipped_in_a_row": 0}
+    assert metrics(run.updates) == wanted
+    assert {type(x) for x in metrics(run.updates).values()} == {int, float, list}
+
+
+def test_the_rate_follows_a_shared_variable_and_a_plateau():
+    rate = pytensor.shared(0.25)
+    run = Run(optrules.plateau(sgd(learning_rate=2 * rate), patience=1, window=1), 1)
+    run.step(1), run.step(1), rate.set_value(4.0)
+    assert metrics(run.updates)["learning_rate"] == 4
+
+
+def test_a_rate_that_has_no_value_here():
+    w = pytensor.shared(1.0)
+    for rule in (sgd(learning_rate=pt.dscalar()), clip(lambda g, p: {w: w - g[0]})):
+        assert metrics(rule(w**2, w))["learning_rate"] is None
+    with pytest.raises(ValueError, match="one rule, but these hold 2"):
+        metrics(sgd(w**2, w) | adam(w**2, w))
+    assert metrics(sgd(w**2, w) | optrules.running_average(pytensor.shared(0.0), w))["step"] == 0
+
+
+def test_each_group_reports_under_its_name():
+    run = Run(clip(partition({"a": accumulate(clip(sgd, 9), 2)}, adam), 9), 1, 1)
+    run.step(3, 4), run.step(3, 4)
+    assert metrics(run.updates) == {
+        **{"step": 2, "learning_rate": 0.001, "grad_norm": 5},
+        **{"group0.step": 1, "group0.learning_rate": 0.01, "group0.grad_norm": 3},
+        **{"default.step": 2, "default.learning_rate": 0.001},
+    }
