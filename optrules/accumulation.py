@@ -31,8 +31,8 @@ def accumulate(
     count, ready = count_to(every, state)
 
     def mean(state: State, value: Tensor) -> Tensor:
-        total = state.total + value
-        state.total = pt.switch(ready, 0, total)
+        total = getattr(state, average) + value  # Two names, so no checkpoint mixes them up.
+        setattr(state, average, pt.switch(ready, 0, total))
         return total * (1 / count)
 
     if average == "gradients":

@@ -70,17 +70,38 @@ def test_names_that_clash_are_kept_apart(path):
 
 
 def test_merged_updates_keep_every_rule_and_running_average(path):
-    def make():
+    def make(order):
         u, w, mean = (pytensor.shared(np.ones(2), name) for name in ("u", "w", "mean"))
         loss = (u * w).sum()
-        updates = adam(loss, [u]) | adam(loss, [w]) | optrules.running_average(mean, u)
+        first, second = [optrules.gradient_noise(adam)(loss, [x]) for x in (u, w)[::order]]
+        updates = first | second | optrules.running_average(mean, u)
         return updates, pytensor.function([], [], updates=updates, mode=PYTHON)
 
-    (updates, step), (others, resumed) = make(), make()
+    (updates, step), (others, resumed) = make(1), make(-1)
     step(), save(path, step), load(path, others)
     step(), resumed()
     assert {"adam.t", "adam.t@2", "mean", "running_average(mean).t"} < set(state_dict(updates))
     assert bits(state_dict(resumed)) == bits(state_dict(updates))
+
+
+def test_state_that_would_be_misread_is_refused(path):
+    def heavy_ball(grads, params):
+        speeds = [pytensor.shared(0.0) for _ in params]
+        return dict(zip([*params, *speeds], [*speeds, *grads], strict=True))
+
+    for saved, loaded, names, message in [
+        (clip(heavy_ball), clip(heavy_ball), "ba", "foreign-.* is missing"),
+        (clip(heavy_ball), clip(lambda *x: heavy_ball(*x)), "ab", r"by clip\(<heavy_ball>\)"),
+        (accumulate(sgd, 2), accumulate(sgd, 2, "steps"), "ab", r"steps\[a\] is missing"),
+    ]:
+        save(path, Run(saved, 1, 1).updates)
+        with pytest.raises(ValueError, match=message):
+            load(path, Run(loaded, 1, 1, names=names).updates)
+    run = Run(optrules.ema(sgd), 1)
+    with optrules.averaged(run.updates), pytest.raises(ValueError, match="Load outside"):
+        optrules.load_state_dict(run.updates, state_dict(run.updates))
+    with pytest.raises(ValueError, match="does not hold the parameter a"):
+        state_dict(run.function.copy(swap={run.params[0]: pytensor.shared(2.0)}))
 
 
 def test_reset_needs_no_recompile():

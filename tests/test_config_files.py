@@ -64,6 +64,12 @@ def test_keys_and_whole_files(written):
     )
 
 
+def test_what_tools_write(written):
+    text = "name: adam\n" + "betas: !!python/tuple [0.5, 0.6]\n" * 2
+    assert load_config(written("yaml", text)) == adam(beta1=0.5, beta2=0.6)
+    assert load_config(written("toml", f'optimizer = "sgd"\nx = [\n{"0.5," * 2000}]')) == sgd
+
+
 LAUGHS = "a0: &a0 {x: 1}\n" + "".join(
     f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(60)
 )
@@ -105,8 +111,13 @@ LAUGHS = "a0: &a0 {x: 1}\n" + "".join(
         ("yaml", "train: {optimizer: sgd}", None, r"needs one 'name' .*\['train'\]"),
         ("yaml", "name: adam\n\tlr: 1", None, "line 2"),
         ("yaml", "name: adam\n---\nname: sgd", None, "single document"),
-        ("yaml", "name: !!python/object/apply:os.getcwd []", None, "no rule or wrapper named"),
+        ("yaml", "name: !!python/object/apply:os.getcwd []", None, "one 'name' with text"),
         ("json", '{"name": "adam" // usual\n}', None, "line 1 .*JSON has no comments"),
+        ("yaml", "optimizer: adam\nLR: 0.05\nepochs: 3", None, "LR should be under"),
+        ("yaml", "optimiser: adam", None, "Is 'optimiser' misspelled"),
+        ("yaml", "name: adam\nbeats: [0.1, 0.2]", None, "Did you mean 'betas'"),
+        ("yaml", "name: adam\nbetas: [0.1]", None, "At betas: .*pair"),
+        ("yaml", "name: momentum\nrule: sgd\nonly: !ref x", None, "At only: .*must be a glob"),
         ("yaml", "# nothing", None, "empty"),
         ("toml", "", None, "empty"),
         ("ini", "", None, "must end in one of"),

@@ -62,10 +62,11 @@ def test_is_exported_and_documented(definition):
 
 def test_updates_start_with_the_parameters_and_state_has_unique_names(rule):
     for fused in (True, False):
-        run = Run(rule, *mixed(0), names=["w", "w", None, "b"], fused=fused)
-        assert type(run.updates) is OrderedDict
-        assert list(run.updates)[: len(SHAPES)] == run.params
-        names = [x.name for x in list(run.updates)[len(SHAPES) :]]
+        params = list(map(pytensor.shared, mixed(0), ["w", "w", None, "b", None, None]))
+        updates = Late.resolve(rule, params)(params, params, loss=params[2], fused=fused)
+        assert type(updates) is OrderedDict
+        assert list(updates)[: len(SHAPES)] == params
+        names = [x.name for x in list(updates)[len(SHAPES) :]]
         assert all(names)
         assert len(set(names)) == len(names)
 

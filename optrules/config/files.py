@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ import yaml
 
 from optrules.config.reading import from_config_at
 from optrules.core.rules import MAX_DEPTH, Rule
-from optrules.core.spelling import canonical, suggestion
+from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
 
 MAX_BYTES = 256 * 1024
 MAX_YAML_NODES = 100_000
@@ -26,12 +27,26 @@ def load_config(path: str | os.PathLike[str], key: str | None = None) -> Rule[..
     if not isinstance(key, str | None):
         raise TypeError(f"key must be text such as 'train.optimizer', not {key!r}.")
     try:
-        config, keys = _under(_parse(Path(path)), key)
-        return from_config_at(config, keys)
+        whole = _parse(Path(path))
+        config, keys = _under(whole, key)
+        rule = from_config_at(config, keys)
+        if keys and key is None and isinstance(config, str):
+            _refuse_options_beside(rule, whole)
+        return rule
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from None
     except RecursionError:
         raise ValueError(f"{path}: It is nested too deeply.") from None
+
+
+def _refuse_options_beside(rule: Rule[...], whole: Mapping[Any, Any]) -> None:
+    """In `optimizer: adam` with `lr: 0.1` on the next line, the rate would be lost."""
+    options = [*rule._layers[-1]._definition.kinds, *SHORT_NAMES, "betas", "wrappers"]
+    if beside := [str(x) for x in whole if canonical(str(x)) in map(canonical, options)]:
+        raise ValueError(
+            f"{', '.join(beside)} should be under the key 'optimizer', with its name, not beside "
+            "it. To read only what is under that key, pass key='optimizer'."
+        )
 
 
 def _parse(path: Path) -> Any:
@@ -51,9 +66,7 @@ def _parse(path: Path) -> Any:
 def _toml(data: bytes) -> Any:
     text = data.decode("utf-8-sig")
     # tomllib's time grows with the square of a dotted key's depth.
-    if any(
-        line.partition("=")[0].partition("#")[0].count(".") > 1000 for line in text.splitlines()
-    ):
+    if any(piece.count(".") > 1000 for piece in re.split(r"[=,\n]", text)):
         raise RecursionError
     return tomllib.loads(text)
 
@@ -76,7 +89,7 @@ def _json(data: bytes) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
-    """Another tool's tag, which may stand elsewhere in the file, is read as its name."""
+    """Another tool's tag, which may stand elsewhere in the file, is read as its node."""
 
     def fetch_flow_collection_start(self, token_class: Any) -> None:
         if self.flow_level > 4 * MAX_DEPTH:  # The scanner slows with the square of the depth.
@@ -84,7 +97,11 @@ class _Loader(yaml.SafeLoader):
         super().fetch_flow_collection_start(token_class)
 
 
-_Loader.add_constructor(None, lambda loader, node: node.tag)
+_Loader.add_constructor(None, lambda loader, node: node)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/tuple",
+    lambda loader, node: loader.construct_sequence(node, deep=True),
+)
 # YAML would read 010 as 8. As text, it is read as configs read any number.
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: _whole(node.value))
 
@@ -119,10 +136,14 @@ def _children(node: Any) -> list[Any]:
     seen: dict[str, Any] = {}
     for key, value in node.value:
         named = isinstance(key.value, str) and key.value != "<<"
-        if named and seen.setdefault(key.value, value).value != value.value:
+        if named and _differ(seen.setdefault(key.value, value), value):
             line = key.start_mark.line + 1
             raise ValueError(f"The key {key.value!r} is given twice (line {line}). Keep one.")
     return [child for pair in node.value for child in pair]
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return first is not second and yaml.serialize(first) != yaml.serialize(second)
 
 
 def _under(config: Any, key: str | None) -> tuple[Any, list[str]]:

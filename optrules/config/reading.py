@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import Any
 
 from optrules.config.expression import Call, parse
@@ -105,8 +106,11 @@ def _call(config: Any) -> Call:
         config["_name_"] = re.sub(r"^optrules\.(schedules\.)?", "", config.pop("_target_"))
     given = [value for key, value in config.items() if canonical(str(key)) == "name"]
     if len(given) != 1 or not isinstance(given[0], str):
+        typos = get_close_matches("name", map(str, config), 1) if not given else []
+        typos = typos or get_close_matches("optimizer", map(str, config), 1)
         raise ValueError(
             f"A config mapping needs one 'name' with text, but has keys {list(config)}."
+            + "".join(f" Is {typo!r} misspelled?" for typo in typos)
         )
     return Call(given[0], (), tuple(x for x in config.items() if canonical(str(x[0])) != "name"))
 
@@ -130,12 +134,16 @@ def _options(
         word = canonical(str(key))
         entries = {key if key in definition.kinds else known.get(word, str(key)): given}
         if word == "betas" and word not in known and {"beta1", "beta2"} <= known.keys():
-            entries = dict(zip(("beta1", "beta2"), _betas(given), strict=True))
+            with _at(key):
+                entries = dict(zip(("beta1", "beta2"), _betas(given), strict=True))
         for name, value in entries.items():
             with _at(key):
-                if name not in extra:
-                    value = _value(definition, name, value) if name in definition.kinds else value
-                    value = definition.clean({name: value})[name]
+                if name in definition.kinds:
+                    value = definition.clean({name: _value(definition, name, value)})[name]
+                elif name not in extra:
+                    pair = ["betas"] if {"beta1", "beta2"} <= known.keys() else []
+                    hint = suggestion(name, [*definition.kinds, *pair, *extra])
+                    raise TypeError(f"{definition.name} has no option {name!r}. {hint}")
             if options.setdefault(name, value) is not value and options[name] != value:
                 raise ValueError(
                     f"{definition.name}'s {name} is given twice: {options[name]!r} by "
@@ -167,7 +175,9 @@ def _value(definition: Definition, name: str, value: Any) -> Any:
         schedule, args, pairs = _call(value)
         formula = _lookup(schedule, SCHEDULES, "schedule")
         return Schedule(formula, formula.bind(_positional(formula, args), _options(formula, pairs)))
-    return [_value(definition, name, item) for item in value] if _is_list(value) else value
+    if _is_list(value):
+        return [_at(i)(_value)(definition, name, item) for i, item in enumerate(value)]
+    return value
 
 
 def _groups(value: Any) -> Any:

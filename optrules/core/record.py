@@ -41,6 +41,11 @@ class Record:
     rates: dict[str, Any] = field(default_factory=dict)
     k: Tensor = None
     made_at: int = field(default_factory=time.time_ns)
+    averaging: bool = False  # Whether `averaged` has swapped the parameters.
+
+    @property
+    def labels(self) -> list[str]:
+        return [entry.name for entry in self.entries if entry.slot is None]
 
     def attach(self, variable: Tensor) -> None:
         """Travel with a state variable, through merged dicts, compiled functions and pickles."""
@@ -84,7 +89,11 @@ def _rate(base: Any, k: Tensor) -> Any:
 
 
 def _name(layer: Any) -> str:
-    return layer._definition.name if isinstance(layer, Configured) else "rule"
+    if isinstance(layer, Configured):
+        return layer._definition.name
+    # Another library's rule, which may be inside our options or a `functools.partial`.
+    inside = getattr(layer, "rule", None) or getattr(layer, "func", None)
+    return _name(inside) if inside else f"<{getattr(layer, '__name__', type(layer).__name__)}>"
 
 
 def _outline(rule: Any) -> str:

@@ -1,5 +1,6 @@
 """Gathers a traced step into the dict that `pytensor.function` takes."""
 
+import zlib
 from collections import OrderedDict
 from typing import Any
 
@@ -10,7 +11,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.type import DenseTensorType
 
-from optrules.core.arguments import Arguments
+from optrules.core.arguments import Arguments, Parameter
 from optrules.core.entries import Entry, InGenerator, InVariable
 from optrules.core.record import record_of, shared_entries
 from optrules.core.state import Store
@@ -35,12 +36,12 @@ def build_updates(rule: Any, arguments: Arguments, op: Any) -> Updates:
     for variable in dict.fromkeys(region.variable for region, _ in step.writes):
         updates[variable] = as_update(variable, values[variable])
     updates.update(step.foreign_state)
-    entries = shared_entries(arguments.params, store) + _other_entries(step)
+    entries = shared_entries(arguments.params, store) + _other_entries(step, arguments.params)
     record_of(rule, step.stack, entries).attach(next(iter(store.slots.values())).region.variable)
     return updates
 
 
-def _other_entries(step: Step) -> list[Entry]:
+def _other_entries(step: Step, params: list[Parameter]) -> list[Entry]:
     """State with no slot, by position: a foreign rule's, and generators that a rule draws on."""
 
     def inputs(x: Tensor) -> list[Tensor]:
@@ -50,10 +51,12 @@ def _other_entries(step: Step) -> list[Entry]:
     shared = [x for x in postorder(results, inputs) if isinstance(x, SharedVariable)]
     generators = [x for x in shared if isinstance(x.type, RandomType)]
     found: list[Entry] = [InGenerator(f"random.{i}", None, x) for i, x in enumerate(generators)]
+    # Nothing says whose state is whose, so it fits only the same parameters in the same order.
+    order = zlib.crc32("\n".join(p.label for p in params).encode())
     for i, x in enumerate(x for x in step.foreign_state if isinstance(x.type, DenseTensorType)):
         start = np.asarray(x.get_value(borrow=True))
         kept = start.copy() if start.any() else np.zeros((), x.dtype)
-        found.append(InVariable(f"foreign.{i}", None, x.dtype, start.shape, kept, x))
+        found.append(InVariable(f"foreign-{order:08x}.{i}", None, x.dtype, start.shape, kept, x))
     return found
 
 

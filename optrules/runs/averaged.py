@@ -15,18 +15,24 @@ def averaged(updates: Any) -> Iterator[None]:
 
     Do not train inside it.
     """
-    found = [each for record in records(updates) for each in _averages(record)]
+    rules = records(updates)
+    found = [each for record in rules for each in _averages(record)]
     if not found:
         raise ValueError("These updates keep no average. Wrap the rule in ema or lookahead.")
     # An average is not yet set while its weight is 0.
     swaps = [(p, average, p.read().copy()) for p, average, weight in found if weight.read() > 0]
+    before = [record.averaging for record in rules]
     try:
+        for record in rules:
+            record.averaging = True
         for p, average, _ in swaps:
             p.write(average.read().copy())
         yield
     finally:
         for p, _, live in swaps:
             p.write(live)
+        for record, averaging in zip(rules, before, strict=True):
+            record.averaging = averaging
 
 
 def _averages(record: Record) -> Iterator[tuple[Entry, Entry, Entry]]:

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 from optrules.config.reading import from_config
 from optrules.config.writing import to_config
+from optrules.core.kinds import Flag
 from optrules.core.record import Record
 from optrules.runs.finding import named_entries, records
 from optrules.runs.snapshots import LoadReport, restore
@@ -59,7 +60,7 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
     The rule must be the one that saved it, though its options may differ. With `strict=False`, any
     safetensors file will do: the entries whose name, shape and dtype match are loaded.
     """
-    found = records(updates)
+    found, strict = records(updates), Flag().clean(strict, "strict")
     Path(path).open("rb").close()  # For Python's own error, which says what is wrong with a path.
     try:
         # Mapping the file instead would count as a second copy in memory.
@@ -84,7 +85,12 @@ def _description(record: Record) -> dict[str, Any]:
         config = to_config(from_config(record.text))
     except ValueError:  # It holds a variable or a function.
         config = None
-    return {"outline": record.outline, "text": record.text, "config": config}
+    return {
+        "outline": record.outline,
+        "text": record.text,
+        "config": config,
+        "params": record.labels,
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -10,20 +10,27 @@ from optrules.gpu import Optimizer
 
 
 def records(updates: Any) -> list[Record]:
-    """One for each call of a rule that went into them, in the order of those calls."""
+    """One for each call of a rule that went into them, in the order of their parameters' names."""
     if isinstance(updates, Optimizer):
         return [updates._record]
     variables: Any = (
         updates if isinstance(updates, Mapping) else getattr(updates, "get_shared", tuple)()
     )
-    tags = (variable.tag for variable in variables if hasattr(variable, "tag"))
+    held = set(variables)
+    tags = (variable.tag for variable in held if hasattr(variable, "tag"))
     found = {tag.optrules_record for tag in tags if hasattr(tag, "optrules_record")}
     if not found:
         raise TypeError(
             "Give the updates that an optrules rule returned, a function compiled from them, or a "
             f"gpu.Optimizer. This {type(updates).__name__} holds no optrules state."
         )
-    return sorted(found, key=lambda record: record.made_at)
+    for entry in (entry for record in found for entry in record.entries):
+        if entry.slot is None and not isinstance(updates, Mapping) and entry.variable not in held:
+            raise ValueError(
+                f"This function does not hold the parameter {entry.name} that its updates were "
+                "built for. After swapping variables, call the rule again."
+            )
+    return sorted(found, key=lambda record: (sorted(record.labels), record.made_at))
 
 
 def named_entries(found: list[Record]) -> dict[str, Entry]:

@@ -63,8 +63,11 @@ def _value(rate: Any, record: Record, step: int) -> float | None:
             values[x] = x.data if isinstance(x, Constant) else x.get_value()
         elif x.owner:
             outputs: list[list[Any]] = [[None] for _ in x.owner.outputs]
-            with np.errstate(all="ignore"):
-                x.owner.op.perform(x.owner, [values[each] for each in x.owner.inputs], outputs)
+            try:
+                with np.errstate(all="ignore"):
+                    x.owner.op.perform(x.owner, [values[each] for each in x.owner.inputs], outputs)
+            except NotImplementedError:  # Such as `ifelse`, which only a compiled function can run.
+                return None
             values[x] = outputs[x.index][0]
         elif x is not record.k:
             return None

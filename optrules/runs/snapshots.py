@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optrules.core.entries import Entry
+from optrules.core.entries import Entry, InGenerator
 from optrules.core.kinds import Flag
 from optrules.core.record import Record
 from optrules.graph import Shape
@@ -36,7 +36,7 @@ def load_state_dict(updates: Any, state: Mapping[str, Any], *, strict: bool = Tr
     """
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict, not a {type(state).__name__}.")
-    found = records(updates)
+    found, strict = records(updates), Flag().clean(strict, "strict")
     entries, values = named_entries(found), {}
     for name, value in state.items():
         values[name] = np.asarray(value)
@@ -64,6 +64,8 @@ def restore(
     source: str,
 ) -> LoadReport:
     """`forms` has the dtype and shape of each value that `fetch` can give."""
+    if any(record.averaging for record in found):
+        raise ValueError("Load outside `with averaged(...)`, which puts the old parameters back.")
     entries = named_entries(found)
     report, faults = LoadReport(unexpected=[name for name in forms if name not in entries]), []
     for name, entry in entries.items():
@@ -76,12 +78,13 @@ def restore(
             report.loaded.append(name)
     faults += [f"{name} is missing" for name in report.missing]
     faults += [f"{name} is unexpected" for name in report.unexpected]
-    if faults and Flag().clean(strict, "strict"):
+    if faults and strict:
         raise ValueError(
             f"{source} does not fit these updates, so nothing was loaded: {'; '.join(faults)}. "
             "Pass strict=False to load the entries that fit."
         )
-    for name in report.loaded:
+    # Only a generator can still refuse its value, so those go first.
+    for name in sorted(report.loaded, key=lambda name: not isinstance(entries[name], InGenerator)):
         entries[name].write(fetch(name))
     _forget([entry for record in found for entry in record.entries if is_passing(entry)])
     return report
