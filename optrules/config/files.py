@@ -16,6 +16,7 @@ from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
 
 MAX_BYTES = 256 * 1024
 MAX_YAML_NODES = 100_000
+_TAG = "tag:yaml.org,2002:"
 
 
 def load_config(path: str | os.PathLike[str], key: str | None = None) -> Rule[...]:
@@ -98,12 +99,9 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor(None, lambda loader, node: node)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/tuple",
-    lambda loader, node: loader.construct_sequence(node, deep=True),
-)
+_Loader.add_constructor(f"{_TAG}python/tuple", _Loader.yaml_constructors[f"{_TAG}seq"])
 # YAML would read 010 as 8. As text, it is read as configs read any number.
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: _whole(node.value))
+_Loader.add_constructor(f"{_TAG}int", lambda loader, node: _whole(node.value))
 
 
 def _whole(text: str) -> Any:
