@@ -72,8 +72,11 @@ def test_float32_is_moved_16_bytes_at_a_time_and_computed_in_float32(tmp_path):
     kernels = (tmp_path / "out").read_text().split(".entry ")
     step = kernels[-1]
     assert (step.count("ld.global.v4.f32"), step.count("st.global.v4.f32")) == (4, 3)
-    assert ".f64" not in step
+    # The same launch also stores the norm, in a branch of its own.
+    assert ".f64" not in step[step.index("ld.global.v4.f32") : step.rindex("st.global.v4.f32")]
     assert not any(re.search(r"\b(atom|red)\.", x) for x in kernels)
+    nvcc(tmp_path, gpu.source(adam), "--ptx", "-arch=sm_90")
+    assert ".f64" not in (tmp_path / "out").read_text().split(".entry ")[-1]
 
 
 @pytest.mark.parametrize("definition", PRINTABLE, ids=lambda definition: definition.name)
