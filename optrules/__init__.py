@@ -4,14 +4,16 @@ The names in `__all__`, here and in the modules that it lists, are the whole pub
 """
 
 # `adam` names both a module and a rule. Importing eagerly makes the rule win in any import order.
-from optrules import gpu, schedules
+from optrules import compat, gpu, schedules
 from optrules.accumulation import accumulate
 from optrules.adadelta import adadelta
-from optrules.adagrad import adagrad
+from optrules.adagain import adagain
+from optrules.adagrad import adagrad, adagrad_window
 from optrules.adam import adam, adamw
 from optrules.adamax import adamax
 from optrules.adamdelta import adamdelta
 from optrules.adasecant import adasecant
+from optrules.advi import advi
 from optrules.averaging import ema, local_average, lookahead
 from optrules.clipping import clip, clip_adaptive, clip_each, clip_update, clip_value, normalize
 from optrules.config.files import load_config
@@ -29,6 +31,7 @@ from optrules.constraints import (
 from optrules.core.kinds import Count, Fraction, Limit, NonNegative
 from optrules.core.rules import Rule, rule, wrapper
 from optrules.cpu.threads import get_num_threads, set_num_threads
+from optrules.decorrelate import decorrelate
 from optrules.eve import eve
 from optrules.groups import freeze, partition
 from optrules.guard import nan_guard
@@ -47,6 +50,7 @@ from optrules.sgd import sgd
 from optrules.smorms3 import smorms3
 from optrules.sparse_rows import sparse_rows
 from optrules.variance_reduction import variance_reduction
+from optrules.variational import fit
 
 __all__ = [
     "Count",
@@ -56,12 +60,15 @@ __all__ = [
     "Rule",
     "accumulate",
     "adadelta",
+    "adagain",
     "adagrad",
+    "adagrad_window",
     "adam",
     "adamax",
     "adamdelta",
     "adamw",
     "adasecant",
+    "advi",
     "averaged",
     "box",
     "clip",
@@ -69,8 +76,11 @@ __all__ = [
     "clip_each",
     "clip_update",
     "clip_value",
+    "compat",
+    "decorrelate",
     "ema",
     "eve",
+    "fit",
     "freeze",
     "from_config",
     "get",

@@ -1,6 +1,9 @@
-"""AdaGrad."""
+"""AdaGrad, over all steps or over a window."""
 
-from optrules.core.kinds import NonNegative
+import numpy as np
+import pytensor.tensor as pt
+
+from optrules.core.kinds import NonNegative, PositiveInt
 from optrules.core.rules import rule
 from optrules.core.state import State
 from optrules.graph import Tensor
@@ -24,3 +27,32 @@ def adagrad(
     """
     state.sum_sq = state.sum_sq + g**2
     return -learning_rate * g / root(state.sum_sq, epsilon, epsilon_in_root)
+
+
+@rule
+def adagrad_window(
+    p: Tensor,
+    g: Tensor,
+    state: State,
+    t: Tensor,
+    *,
+    learning_rate: NonNegative = 1e-3,
+    epsilon: NonNegative = 0.1,
+    n_win: PositiveInt = 10,
+    include_current: bool = True,
+) -> Tensor:
+    """AdaGrad over the last `n_win` gradients, which is `pm.fit`'s default.
+
+    Δ = -lr·g / √(S + ε), where S sums their squares. Without `include_current`, S is that of the
+    step before, which removes a bias when the gradient's noise is skewed.
+    """
+    state.declare(squares=np.zeros((*p.type.shape, n_win), p.dtype))
+    state["model"].declare(places=np.arange(n_win))
+    oldest = pt.eq(state["model"].places, pt.shape_padright((t - 1) % n_win))
+    before = state.squares
+    state.squares = pt.switch(oldest, pt.shape_padright(g**2), before)
+    if include_current:
+        total = state.squares.sum(axis=-1, acc_dtype=p.dtype)
+    else:
+        total = pt.switch(t > 1, before.sum(axis=-1, acc_dtype=p.dtype), g**2)
+    return -learning_rate * g / pt.sqrt(total + epsilon)

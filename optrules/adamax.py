@@ -20,11 +20,14 @@ def adamax(
     beta1: Fraction = 0.9,
     beta2: Fraction = 0.999,
     epsilon: NonNegative = 1e-8,
+    epsilon_in_max: bool = True,
 ) -> Tensor:
     """AdaMax (Kingma and Ba, 2015).
 
     m ← beta1·m + (1 - beta1)·g;  u ← max(beta2·u, |g| + ε);  Δ = -lr·m̂ / u.
+    Without `epsilon_in_max`, u leaves ε out and the divisor is u + ε.
     """
     state.m = beta1 * state.m + (1 - beta1) * g
-    state.u = pt.maximum(beta2 * state.u, abs(g) + epsilon)
-    return -learning_rate / total_weight(beta1, t) * state.m / state.u
+    state.u = pt.maximum(beta2 * state.u, abs(g) + epsilon if epsilon_in_max else abs(g))
+    divisor = state.u if epsilon_in_max else state.u + epsilon
+    return -learning_rate / total_weight(beta1, t) * state.m / divisor

@@ -11,6 +11,7 @@ from optrules.core.kinds import (
     Selection,
     Selector,
 )
+from optrules.core.presets import as_rule
 from optrules.core.rules import Rule, is_rule, wrapper
 from optrules.core.state import State
 from optrules.graph import Tensor
@@ -22,7 +23,7 @@ class Member(Kind):
     def clean(self, value: Any, where: str) -> Any:
         if not is_rule(value):
             raise TypeError(f"{where} must be a rule, such as adam or clip(adam), not {value!r}.")
-        return value
+        return as_rule(value)
 
 
 class Groups(Pairs):

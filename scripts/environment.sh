@@ -1,4 +1,4 @@
-# Sourced by the other scripts. Moves to the checkout and defines `prepare`.
+# Sourced by the other scripts. Moves to the checkout and defines `prepare` and `run_named`.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -23,6 +23,15 @@ prepare() {
   [ -x "$bin/pip" ] || "$2" -m venv ".venvs/$1"
   "$bin/python" -m pip install --quiet 'pip>=25.1'
   "$bin/python" -m pip install --quiet "${@:3}"
+}
+
+# run_named FOLDER DEFAULT [NAME] ARGUMENTS...: runs FOLDER/NAME.py in the prepared environment.
+run_named() {
+  if [ -f "$1/${3:-}.py" ]; then
+    "$bin/python" "$1/$3.py" "${@:4}"
+  else
+    "$bin/python" "$1/$2.py" "${@:3}"
+  fi
 }
 
 python="${PYTHON:-$(find_python)}"

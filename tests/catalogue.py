@@ -14,6 +14,7 @@ REQUIRED = {
     "clip_each": {"max_norm": 1.5},
     "clip_update": {"limit": 0.0008},
     "clip_value": {"limit": 0.5},
+    "decorrelate": {"after": 2},
     "freeze": {"only": "b"},
     "gradient_noise": {"seed": 0},
     "local_average": {"models": 2},
@@ -36,7 +37,7 @@ FROM_PARAMETERS = {
 DEFINITIONS = list(RULES_AND_WRAPPERS.values())
 HOLDS_CODE = ["project", *FROM_PARAMETERS]
 # Each has something that is neither per-element work nor a reduction.
-PARTLY_FUSED = ["gradient_noise", "simplex", "sparse_rows"]
+PARTLY_FUSED = ["decorrelate", "gradient_noise", "simplex", "sparse_rows"]
 PRINTABLE = [x for x in DEFINITIONS if x.name not in PARTLY_FUSED]
 
 

@@ -193,3 +193,21 @@ def smorms3(g, s, t, learning_rate=1e-3, epsilon=1e-16):
     x = s["m"] ** 2 / (s["q"] + epsilon)
     s["M"] = 1 + s["M"] * (1 - x)
     return -g * np.minimum(learning_rate, x) / (np.sqrt(s["q"]) + epsilon)
+
+
+@per_tensor
+def adagrad_window(g, s, t, learning_rate=1e-3, epsilon=0.1, n_win=10, include_current=True):
+    s.setdefault("seen", []).append(g * g)
+    seen = s["seen"] if include_current or t == 1 else s["seen"][:-1]
+    return -learning_rate * g / np.sqrt(sum(seen[-n_win:]) + epsilon)
+
+
+@per_tensor
+def adagain(g, s, t, learning_rate=0.01, beta1=0.9, beta2=0.99, gain_rate=0.02, limit=10):
+    v = np.where(s["v"] > 0, s["v"], g * g)
+    u = np.clip(np.nan_to_num(g / np.sqrt(v)), -limit, limit)
+    w = max(1 - beta2, 1 / t)
+    s["v"] = np.where((u != 0) & (abs(u) < 1e-6), v / 4, (1 - w) * v + w * u * u * v)
+    s["log gain"] = s["log gain"] + gain_rate * np.clip(u * s["m"], -1, 1)
+    s["m"] = beta1 * s["m"] + (1 - beta1) * u
+    return -learning_rate * np.exp(s["log gain"]) * s["m"]

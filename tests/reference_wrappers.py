@@ -247,3 +247,32 @@ def local_average(p, u, s, models, every=None):
     s["copies"][turn % models] = p + u
     last = turn + 1 == (every or models)
     return (np.mean(s["copies"], axis=0) if last else s["copies"][(turn + 1) % models]) - p
+
+
+def decorrelate(rule, after=100):
+    """Keeps the scatter matrix itself, and factors it anew at each step."""
+    states = new_states()
+
+    def basis(s, size):
+        root = np.linalg.cholesky(s["C"]) if "C" in s else np.eye(size)
+        return np.linalg.inv(root / np.diag(root))
+
+    def learn(s, g):
+        s["t"] += 1
+        x, s["g"] = (g - s["g"]) * (s["t"] > 1), g
+        if s["t"] <= after:
+            s["size"] = 0.98 * s["size"] + 0.02 * abs(x)
+            return
+        scatter, weight = s.get("C", np.diag(s["size"] ** 2)), min(0.1, g.size / 100)
+        s["C"] = scatter + weight * np.outer(x, x) / (x @ np.linalg.solve(scatter, x))
+
+    def step(params, grads, loss, scale):
+        bases = {x: basis(states[x], g.size) for x, g in grads.items() if g.ndim == 1 < g.size}
+        moves = rule(params, grads | {x: w @ grads[x] for x, w in bases.items()}, loss, scale)
+        for name, w in bases.items():
+            if moves[name].stepped:
+                learn(states[name], grads[name])
+                moves[name] = moves[name]._replace(delta=w.T @ moves[name].delta)
+        return moves
+
+    return step

@@ -92,3 +92,9 @@ def test_embeddings_learn(example):
     assert (
         numbers(r"(\S+) at the end", example("embeddings", "--steps", "300"))[0] < 3.2
     )  # From 4.2.
+
+
+def test_the_posterior_is_plotted(example):
+    default, ours = numbers(r"KL (\S+)", example("posterior", "--steps", "2000"))
+    assert default > 1000
+    assert ours < 0.5

@@ -40,6 +40,7 @@ WRAPPERS = [
     *grid("lookahead", every=[1, 3], alpha=[0.4]),
     *grid("local_average", models=[1, 3], every=[None, 4]),
     *grid("plateau", patience=[1], window=[1, 2]),
+    *grid("decorrelate", after=[3]),
 ]
 SHAPES = [(4, 3), (7,), (), (2, 3, 2), (0, 2), (1, 1)]
 
@@ -86,8 +87,8 @@ def test_each_wrapper(wrapper):
 @settings(max_examples=60)
 @given(st.data())
 def test_random_stacks_agree_fused_plain_and_in_numpy(data):
-    # These two magnify rounding, and so cannot be compared after other wrappers.
-    steady = [x for x in WRAPPERS if x[0] != "variance_reduction"]
+    # These magnify rounding, and so cannot be compared after other wrappers.
+    steady = [x for x in WRAPPERS if x[0] not in ("variance_reduction", "decorrelate")]
     bases = st.sampled_from([x for x in OPTIONS if x[0] != "adasecant"])
 
     def stack(base, most, choices):

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 import reference
-from harness import Run, assert_close, loss_of, needs_torch, normal
+from harness import Run, assert_close, loss_of, normal
 
 import optrules
 from optrules import adadelta, adam, clip, momentum, nan_guard, rmsprop, sgd
@@ -60,6 +60,8 @@ OPTIONS = [
     *grid("eve", beta1=[0.5], beta2=[0.6], beta3=[0.7], limit=[3], min_loss=[-2]),
     *grid("adamdelta", beta1=[0.5], beta2=[0.6], epsilon=[0.1], rho=[0.7], delta=[0.01]),
     *grid("smorms3", learning_rate=[0.2], epsilon=[0.01]),
+    *grid("adagrad_window", n_win=[1, 4], epsilon=[0.3], include_current=BOTH),
+    *grid("adagain", beta1=[0.5], beta2=[0.6], gain_rate=[0.3], limit=[1.5]),
     ("adam", {"learning_rate": cosine(0.1, 20, 0.01), "beta1": lambda k: 0.9 - 0.5 / (k + 1)}),
 ]
 
@@ -112,46 +114,46 @@ AGAINST_OPTAX = {
 }
 
 
-@pytest.mark.parametrize("rule", AGAINST_OPTAX, ids=repr)
-def test_against_optax(rule):
+def optax_steps(make, start, gradients):
+    """The parameters and the state after each step."""
     jax, optax = pytest.importorskip("jax"), pytest.importorskip("optax")
-    gradients = list(GRADIENTS)
-    if "nan_guard" in repr(rule):
-        gradients[3] = [np.nan * g for g in gradients[3]]
     with jax.enable_x64():
-        peer, params = AGAINST_OPTAX[rule](optax), [jax.numpy.array(x) for x in START]
+        peer, params, seen = make(optax), [jax.numpy.array(x) for x in start], []
         state, update = peer.init(params), jax.jit(peer.update)
         for grads in gradients:
             steps, state = update(grads, state, params)
             params = optax.apply_updates(params, steps)
+            seen.append(jax.tree.map(np.array, (params, state)))
+    return seen
+
+
+def with_optax(make, gradients=GRADIENTS):
+    return optax_steps(make, START, gradients)[-1][0]
+
+
+@pytest.mark.parametrize("rule", AGAINST_OPTAX, ids=repr)
+def test_against_optax(rule):
+    gradients = list(GRADIENTS)
+    if "nan_guard" in repr(rule):
+        gradients[3] = [np.nan * g for g in gradients[3]]
+    params = with_optax(AGAINST_OPTAX[rule], gradients)
     # optax computes its schedules in float32.
     tolerance = 1e-6 if "cosine" in repr(rule) else 1e-10
     assert_close(final(rule, gradients=gradients), params, tolerance, tolerance)
 
 
-@pytest.mark.parametrize(
-    ("rule", "name"),
-    [
-        (adam(bias_correction="rate"), "adam"),
-        (rmsprop(learning_rate=1), "rmsprop"),
-        (adadelta, "adadelta"),
-        (optrules.adagrad(learning_rate=1), "adagrad"),
-    ],
-)
-def test_against_pymc(rule, name):
-    assert_close(final(rule), final(getattr(pytest.importorskip("pymc"), name)), 1e-9)
-
-
-@needs_torch
-@pytest.mark.parametrize("name", ["NAdam", "AdamW", "Adamax"])
-def test_against_torch(name):
-    import torch
-
+def with_torch(name):
+    torch = pytest.importorskip("torch")
     params = [torch.tensor(x) for x in START]
     peer = getattr(torch.optim, name)(params)
     for grads in GRADIENTS:
         for p, g in zip(params, grads, strict=True):
             p.grad = torch.tensor(g)
         peer.step()
+    return [p.numpy() for p in params]
+
+
+@pytest.mark.parametrize("name", ["NAdam"])
+def test_against_torch(name):
     # torch holds NAdam's product in float32.
-    assert_close(final(optrules.get(name)), [p.numpy() for p in params], 1e-7)
+    assert_close(final(optrules.get(name)), with_torch(name), 1e-7)

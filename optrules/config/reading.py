@@ -7,8 +7,9 @@ from difflib import get_close_matches
 from typing import Any
 
 from optrules.config.expression import Call, parse
-from optrules.core.definition import RULES_AND_WRAPPERS, SCHEDULES, Definition
+from optrules.core.definition import PRESETS, RULES_AND_WRAPPERS, SCHEDULES, Definition
 from optrules.core.kinds import Pairs
+from optrules.core.presets import as_rule
 from optrules.core.rules import MAX_DEPTH, Rule, Wrapper
 from optrules.core.schedule import Schedule
 from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
@@ -59,10 +60,10 @@ def _at(*keys: Any) -> Iterator[None]:
 
 def _rule(config: Any, inner: Any = None) -> Any:
     """The rule that `config` describes or, given `inner`, that wrapper around it."""
-    if inner is None and isinstance(config, Rule):
+    if inner is None and isinstance(config := as_rule(config), Rule):
         return config
     name, args, pairs = _call(config)
-    definition = _lookup(name, RULES_AND_WRAPPERS, "rule or wrapper")
+    definition = _lookup(name, PRESETS | RULES_AND_WRAPPERS, "rule or wrapper")
     options = _options(definition, pairs, ["wrappers", "rule"])
     wrappers = options.pop("wrappers", None) or []
     result: Rule[...]
@@ -74,7 +75,9 @@ def _rule(config: Any, inner: Any = None) -> Any:
                 f"Give the options of {definition.name} by name, "
                 f"as in {definition.name}(learning_rate=0.01)."
             )
-        result = Rule(definition, definition.bind(_positional(definition, args), options))
+        options = definition.bind(_positional(definition, args), options)
+        is_preset = definition.role == "preset"
+        result = definition.function(**options) if is_preset else Rule(definition, options)
     else:
         wrapped = [x for x in (inner, options.pop("rule", None)) if x is not None]
         if not wrapped and args:

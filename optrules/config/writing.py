@@ -4,13 +4,14 @@ import math
 from typing import Any
 
 from optrules.core.definition import Configured
+from optrules.core.presets import as_rule
 from optrules.core.rules import Rule
 from optrules.core.spelling import canonical
 
 
 def to_config(rule: Rule[...]) -> dict[str, Any]:
     """A JSON-ready mapping with every option, such that `from_config(to_config(rule)) == rule`."""
-    if not isinstance(rule, Rule):
+    if not isinstance(rule := as_rule(rule), Rule):
         raise TypeError(f"to_config needs an optrules rule, such as clip(adam), not {rule!r}.")
     return _mapping(rule)
 

@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 from optrules.core import kinds
 from optrules.core.spelling import canonical, suggestion
 
-Role = Literal["rule", "wrapper", "partition", "schedule"]
+Role = Literal["rule", "wrapper", "partition", "preset", "schedule"]
 
 _LEADING_ARGUMENTS = {
     "rule": ("p", "g", "state", "t"),
     "wrapper": ("inner", "params", "grads", "state", "t"),
     "partition": (),
+    "preset": (),
     "schedule": ("k", "xp"),
 }
 # Calls and configs use these keys for themselves.
@@ -30,6 +31,7 @@ SELECTORS = ("only", "exclude")
 
 # By canonical name. Rules and wrappers appear in the same places in a config, so they share names.
 RULES_AND_WRAPPERS: dict[str, "Definition"] = {}
+PRESETS: dict[str, "Definition"] = {}
 SCHEDULES: dict[str, "Definition"] = {}
 _by_function: dict[Callable[..., Any], "Definition"] = {}
 
@@ -63,7 +65,7 @@ class Definition:
 
     @property
     def registry(self) -> dict[str, "Definition"]:
-        return SCHEDULES if self.role == "schedule" else RULES_AND_WRAPPERS
+        return {"schedule": SCHEDULES, "preset": PRESETS}.get(self.role, RULES_AND_WRAPPERS)
 
     def tables(self, options: Mapping[str, Any]) -> list[Any]:
         """The variables of which it steps only some rows."""

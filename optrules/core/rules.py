@@ -8,6 +8,7 @@ from optrules.core.arguments import read_arguments
 from optrules.core.definition import Configured, Definition
 from optrules.core.foreign import WithOptions
 from optrules.core.kinds import Flag
+from optrules.core.presets import as_rule
 from optrules.core.spelling import suggestion
 from optrules.core.stack import members, resolve, walk
 from optrules.core.updates import Updates, build_updates
@@ -42,7 +43,8 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
     """
 
     def __init__(self, definition: Definition, options: dict[str, Any], inner: Any = None) -> None:
-        super().__init__(definition, options, inner)
+        # A pickle may be from before its definition had some option.
+        super().__init__(definition, definition.defaults | options, inner)
         below = members(self) if inner is None else [inner]
         self._depth: int = 1 + max((getattr(x, "_depth", 1) for x in below), default=0)
         if self._depth > MAX_DEPTH:
@@ -149,7 +151,7 @@ class Wrapper(_LikeFunction, Generic[Options]):
             raise TypeError(
                 f"{name} wraps a rule, as in {name}(adam)(loss, params), but was given {rule!r}."
             )
-        return Rule(self._definition, self._definition.bind(args, options), rule)
+        return Rule(self._definition, self._definition.bind(args, options), as_rule(rule))
 
     def __repr__(self) -> str:
         return self.__name__

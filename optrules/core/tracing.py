@@ -173,7 +173,7 @@ class _Trace:
             if setting.loss is None:
                 raise TypeError(
                     f"{definition.name} needs the loss. Call it with the loss, "
-                    "or pass loss= beside the gradients."
+                    "or pass loss= beside the gradients. For PyMC, use optrules.fit."
                 )
             options["loss"] = setting.loss
         return options

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
 from optrules.core.arguments import Arguments, Parameter
+from optrules.core.presets import as_rule
 from optrules.core.rules import Rule
 from optrules.core.stack import Stack, walk
 from optrules.core.state import Store
@@ -48,7 +49,7 @@ class Standalone:
 
 def printable(rule: Any) -> Rule[Any]:
     """Refuse what is not an optrules rule all the way down."""
-    rule = getattr(rule, "_on_gpu", rule)
+    rule = as_rule(getattr(rule, "_on_gpu", rule))
     for base in (layer for layer in walk(rule) if not isinstance(layer, Rule)):
         base = getattr(base, "rule", base)  # Options given in a call wrap a foreign rule.
         raise TypeError(

@@ -1,4 +1,4 @@
-"""Finds the records behind updates, a compiled function or a `gpu.Optimizer`."""
+"""Finds the records behind updates, a compiled function, a `gpu.Optimizer` or a PyMC fit."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -13,6 +13,10 @@ def records(updates: Any) -> list[Record]:
     """One for each call of a rule that went into them, in the order of their parameters' names."""
     if isinstance(updates, Optimizer):
         return [updates._record]
+    if hasattr(updates, "optrules_records"):  # An approximation from `optrules.fit`.
+        return updates.optrules_records
+    if hasattr(updates, "refine") and updates.state:  # A PyMC inference that has been fitted.
+        updates = updates.state.step
     variables: Any = (
         updates if isinstance(updates, Mapping) else getattr(updates, "get_shared", tuple)()
     )
@@ -21,8 +25,9 @@ def records(updates: Any) -> list[Record]:
     found = {tag.optrules_record for tag in tags if hasattr(tag, "optrules_record")}
     if not found:
         raise TypeError(
-            "Give the updates that an optrules rule returned, a function compiled from them, or a "
-            f"gpu.Optimizer. This {type(updates).__name__} holds no optrules state."
+            "Give the updates that an optrules rule returned, a function compiled from them, a "
+            "gpu.Optimizer, or an approximation from optrules.fit. "
+            f"This {type(updates).__name__} holds no optrules state."
         )
     for entry in (entry for record in found for entry in record.entries):
         if entry.slot is None and not isinstance(updates, Mapping) and entry.variable not in held:

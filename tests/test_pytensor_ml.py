@@ -1,22 +1,10 @@
 import numpy as np
 import pytest
 
-from optrules import adam, clip, nan_guard
-from optrules.schedules import cosine
+from optrules import adam, clip
 
 
-def test_pm_fit():
-    pm = pytest.importorskip("pymc")
-    data = np.linspace(1, 3, 10)
-    with pm.Model():
-        pm.Normal("y", pm.Normal("mu"), 1, observed=data)
-        rule = clip(nan_guard(adam(learning_rate=cosine(0.05, 4000))), 100)
-        fit = pm.fit(4000, obj_optimizer=rule, random_seed=0, progressbar=False)
-    np.testing.assert_allclose(fit.mean.eval(), data.sum() / 11, atol=0.05)
-    np.testing.assert_allclose(fit.std.eval(), 11**-0.5, rtol=0.1)
-
-
-def test_pytensor_ml_compile_train():
+def test_compile_train():
     pytest.importorskip("pytensor_ml")
     from pytensor_ml.layers import Input, Linear
     from pytensor_ml.loss import SquaredError, supervised_loss

@@ -1,0 +1,152 @@
+"""`pm.fit`, with what a rule cannot get through `obj_optimizer=`: the loss, metrics and files."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor.random.type import RandomType
+
+from optrules.advi import advi
+from optrules.config.reading import from_config
+from optrules.core.kinds import Integer
+from optrules.core.presets import as_rule
+from optrules.core.rules import Rule
+from optrules.core.spelling import suggestion
+from optrules.core.stack import walk
+from optrules.guard import nan_guard
+from optrules.runs.checkpoints import load, save
+from optrules.runs.finding import records
+from optrules.runs.metrics import metrics
+
+_METHODS = {"advi": "ADVI", "fullrank_advi": "FullRankADVI", "svgd": "SVGD", "asvgd": "ASVGD"}
+
+
+def fit(
+    n: int = 10_000,
+    method: Any = "advi",
+    model: Any = None,
+    random_seed: Any = None,
+    start: Any = None,
+    start_sigma: Any = None,
+    inf_kwargs: dict[str, Any] | None = None,
+    *,
+    obj_optimizer: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    every: int = 1000,
+    callbacks: Iterable[Callable[..., Any]] | None = None,
+    progressbar: bool = True,
+    **options: Any,
+) -> Any:
+    """Fit a PyMC model as `pm.fit` does, and return the approximation.
+
+    `obj_optimizer` is a rule or a config, and `advi(n)` unless given. It gets the loss. `metrics`,
+    `save`, `load` and `averaged` take the approximation, in a callback too.
+
+    `checkpoint` is written after each `every` steps and at the end. If it exists, the fit goes on
+    from there until `n` steps have been made in all.
+    """
+    n, every = Integer(0).clean(n, "n"), Integer(1).clean(every, "every")
+    rule = advi(max(n, 1)) if obj_optimizer is None else as_rule(obj_optimizer)
+    if callable(rule) and not isinstance(rule, Rule):
+        raise TypeError(
+            f"obj_optimizer must be an optrules rule, not {rule!r}. optrules.compat has PyMC's."
+        )
+    if checkpoint is not None and not Path(checkpoint).parent.is_dir():
+        raise FileNotFoundError(f"There is no folder for checkpoint={str(checkpoint)!r}.")
+    given = {"random_seed": random_seed, "start": start, "start_sigma": start_sigma}
+    inference = _inference(method, model, inf_kwargs or {}, given)
+    progress = _Progress(inference, checkpoint, every, list(callbacks or ()))
+    inference.objective.updates = _with_rule(inference.objective, from_config(rule))
+    try:
+        inference.fit(0, callbacks=[progress], progressbar=False, **options)  # Only compiles.
+    finally:
+        del inference.objective.updates
+    progress.resume()
+    if n > progress.calls:
+        theme = {x: options[x] for x in options.keys() & {"progressbar_theme"}}
+        inference.refine(n - progress.calls, progressbar=progressbar, **theme)
+        progress.save()
+    inference.approx.hist = inference.hist
+    for p in inference.approx.params:
+        p.set_value(np.asarray(p.get_value()))  # JAX mode leaves its own arrays there.
+    return inference.approx
+
+
+def _inference(method: Any, model: Any, inf_kwargs: dict[str, Any], given: dict[str, Any]) -> Any:
+    import pymc as pm
+
+    if isinstance(method, pm.variational.Inference):
+        return method
+    if (name := str(method).lower()) not in _METHODS:
+        raise ValueError(f"method cannot be {method!r}. {suggestion(name, _METHODS)}")
+    if given["start_sigma"] is not None and name != "advi":
+        raise ValueError('start_sigma needs method="advi".')
+    settings = inf_kwargs | {key: value for key, value in given.items() if value is not None}
+    return getattr(pm, _METHODS[name])(model=pm.modelcontext(model), **settings)
+
+
+def _with_rule(objective: Any, rule: Rule[...]) -> Callable[..., Any]:
+    """PyMC shows its loss only once the optimizer has returned, so the rule is called after."""
+    from pymc.pytensorf import collect_default_updates, reseed_rngs
+
+    build = objective.updates
+
+    def updates(**options: Any) -> Any:
+        asked: list[Any] = []
+
+        def note(*grads_and_params: Any) -> dict[Any, Any]:
+            asked.extend(grads_and_params)
+            return {}
+
+        result = build(**options | {"obj_optimizer": note})
+        ours = rule(*asked, loss=result.loss)
+        # PyMC renews only the draws that its score uses, so with no score they would never change.
+        draws = collect_default_updates(asked[0])
+        reseed_rngs(list(draws), objective.approx.rng.randint(2**30))
+        result.update({x: value for x, value in (ours | draws).items() if x not in result})
+        objective.approx.optrules_records = records(ours)
+        guarded = any(getattr(x, "_definition", None) is nan_guard._definition for x in walk(rule))
+        if guarded and result.loss is not None:  # PyMC stops at NaN, even if the step was skipped.
+            result.loss = pt.switch(pt.isnan(result.loss), np.inf, result.loss)
+        return result
+
+    return updates
+
+
+class _Progress:
+    """The callback that counts calls across resumed runs, runs the user's, and saves."""
+
+    def __init__(self, inference: Any, path: Any, every: int, callbacks: list[Any]) -> None:
+        self.inference, self.path, self.every, self.callbacks = inference, path, every, callbacks
+        self.calls = 0
+
+    def __call__(self, approx: Any, losses: Any, _: int) -> None:
+        self.calls += 1
+        if self.calls % self.every == 0:
+            self.save()
+        for callback in self.callbacks:
+            callback(approx, losses, self.calls)
+
+    def save(self) -> None:
+        if self.path is not None:
+            draws = [x.bit_generator.state for x in self._generators()]
+            save(self.path, self.inference.approx, extra={"calls": self.calls, "draws": draws})
+
+    def resume(self) -> None:
+        if self.path is None or not Path(self.path).exists():
+            return
+        extra = load(self.path, self.inference.approx).extra
+        if not isinstance(extra, dict) or extra.keys() != {"calls", "draws"}:  # From `save`.
+            extra = {"calls": metrics(self.inference.approx)["step"], "draws": []}
+        self.calls = extra["calls"]
+        for generator, state in zip(self._generators(), extra["draws"], strict=False):
+            generator.bit_generator.state = state
+
+    def _generators(self) -> list[np.random.Generator]:
+        """PyMC's, for its draws and minibatches. JAX mode keeps keys of its own instead."""
+        shared = self.inference.state.step.get_shared()
+        values = [x.get_value(borrow=True) for x in shared if isinstance(x.type, RandomType)]
+        return [x for x in values if isinstance(x, np.random.Generator)]
