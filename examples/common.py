@@ -75,10 +75,10 @@ class Network:
 
 
 def plot(path: Path, curves: Mapping[str, Sequence[float]], **labels: Any) -> None:
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    figure = Figure(figsize=(9, 6), layout="constrained")
     axes = figure.add_subplot(**labels)
     for i, (name, values) in enumerate(curves.items()):
-        axes.plot(range(1, len(values) + 1), values, "--" if i >= 10 else "-", label=name)
+        axes.plot(range(1, len(values) + 1), values, ["-", "--", ":"][i // 10 % 3], label=name)
     figure.legend(loc="outside right upper")
     figure.savefig(path)
     print(f"Wrote {path}")

@@ -6,7 +6,9 @@ The names in `__all__`, here and in the modules that it lists, are the whole pub
 # `adam` names both a module and a rule. Importing eagerly makes the rule win in any import order.
 from optrules import compat, gpu, schedules
 from optrules.accumulation import accumulate
+from optrules.adabelief import adabelief
 from optrules.adadelta import adadelta
+from optrules.adafactor import adafactor
 from optrules.adagain import adagain
 from optrules.adagrad import adagrad, adagrad_window
 from optrules.adam import adam, adamw
@@ -35,20 +37,33 @@ from optrules.decorrelate import decorrelate
 from optrules.eve import eve
 from optrules.groups import freeze, partition
 from optrules.guard import nan_guard
+from optrules.lamb import lamb
+from optrules.lbfgs import lbfgs
+from optrules.line_search import line_search
+from optrules.lion import lion
 from optrules.mean_normalize import mean_normalize
 from optrules.momentum import momentum
+from optrules.muon import muon
 from optrules.nadam import nadam
+from optrules.natural_gradient import natural_gradient
+from optrules.prodigy import prodigy
+from optrules.radam import radam
 from optrules.regularization import gradient_noise, penalty, weight_decay
 from optrules.rmsprop import graves_rmsprop, rmsprop
+from optrules.rprop import rprop
 from optrules.running_average import running_average
 from optrules.runs.averaged import averaged
 from optrules.runs.checkpoints import load, save
 from optrules.runs.metrics import metrics
 from optrules.runs.snapshots import load_state_dict, reset, state_dict
+from optrules.sam import sam
 from optrules.scaling import plateau, scale_gradient, scale_update
+from optrules.schedule_free import schedule_free_adamw
 from optrules.sgd import sgd
 from optrules.smorms3 import smorms3
+from optrules.soap import soap
 from optrules.sparse_rows import sparse_rows
+from optrules.svrg import svrg
 from optrules.variance_reduction import variance_reduction
 from optrules.variational import fit
 
@@ -59,7 +74,9 @@ __all__ = [
     "NonNegative",
     "Rule",
     "accumulate",
+    "adabelief",
     "adadelta",
+    "adafactor",
     "adagain",
     "adagrad",
     "adagrad_window",
@@ -88,6 +105,10 @@ __all__ = [
     "gpu",
     "gradient_noise",
     "graves_rmsprop",
+    "lamb",
+    "lbfgs",
+    "line_search",
+    "lion",
     "load",
     "load_config",
     "load_state_dict",
@@ -98,29 +119,38 @@ __all__ = [
     "mean_normalize",
     "metrics",
     "momentum",
+    "muon",
     "nadam",
     "names",
     "nan_guard",
+    "natural_gradient",
     "non_negative",
     "normalize",
     "partition",
     "penalty",
     "plateau",
+    "prodigy",
     "project",
+    "radam",
     "reset",
     "rmsprop",
+    "rprop",
     "rule",
     "running_average",
+    "sam",
     "save",
     "scale_gradient",
     "scale_update",
+    "schedule_free_adamw",
     "schedules",
     "set_num_threads",
     "sgd",
     "simplex",
     "smorms3",
+    "soap",
     "sparse_rows",
     "state_dict",
+    "svrg",
     "to_config",
     "unit_norm",
     "variance_reduction",

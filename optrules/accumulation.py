@@ -7,11 +7,12 @@ import pytensor.tensor as pt
 from optrules.core.counting import count_to
 from optrules.core.inner import Inner
 from optrules.core.kinds import PositiveCount
-from optrules.core.rules import wrapper
+from optrules.core.rules import traits, wrapper
 from optrules.core.state import State
 from optrules.graph import Tensor
 
 
+@traits(changes_loss=True)
 @wrapper
 def accumulate(
     inner: Inner,

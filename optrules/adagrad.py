@@ -46,9 +46,9 @@ def adagrad_window(
     Δ = -lr·g / √(S + ε), where S sums their squares. Without `include_current`, S is that of the
     step before, which removes a bias when the gradient's noise is skewed.
     """
-    state.declare(squares=np.zeros((*p.type.shape, n_win), p.dtype))
+    state.declare(squares=np.zeros((*state._blank.shape, n_win), p.dtype))
     state["model"].declare(places=np.arange(n_win))
-    oldest = pt.eq(state["model"].places, pt.shape_padright((t - 1) % n_win))
+    oldest = pt.eq(state["model"].places, pt.shape_padright(t - n_win * (t // n_win)))
     before = state.squares
     state.squares = pt.switch(oldest, pt.shape_padright(g**2), before)
     if include_current:

@@ -19,7 +19,8 @@ def advi(steps: PositiveInt = 10_000) -> Rule[...]:
         learning_rate=polynomial(0.1, 1e-5, steps, power=4),
         # A short memory while the gradients shrink, and then a long one for rare minibatch rows.
         beta2=polynomial(0.95, 0.999, steps, power=4),
-        gain_rate=0.08,
+        # The gains also wander, which must not add up to more in a longer fit.
+        gain_rate=0.08 * min(1, 10_000 / steps) ** 0.5,
     )
     # Far from the optimum, a chance correlation would throw a log scale out of range.
     return nan_guard(decorrelate(base, after=steps // 5), patience=500)

@@ -64,7 +64,7 @@ def _learn(own: State, g: Tensor, t: Tensor, after: Tensor) -> None:
     before = 1 + _sum_of_earlier(z**2)
     earlier = _sum_of_earlier((z / divisor)[:, None] * own.basis)
     own.basis = own.basis - (z * divisor / before)[:, None] * earlier
-    own.spread = spread * pt.sqrt((1 + z**2 / before) / (1 + (z**2).sum()) ** (1 / size))
+    own.spread = spread * pt.sqrt(1 + z**2 / before) * pt.exp(-pt.log1p((z**2).sum()) / 2 / size)
 
 
 def _running_size(size: Tensor, x: Tensor) -> Tensor:

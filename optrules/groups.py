@@ -12,7 +12,7 @@ from optrules.core.kinds import (
     Selector,
 )
 from optrules.core.presets import as_rule
-from optrules.core.rules import Rule, is_rule, wrapper
+from optrules.core.rules import Rule, is_rule, traits, wrapper
 from optrules.core.state import State
 from optrules.graph import Tensor
 
@@ -21,9 +21,9 @@ class Member(Kind):
     holds_rules = True
 
     def clean(self, value: Any, where: str) -> Any:
-        if not is_rule(value):
+        if not is_rule(value := as_rule(value)):
             raise TypeError(f"{where} must be a rule, such as adam or clip(adam), not {value!r}.")
-        return as_rule(value)
+        return value
 
 
 class Groups(Pairs):
@@ -50,6 +50,7 @@ def partition(
 _PARTITION = Definition(partition, "partition")
 
 
+@traits(freezes=True)
 @wrapper
 def freeze(
     inner: Inner,
@@ -63,6 +64,3 @@ def freeze(
 ) -> list[Tensor]:
     """Hold parameters still. No wrapper, inside or outside, sees them or keeps state for them."""
     raise AssertionError("Frozen parameters are taken out before the stack is traced.")
-
-
-freeze._definition.freezes = True

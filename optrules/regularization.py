@@ -12,7 +12,7 @@ from optrules.core.kinds import (
     Seed,
     Selector,
 )
-from optrules.core.rules import wrapper
+from optrules.core.rules import traits, wrapper
 from optrules.core.state import State
 from optrules.graph import Tensor
 from optrules.graph.noise import new_key, normal
@@ -40,6 +40,7 @@ def weight_decay(
     return [step - inner.learning_rate_of(p) * rate * p for p, step in steps]
 
 
+@traits(changes_loss=True)
 @wrapper
 def penalty(
     inner: Inner,

@@ -12,10 +12,10 @@ from optrules.core.kinds import Fraction, PositiveCount
 from optrules.core.record import Record, shared_entries
 from optrules.core.schedule import value_of
 from optrules.core.state import State, Store, conformed
-from optrules.core.updates import Updates, as_update
+from optrules.core.updates import Updates
 from optrules.graph import Tensor
 from optrules.graph.checks import shape_checks
-from optrules.graph.precision import as_given, wide_literals
+from optrules.graph.precision import as_given, as_update, wide_literals
 
 
 def running_average(

@@ -4,6 +4,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from harness import Late
+from pytensor.gradient import disconnected_grad
 
 import optrules
 from optrules.core.definition import RULES_AND_WRAPPERS
@@ -25,6 +26,7 @@ REQUIRED = {
     "project": {"function": pt.tanh},
     "scale_gradient": {"factor": 0.5},
     "scale_update": {"factor": 0.5},
+    "soap": {"every": 2},
     "weight_decay": {"rate": 0.05},
 }
 
@@ -32,13 +34,19 @@ REQUIRED = {
 # These hold variables, so they are made of the parameters, which start with a matrix and its bias.
 FROM_PARAMETERS = {
     "mean_normalize": lambda w, b, *_: {"layers": [(_inputs(w), w, b)]},
+    "natural_gradient": lambda *params: {
+        "constraint": sum(((p - disconnected_grad(p)) ** 2).sum() for p in params)
+    },
     "sparse_rows": lambda w, *_: {"tables": {w: [-1, 0, 1, 0]}},
 }
 DEFINITIONS = list(RULES_AND_WRAPPERS.values())
 HOLDS_CODE = ["project", *FROM_PARAMETERS]
 # Each has something that is neither per-element work nor a reduction.
-PARTLY_FUSED = ["decorrelate", "gradient_noise", "simplex", "sparse_rows"]
-PRINTABLE = [x for x in DEFINITIONS if x.name not in PARTLY_FUSED]
+PARTLY_FUSED = ["decorrelate", "gradient_noise", "simplex", "sparse_rows", "muon", "soap"]
+REEVALUATING = [x.name for x in DEFINITIONS if x.needs_objective]
+PRINTABLE = [x for x in DEFINITIONS if x.name not in PARTLY_FUSED + REEVALUATING]
+# The base rules that work from gradients alone.
+FIRST_ORDER = [name for name in optrules.names() if name not in REEVALUATING]
 
 
 def _inputs(w):
@@ -50,17 +58,12 @@ def build(definition, around=lambda rule: rule, **options):
     """A rule, or for those that hold variables a `Late` one. `around` wraps it."""
     public, name = getattr(optrules, definition.name), definition.name
     options = REQUIRED.get(name, {}) | options
+    inner = [] if definition.role == "rule" else [optrules.adam]
     if name in FROM_PARAMETERS:
-        return Late(
-            lambda params: around(
-                public(optrules.adam, **FROM_PARAMETERS[name](*params), **options)
-            )
-        )
+        return Late(lambda p: around(public(*inner, **FROM_PARAMETERS[name](*p) | options)))
     if definition.role == "partition":
         return around(public({"b": optrules.clip(optrules.rmsprop)}, optrules.adam, **options))
-    return around(
-        public(**options) if definition.role == "rule" else public(optrules.adam, **options)
-    )
+    return around(public(*inner, **options))
 
 
 def example(definition, **options):

@@ -1,5 +1,6 @@
 import os
 
+import pytensor
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -9,6 +10,7 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+pytensor.config.on_opt_error = "raise"  # Or else a rewrite that fails is only logged.
 # PyTorch mode then runs the same graph eagerly, in seconds instead of minutes.
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 

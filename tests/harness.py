@@ -42,6 +42,10 @@ def needs_loss(rule):
     return any(isinstance(x, Rule) and x._definition.needs_loss for x in walk(rule))
 
 
+def needs_objective(rule):
+    return any(isinstance(x, Rule) and x._definition.needs_objective for x in walk(rule))
+
+
 def loss_of(grads):
     """A loss that varies from step to step, for rules that need one."""
     return 1 + sum(float(np.abs(g)[np.isfinite(g)].sum()) for g in map(np.asarray, grads))
@@ -56,6 +60,9 @@ class Run:
         rule, self.loss = Late.resolve(rule, self.params), pytensor.shared(0.0)
         if needs_loss(rule):
             options["loss"] = self.loss
+        if needs_objective(rule):
+            pairs = zip(self.params, self.grads, strict=True)
+            options["loss"] = sum((p * (g + p / 8)).sum(dtype="float64") for p, g in pairs)
         self.updates = rule(self.grads, self.params, **options)
         self.function = pytensor.function(
             self.grads, [], updates=self.updates, mode=mode, on_unused_input="ignore"

@@ -211,3 +211,113 @@ def adagain(g, s, t, learning_rate=0.01, beta1=0.9, beta2=0.99, gain_rate=0.02, 
     s["log gain"] = s["log gain"] + gain_rate * np.clip(u * s["m"], -1, 1)
     s["m"] = beta1 * s["m"] + (1 - beta1) * u
     return -learning_rate * np.exp(s["log gain"]) * s["m"]
+
+
+def rms(x):
+    return np.sqrt(np.mean(x * x)) if x.size else 0
+
+
+@per_tensor
+def lion(g, s, t, learning_rate=1e-4, beta1=0.9, beta2=0.99, weight_decay=1e-3):
+    m, s["m"] = s["m"], beta2 * s["m"] + (1 - beta2) * g
+    return -learning_rate * (np.sign(beta1 * m + (1 - beta1) * g) + weight_decay * s["theta"])
+
+
+@per_tensor
+def lamb(g, s, t, learning_rate=1e-3, epsilon=1e-6, weight_decay=0, **options):
+    u = adam.formula(g, s, t, -1, epsilon=epsilon, **options) + weight_decay * s["theta"]
+    return -learning_rate * u * (rms(s["theta"]) / rms(u) if rms(u) and rms(s["theta"]) else 1)
+
+
+@per_tensor
+def radam(g, s, t, learning_rate=1e-3, beta1=0.9, beta2=0.999, epsilon=1e-8, threshold=5):
+    step, top = adam.formula(g, s, t, learning_rate, beta1, beta2, epsilon), 2 / (1 - beta2) - 1
+    if (rho := top - 2 * t * beta2**t / (1 - beta2**t)) < threshold:
+        return -learning_rate * s["m"] / (1 - beta1**t)
+    return step * np.sqrt((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho))
+
+
+@per_tensor
+def adabelief(g, s, t, learning_rate=1e-3, beta1=0.9, beta2=0.999):
+    s["m"] = beta1 * s["m"] + (1 - beta1) * g
+    s["s"] = beta2 * s["s"] + (1 - beta2) * (g - s["m"]) ** 2 + 1e-16
+    return -learning_rate * s["m"] / (1 - beta1**t) / (np.sqrt(s["s"] / (1 - beta2**t)) + 1e-16)
+
+
+@per_tensor
+def rprop(g, s, t, learning_rate=0.01):
+    turn = np.sign(g * s["g"])
+    s["size"] = s.get("size", 1) * np.select([turn > 0, turn < 0], [1.2, 0.5], 1)
+    s["g"] = np.where(turn < 0, 0, g)
+    return -learning_rate * s["size"] * np.sign(s["g"])
+
+
+@per_tensor
+def adafactor(g, s, t, learning_rate=0.01):
+    """For tensors too small to factor."""
+    s["v"] = (1 - t**-0.8) * s["v"] + t**-0.8 * (g * g + 1e-30)
+    u = g / np.sqrt(s["v"])
+    return -learning_rate * max(rms(s["theta"]), 1e-3) * u / max(1, rms(u))
+
+
+@per_tensor
+def muon(g, s, t, learning_rate=0.02):
+    """Applies the iteration's polynomial to the singular values."""
+    beta = 0.95 if g.ndim == 2 else 0.9
+    s["m"], s["v"] = beta * s["m"] + (1 - beta) * g, 0.999 * s["v"] + 0.001 * g * g
+    m = beta * s["m"] / (1 - beta ** (t + 1)) + (1 - beta) * g / (1 - beta**t)
+    if g.ndim != 2 or not g.size:
+        return -learning_rate * m / (np.sqrt(s["v"] / (1 - 0.999**t)) + 1e-8)
+    left, x, right = np.linalg.svd(m / (np.linalg.norm(m) + 1e-8), full_matrices=False)
+    for _ in range(5):
+        x = 3.4445 * x - 4.775 * x**3 + 2.0315 * x**5
+    return -learning_rate * np.sqrt(max(1, g.shape[1] / g.shape[0])) * (left * x) @ right
+
+
+@per_tensor
+def soap(g, s, t, learning_rate=3e-3, beta1=0.95, beta2=0.95, every=10, max_size=2048):
+    decay = learning_rate * 0.01 * s["theta"]
+    turns = [1 < n <= max_size for n in g.shape] if g.ndim == 2 and g.size else []
+    if not any(turns):
+        return adam.formula(g, s, t, learning_rate, beta1, beta2) - decay
+    left, right = bases = s.setdefault("Q", [np.eye(n) for n in g.shape])
+    if t <= 2:
+        s["m"] = s["v"] = 0
+    count = max(t - 1, 1)
+    s["m"] = beta1 * s["m"] + (1 - beta1) * g
+    s["v"] = beta2 * s["v"] + (1 - beta2) * (left.T @ g @ right) ** 2
+    n = left.T @ s["m"] @ right / (1 - beta1**count) / (np.sqrt(s["v"] / (1 - beta2**count)) + 1e-8)
+    for i, outer in enumerate([g @ g.T, g.T @ g]):
+        s[i] = beta2 * s[i] + (1 - beta2) * outer
+        if turns[i] and (t == 1 or t % every == 0):
+            bases[i] = np.linalg.svd(s[i])[0] if t == 1 else np.linalg.qr(s[i] @ bases[i])[0]
+    return -learning_rate * left @ n @ right.T - decay
+
+
+@per_tensor
+def schedule_free_adamw(g, s, t, learning_rate=0.0025, beta1=0.9):
+    """For parameters that nothing else moves."""
+    z, x = s.get("z", s["theta"]), s.get("x", s["theta"])
+    s["z"] = z + adam.formula(g, s, t, learning_rate, beta1=0)
+    s["x"] = x + (s["z"] - x) / t
+    return beta1 * s["x"] + (1 - beta1) * s["z"] - s["theta"]
+
+
+def prodigy():
+    s = defaultdict(float, d=1e-6)
+
+    def step(params, grads, loss, scale):
+        p, g = (np.concatenate([np.ravel(x) for x in each.values()]) for each in (params, grads))
+        t, d = (s.update(t=s["t"] + 1) or s["t"]), s["d"]
+        rate = scale * d * np.sqrt(1 - 0.999**t) / (1 - 0.9**t)
+        s["m"], s["v"] = 0.9 * s["m"] + 0.1 * d * g, 0.999 * s["v"] + 0.001 * d * d * g * g
+        s["r"] = 0.999**0.5 * s["r"] + rate * d * g @ (s.setdefault("start", p) - p)
+        s["s"] = 0.999**0.5 * s["s"] + rate * d * g
+        s["d"] = max(d, s["r"] / abs(s["s"]).sum())
+        delta = iter(-rate * s["m"] / (np.sqrt(s["v"]) + d * 1e-8))
+        return {
+            name: Move(np.fromiter(delta, float, x.size).reshape(x.shape), True, scale)
+            for name, x in params.items()
+        }
+
+    return step

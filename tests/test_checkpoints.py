@@ -117,9 +117,8 @@ def three_calls_to_a_step(rule):
 
 
 def resumable(definition):
-    around = (
-        nan_guard if definition.name in ("sparse_rows", "accumulate") else three_calls_to_a_step
-    )
+    alone = definition.searches or definition.name in ("sparse_rows", "accumulate")
+    around = nan_guard if alone else three_calls_to_a_step
     return Run(build(definition, around), *mixed(0))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from catalogue import PRINTABLE
 from formulas import FUSABLE, OPAQUE, assert_every_operation_matches, from_formula
 from harness import JAX, NUMBA, PATHS, Run, assert_close, fused_steps, normal, python
 
@@ -113,7 +114,7 @@ def test_a_matrix_product_in_place():
     assert len(fused_steps(run.function)) == 2
 
 
-@pytest.mark.parametrize("name", [*optrules.names(), "masks"])
+@pytest.mark.parametrize("name", [*(x.name for x in PRINTABLE if x.role == "rule"), "masks"])
 def test_float32_element_loops_hold_no_float64(name):
     base = (
         from_formula(FUSABLE[name])
@@ -122,8 +123,10 @@ def test_float32_element_loops_hold_no_float64(name):
     )
     run = Run(clip(nan_guard(momentum(base), "shrink")), np.ones(5, "float32"))
     (op,) = fused_steps(run.function)
-    (loop,) = [loop for loop in plan(op.flow).stages[-1] if loop.shape]
-    assert {instruction.dtype for instruction in loop.kernel.instructions} == {"float32", "bool"}
+    dtypes = {
+        x.dtype for loop in plan(op.flow).stages[-1] if loop.shape for x in loop.kernel.instructions
+    }
+    assert dtypes == {"float32", "bool"}
 
 
 def test_state_with_other_starts_and_shapes(path):

@@ -7,6 +7,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import reference
+from catalogue import FIRST_ORDER
 from harness import JAX, NUMBA, PYTHON, C, Late, Run, assert_close, normal
 
 import optrules
@@ -40,9 +41,13 @@ def assert_rows_step_alone(name, shape, **options):
     assert table.get_value()[4].tobytes() == start[4].tobytes()
 
 
-@pytest.mark.parametrize("name", sorted(set(optrules.names()) - {"adasecant", "eve"}))
+@pytest.mark.parametrize("name", sorted(set(FIRST_ORDER) - {"adasecant", "eve"}))
 def test_each_row_has_its_own_state_and_step_count(name):
-    assert_rows_step_alone(name, (6, 3))
+    if name in ("adafactor", "lamb", "muon", "prodigy", "schedule_free_adamw", "soap"):
+        with pytest.raises(ValueError, match=f"^{name} needs the whole"):
+            assert_rows_step_alone(name, (6, 3))
+    else:
+        assert_rows_step_alone(name, (6, 3))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from test_trajectories import BOTH, OPTIONS, final, grid
 import optrules
 from optrules import accumulate, adam, adamw, clip, freeze, nan_guard, partition, sgd, weight_decay
 
+# These magnify rounding, or their models hold only for a bare rule.
+ALONE = ["adasecant", "soap", "schedule_free_adamw", "lion", "rprop"]
 SGD = sgd(learning_rate=0.1)
 WRAPPERS = [
     *grid("clip", max_norm=[0.5, 100]),
@@ -89,7 +91,7 @@ def test_each_wrapper(wrapper):
 def test_random_stacks_agree_fused_plain_and_in_numpy(data):
     # These magnify rounding, and so cannot be compared after other wrappers.
     steady = [x for x in WRAPPERS if x[0] not in ("variance_reduction", "decorrelate")]
-    bases = st.sampled_from([x for x in OPTIONS if x[0] != "adasecant"])
+    bases = st.sampled_from([x for x in OPTIONS if x[0] not in ALONE])
 
     def stack(base, most, choices):
         return both_of(base, data.draw(st.lists(st.sampled_from(choices), max_size=most)))

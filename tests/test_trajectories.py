@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 import reference
+from catalogue import FIRST_ORDER
 from harness import Run, assert_close, loss_of, normal
 
 import optrules
@@ -21,7 +22,7 @@ def grid(name, **choices):
 
 
 OPTIONS = [
-    *((name, {}) for name in optrules.names()),
+    *((name, {}) for name in FIRST_ORDER),
     *grid("sgd", learning_rate=[0.3], momentum=[0, 0.7], nesterov=BOTH),
     *grid(
         "adam",
@@ -76,13 +77,15 @@ def final(rule, start=START, gradients=GRADIENTS, **options):
 @pytest.mark.parametrize("fused", BOTH)
 @pytest.mark.parametrize(("name", "options"), OPTIONS)
 def test_against_numpy(name, options, fused):
+    if name == "soap":  # A first gradient that is not square leaves some eigenvectors open.
+        options = {"max_size": 3, "every": 4}
     model, losses = getattr(reference, name)(**options), list(map(loss_of, GRADIENTS))
     wanted = reference.trajectory(model, START, GRADIENTS, losses)
     tolerance = 1e-8 if name == "adasecant" else 1e-12
     assert_close(final(optrules.get(name, **options), fused=fused), wanted, tolerance, tolerance)
 
 
-@pytest.mark.parametrize("name", sorted(set(optrules.names()) - {"adasecant"}))
+@pytest.mark.parametrize("name", sorted(set(FIRST_ORDER) - {"adasecant"}))
 def test_float32_steps_keep_their_digits(name):
     start, gradients = [np.zeros(50, "float32")], [[np.ones(50)]] * 5
     wanted = reference.trajectory(getattr(reference, name)(), start, gradients, [51] * 5)
@@ -153,7 +156,7 @@ def with_torch(name):
     return [p.numpy() for p in params]
 
 
-@pytest.mark.parametrize("name", ["NAdam"])
+@pytest.mark.parametrize("name", ["NAdam", "Rprop", "RAdam"])
 def test_against_torch(name):
     # torch holds NAdam's product in float32.
     assert_close(final(optrules.get(name)), with_torch(name), 1e-7)

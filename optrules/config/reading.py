@@ -64,6 +64,11 @@ def _rule(config: Any, inner: Any = None) -> Any:
         return config
     name, args, pairs = _call(config)
     definition = _lookup(name, PRESETS | RULES_AND_WRAPPERS, "rule or wrapper")
+    given_rule = inner is not None or args or any(canonical(str(x)) == "rule" for x, _ in pairs)
+    if definition.default_rule and not given_rule:
+        outer = [x for x in pairs if canonical(str(x[0])) == "wrappers"]
+        base = Call(definition.default_rule.__name__, (), tuple(x for x in pairs if x not in outer))
+        return _rule(Call(name, (base,), tuple(outer)))
     options = _options(definition, pairs, ["wrappers", "rule"])
     wrappers = options.pop("wrappers", None) or []
     result: Rule[...]

@@ -39,6 +39,11 @@ _by_function: dict[Callable[..., Any], "Definition"] = {}
 class Definition:
     freezes = False  # Whether the parameters that it selects are taken out of the whole stack.
     ignores_zeros = False  # Whether it is the same on a gradient's rows of zeros as without them.
+    runs_first = 0  # Above 0 if it makes the gradient anew. The highest goes outside all others.
+    searches = False  # Whether it judges steps by the loss of one call, as the user gave it.
+    changes_loss = False  # Whether its gradients are those of some other loss.
+    joint = False  # Whether it is a rule that takes all the parameters at once.
+    default_rule: Any = None  # What a wrapper wraps when it is given no rule.
 
     def __init__(self, function: Callable[..., Any], role: Role) -> None:
         self.function, self.role, self.name = function, role, function.__name__
@@ -48,6 +53,7 @@ class Definition:
             raise TypeError(f"The {role} {self.name} must start with ({', '.join(leading)}).")
         options = {x.name: x for x in parameters[len(leading) :]}
         self.needs_loss = options.pop("loss", None) is not None
+        self.needs_objective = options.pop("_objective", None) is not None
         for name, option in options.items():
             if name in _RESERVED or option.kind in (option.VAR_POSITIONAL, option.VAR_KEYWORD):
                 raise TypeError(f"The {role} {self.name} cannot declare {option}. Rename it.")

@@ -69,7 +69,18 @@ class InVariable(Entry):
             self._part(whole)[...] = value
         self.variable.set_value(whole, borrow=True)
 
-    def _part(self, whole: np.ndarray) -> np.ndarray:
+    @property
+    def tensor(self) -> Tensor:
+        """The value, in a graph."""
+        return self.variable if self.offset is None else self._part(self.variable)
+
+    def within(self, whole: Tensor, value: Tensor) -> Tensor:
+        """An expression for the variable: `whole`, with `value` in this entry's place."""
+        if self.offset is None:
+            return value
+        return whole[self.offset : self.offset + math.prod(self.shape)].set(value.ravel())
+
+    def _part(self, whole: Any) -> Any:
         return whole[self.offset :][: math.prod(self.shape)].reshape(self.shape)
 
 

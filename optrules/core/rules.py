@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, Generic, ParamSpec, Self, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from optrules.core.arguments import read_arguments
 from optrules.core.definition import Configured, Definition
@@ -16,6 +16,7 @@ from optrules.fusion.op import FusedStep
 from optrules.graph import Tensor
 
 Options = ParamSpec("Options")
+Made = TypeVar("Made")
 
 MAX_DEPTH = 32
 
@@ -144,14 +145,14 @@ class Wrapper(_LikeFunction, Generic[Options]):
     def __call__(
         self, rule: Callable[..., Any], *args: Options.args, **options: Options.kwargs
     ) -> Rule[...]:
-        name = self.__name__
+        name, rule = self.__name__, as_rule(rule)
         if isinstance(rule, Wrapper):
             raise TypeError(f"{rule!r} is a wrapper, not a rule. Write {name}({rule!r}(adam)).")
         if not is_rule(rule):
             raise TypeError(
                 f"{name} wraps a rule, as in {name}(adam)(loss, params), but was given {rule!r}."
             )
-        return Rule(self._definition, self._definition.bind(args, options), as_rule(rule))
+        return Rule(self._definition, self._definition.bind(args, options), rule)
 
     def __repr__(self) -> str:
         return self.__name__
@@ -163,7 +164,27 @@ class Wrapper(_LikeFunction, Generic[Options]):
         return hash(self._definition)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Wrapper, (self._definition,)
+        return type(self), (self._definition,)
+
+
+class WrapperOrRule(Wrapper[...]):
+    """A wrapper that is also called as a rule is, and then wraps its subclass's `default`."""
+
+    default: Rule[...]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Self:
+        return traits(default_rule=cls.default)(cls(Definition(function, "wrapper")))
+
+    @property
+    def _builds_rule(self) -> Self:
+        return self
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        # A symbolic loss is not callable.
+        if "rule" in options or (args and callable(args[0])):
+            return super().__call__(*args, **options)
+        return super().__call__(self.default)(*args, **options)
 
 
 def is_rule(value: Any) -> bool:
@@ -173,10 +194,19 @@ def is_rule(value: Any) -> bool:
     )
 
 
-def ignores_zeros(made: Wrapper[Options]) -> Wrapper[Options]:
+def traits(**values: Any) -> Callable[[Made], Made]:
+    """A decorator that sets some of the flags that `Definition` lists."""
+
+    def mark(made: Any) -> Any:
+        vars(made._definition).update(values)
+        return made
+
+    return mark
+
+
+def ignores_zeros(made: Made) -> Made:
     """Mark a wrapper to which rows of zeros are nothing. `sparse_rows` may move outside it."""
-    made._definition.ignores_zeros = True
-    return made
+    return traits(ignores_zeros=True)(made)
 
 
 def formula(rule: Rule[Any]) -> Callable[..., Tensor]:
@@ -191,6 +221,14 @@ def rule(function: Callable[Concatenate[Any, Any, Any, Any, Options], Tensor]) -
     """
     definition = Definition(function, "rule")
     return Rule(definition, definition.defaults)
+
+
+def joint_rule(function: Callable[Concatenate[Any, Any, Any, Any, Options], Any]) -> Rule[Options]:
+    """Make a rule of `function(params, grads, state, t, *, options...)`, which returns all steps.
+
+    Its `state` is like a wrapper's.
+    """
+    return traits(joint=True)(rule(function))
 
 
 def wrapper(

@@ -56,9 +56,29 @@ def resolve(rule: Any, params: list[Parameter]) -> Stack:
     stack = _resolve(rule, params, params, set(), "")
     if not stack.trained:
         raise ValueError(f"{rule!r} freezes every parameter. Leave it something to train.")
-    first: list[Layer] = []
+    _refuse_misled_searches(stack, [])
+    first = sorted(_take_gradient_makers(stack), key=lambda x: -x.rule._definition.runs_first)
     _take_row_choosers(stack, [], first)
     return Stack(first + stack.layers)
+
+
+def _refuse_misled_searches(stack: Stack, outside: list[Any]) -> None:
+    path = outside + [x.rule._definition for x in stack.layers if isinstance(x.rule, Configured)]
+    for search in path:
+        for other in (x for x in path if search.searches and x.changes_loss):
+            raise ValueError(
+                f"{search.name} judges a step by the loss of one call, but {other.name} gives the "
+                f"gradients of another loss. Build that loss yourself, and leave {other.name} out."
+            )
+    for group in stack.layers[-1].groups:
+        _refuse_misled_searches(group, path)
+
+
+def _take_gradient_makers(stack: Stack) -> list[Layer]:
+    """Take out the likes of `sam`, which would discard the work of any wrapper outside them."""
+    taken = [x for x in stack.layers[:-1] if x.rule._definition.runs_first]
+    stack.layers = [x for x in stack.layers if x not in taken]
+    return taken + [x for group in stack.layers[-1].groups for x in _take_gradient_makers(group)]
 
 
 def _take_row_choosers(stack: Stack, outside: list[Layer], taken: list[Layer]) -> None:

@@ -205,6 +205,15 @@ class State:
             raise ValueError(f"state[...] in {self._scope} needs {wanted}, not {key!r}.")
         return self._others[key]
 
+    def _needs_whole(self) -> None:
+        """For a rule whose step for one row depends on the others."""
+        if self._param in self._store._rows:
+            raise ValueError(
+                f"{self._scope} needs the whole of {self._param and self._param.label}, but inside "
+                "sparse_rows it would get only some rows. Give the table another rule with "
+                "partition."
+            )
+
     def _slot(self, name: str, start: Any = 0) -> Slot:
         name, param = f"{self._scope}.{name}", self._param
         if (name, param) in self._store.slots:

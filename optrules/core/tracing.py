@@ -15,6 +15,7 @@ from optrules.core.definition import Configured
 from optrules.core.foreign import foreign_updates
 from optrules.core.inner import Inner, Outcome, Setting, Tensors, both, either
 from optrules.core.kinds import Kind
+from optrules.core.objective import Objective
 from optrules.core.rows import Lookup, Rows, lookups_behind
 from optrules.core.schedule import value_of
 from optrules.core.stack import Layer, Stack, resolve
@@ -176,6 +177,8 @@ class _Trace:
                     "or pass loss= beside the gradients. For PyMC, use optrules.fit."
                 )
             options["loss"] = setting.loss
+        if definition.needs_objective:
+            options["_objective"] = Objective(self, layer)
         return options
 
     def per_parameter(
@@ -205,12 +208,8 @@ class _Trace:
     def _wrapper(self, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
         layer, inner = layers[0], Inner(self, layers, setting, grads)
         chosen, scope = layer.chosen, layer.scope
-        params = [setting.tensors[p] for p in chosen]
-        states = {x: State(self.store, scope, p) for x, p in zip(params, chosen, strict=True)}
         steps = layer.rule._definition.function(
-            *(inner, params, [grads[p] for p in chosen], State(self.store, scope, None, states)),
-            setting.t,
-            **self.options(layer, setting),
+            inner, *self._together(layer, setting, grads), **self.options(layer, setting)
         )
         if (outcome := inner._outcome) is None:
             raise ValueError(
@@ -225,6 +224,12 @@ class _Trace:
                 if outcome.stepped[p] is not None and steps[p] is not outcome.steps[p]:
                     steps[p] = settle(pt.switch(outcome.stepped[p], steps[p], outcome.steps[p]))
         return _narrowed(replace(outcome, steps=outcome.steps | steps), inner._released)
+
+    def _together(self, layer: Layer, setting: Setting, grads: Tensors) -> tuple[Any, ...]:
+        """The `params`, `grads`, `state` and `t` of a function that takes lists."""
+        states = {setting.tensors[p]: State(self.store, layer.scope, p) for p in layer.chosen}
+        state = State(self.store, layer.scope, None, states)
+        return list(states), [grads[p] for p in layer.chosen], state, setting.t
 
     def _partition(self, layer: Layer, setting: Setting, grads: Tensors) -> Outcome:
         whole = Outcome({}, {}, {})
@@ -241,6 +246,11 @@ class _Trace:
 
     def _rule(self, base: Layer, options: Any, setting: Setting, grads: Tensors) -> Tensors:
         store, scope, function = self.store, base.scope, base.rule._definition.function
+        if base.rule._definition.joint:
+            for p in base.chosen:
+                State(store, scope, p)._needs_whole()
+            joint = function(*self._together(base, setting, grads), **options)
+            return self.per_parameter(joint, base.chosen, setting, f"{scope}'s step")
         model, steps = State(store, scope, None, redeclares=True), []
         assigned: dict[Slot, Tensor] = {}
         for p in base.chosen:

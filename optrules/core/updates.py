@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Apply
 from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.type import DenseTensorType
 
 from optrules.core.arguments import Arguments, Parameter
@@ -18,6 +16,7 @@ from optrules.core.state import Store
 from optrules.core.tracing import Step, trace
 from optrules.fusion.fuse import fuse
 from optrules.graph import Tensor
+from optrules.graph.precision import as_update
 from optrules.plan.dataflow import postorder
 
 Updates = OrderedDict[Tensor, Tensor]
@@ -58,12 +57,3 @@ def _other_entries(step: Step, params: list[Parameter]) -> list[Entry]:
         kept = start.copy() if start.any() else np.zeros((), x.dtype)
         found.append(InVariable(f"foreign-{order:08x}.{i}", None, x.dtype, start.shape, kept, x))
     return found
-
-
-def as_update(variable: Tensor, value: Tensor) -> Tensor:
-    """PyTensor refuses an update that is known to have length 1 where its variable is not."""
-    if value.type.broadcastable == variable.type.broadcastable:
-        return value
-    # No Op forgets a static shape, so build a harmless node by hand with the looser type.
-    node = SpecifyShape().make_node(value, *value.type.shape)
-    return Apply(node.op, node.inputs, [variable.type()]).outputs[0]

@@ -7,24 +7,30 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.graph.utils import InconsistencyError
-from pytensor.link.basic import JITLinker
+from pytensor.link.basic import JITLinker, PerformLinker
 from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.numba.linker import NumbaLinker
 
 from optrules.fusion.op import FusedStep
 from optrules.graph.checks import ShapeCheck, keep_checks_in_jax
+from optrules.graph.eigenbasis import find_eigenvectors_in_jax
 from optrules.graph.noise import draw_in_jax
+from optrules.graph.repeating import rebuild_loops
 from optrules.plan.replay import replay
 
 
 class Unfuse(GraphRewriter):
-    """Gives JAX, PyTorch and MLX modes the plain graph."""
+    """Gives JAX, PyTorch and MLX modes the plain graph, and each mode loops that suit it."""
 
     def apply(self, fgraph: Any) -> None:
         linker = get_mode(None).linker  # The mode being compiled for is the default just now.
         if isinstance(linker, JAXLinker):
             keep_checks_in_jax()
             draw_in_jax()
+            find_eigenvectors_in_jax()
+            rebuild_loops(fgraph, stop_early=False)  # It has no other kind.
+        elif type(linker) is PerformLinker or not getattr(linker, "c_thunks", True):
+            rebuild_loops(fgraph, mode="FAST_COMPILE")  # Or else they would wait for a C compiler.
         if isinstance(linker, JITLinker) and not isinstance(linker, NumbaLinker):
             for node, op in _fused_steps(fgraph):
                 plain = replay(op.flow, node.inputs)

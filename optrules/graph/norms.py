@@ -11,6 +11,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.tensor.type import TensorType
 
 from optrules.graph import Tensor
+from optrules.graph.checks import is_finite
 from optrules.graph.precision import operands, scalar_behind, settle, wide_literals
 
 Axes = tuple[int, ...] | None
@@ -78,7 +79,7 @@ def scale_to(tensors: Sequence[Tensor], size: Norm, target: Tensor, where: Tenso
     return [x * first.astype(x.dtype) * second.astype(x.dtype) for x in tensors]
 
 
-def normalized(x: Tensor, epsilon: float) -> Tensor:
+def normalized(x: Tensor, epsilon: Tensor) -> Tensor:
     """`x / (norm + epsilon)`."""
     size = norm(x)
     return x * (1 / size.unit / (size.root + epsilon / size.unit)).astype(x.dtype)
@@ -106,7 +107,7 @@ def norm_op(types: tuple[TensorType, ...], axes: Axes) -> NormOp:
     bound, rescale = SAFE_RANGE[np.result_type("float32", *(x.dtype for x in inputs)).name]
     with wide_literals():
         sizes = [
-            pt.switch(pt.isnan(x) | pt.isinf(x), 0.0, abs(x).astype("float64"))
+            pt.switch(is_finite(x), abs(x).astype("float64"), 0.0)
             for x in inputs
             if 0 not in x.type.shape
         ]

@@ -13,7 +13,7 @@ import pytensor.tensor as pt
 from pytensor import config
 from pytensor.graph.basic import Apply, Constant
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.shape import Shape
+from pytensor.tensor.shape import Shape, SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 
 from optrules.graph import Tensor
@@ -32,6 +32,15 @@ def as_given(value: Tensor) -> Tensor:
     """Tell `settle` to leave `value`, and the graph behind it, alone."""
     _final.add(value)
     return value
+
+
+def as_update(variable: Tensor, value: Tensor) -> Tensor:
+    """PyTensor refuses an update that is known to have length 1 where its variable is not."""
+    if value.type.broadcastable == variable.type.broadcastable:
+        return value
+    # No Op forgets a static shape, so build a harmless node by hand with the looser type.
+    node = SpecifyShape().make_node(value, *value.type.shape)
+    return Apply(node.op, node.inputs, [variable.type()]).outputs[0]
 
 
 def settle(value: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from catalogue import DEFINITIONS, PARTLY_FUSED, PRINTABLE, example, guarded
+from catalogue import DEFINITIONS, PARTLY_FUSED, PRINTABLE, build, example, guarded, sample
 from formulas import FUSABLE, OPAQUE, from_formula
-from harness import python
+from harness import Late, python
 
 import optrules
 from optrules import adam, clip, gpu, max_norm, momentum, nan_guard, sgd, wrapper
@@ -132,10 +132,11 @@ def test_what_cannot_be_printed_is_refused_by_name():
 
 
 @pytest.mark.parametrize("name", PARTLY_FUSED)
-def test_the_built_in_wrappers_that_cannot_be_printed(name):
+def test_the_built_in_parts_that_cannot_be_printed(name):
     (definition,) = [x for x in DEFINITIONS if x.name == name]
-    with pytest.raises(ValueError, match=f"^{name}'s .* cannot be printed"):
-        gpu.source(guarded(example(definition)))
+    with pytest.raises(ValueError, match=f"^{name}('s |\\.).*cannot be printed"):
+        params = sample("float32")
+        gpu.source(guarded(Late.resolve(build(definition), params)), params=params)
 
 
 def test_it_needs_neither_pycuda_nor_jax():

@@ -1,0 +1,93 @@
+"""A search along a direction for a step that meets the strong Wolfe conditions."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+
+from optrules.core.inner import Inner
+from optrules.core.kinds import Fraction, PositiveInt
+from optrules.core.objective import Objective
+from optrules.core.rules import traits, wrapper
+from optrules.core.state import State
+from optrules.graph import Tensor
+from optrules.graph.checks import is_finite
+from optrules.graph.repeating import repeated
+
+
+class Found(NamedTuple):
+    """The best point that was tried and the gradient there, as vectors, if it `moved` at all."""
+
+    point: Tensor
+    gradient: Tensor
+    moved: Tensor
+
+
+@traits(searches=True)
+@wrapper
+def line_search(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    c1: Fraction = 1e-4,
+    c2: Fraction = 0.9,
+    max_trials: PositiveInt = 30,
+    *,
+    _objective: Objective,
+) -> list[Tensor]:
+    """Stretch or shorten the rule's step u until it meets the strong Wolfe conditions.
+
+    They are f(θ + a·u) ≤ f(θ) + c1·a·g·u and |g(θ + a·u)·u| ≤ c2·|g·u|. After `max_trials`, it
+    takes the lowest point that meets the first. If there is none, it takes no step.
+    """
+    inner._needs_whole(*params)
+    direction = _objective.vector(inner(grads, follow=True))
+    found = wolfe(_objective, _objective.vector(params), direction, c1, c2, max_trials)
+    return _objective.steps_to(found.point, params, found.moved)
+
+
+def wolfe(
+    objective: Objective, start: Tensor, direction: Tensor, c1: Tensor, c2: Tensor, most: int
+) -> Found:
+    """Nocedal and Wright's algorithms 3.5 and 3.6, as one loop that starts from a length of 1.
+
+    An end of the bracket is [length, loss, slope]. `best` is the end with the lowest loss, and
+    `other` is of use once `closed`.
+    """
+    gradient = objective.vector(objective.grads, settled=True)
+    origin = pt.stack([0.0, objective.loss.astype("float64"), (gradient * direction).sum()])
+    rounding = np.finfo(objective.loss.dtype).eps * abs(origin[1])
+
+    def trial(length: Tensor, best: Tensor, other: Tensor, closed: Tensor, kept: Tensor) -> Any:
+        loss, *grads = objective.at(start + length * direction, objective.loss, *objective.grads)
+        there = objective.vector(grads, settled=True)
+        loss, slope = loss.astype("float64"), (there * direction).sum()
+        tried = pt.stack([length, loss, slope])
+        good = is_finite(loss) & is_finite(slope) & (origin[2] < 0)
+        good &= (loss <= origin[1] + c1 * length * origin[2]) & (loss < best[1])
+        passed = good & (slope * pt.switch(closed, other[0] - best[0], 1) >= 0)
+        other = pt.switch(good, pt.switch(passed, best, other), tried)
+        best, closed = pt.switch(good, tried, best), closed | passed | ~good
+        hopeless = ~(origin[2] < 0) | closed & (abs((other[0] - best[0]) * origin[2]) <= rounding)
+        values = {"best": best, "other": other, "closed": closed}
+        values["length"] = pt.switch(closed, _between(best, other), 2 * length)
+        values["kept"] = pt.switch(good, there, kept)
+        return values, hopeless | good & (abs(slope) <= -c2 * origin[2])
+
+    end = repeated(
+        trial, most, length=1.0, best=origin, other=origin, closed=np.False_, kept=gradient
+    )
+    return Found(start + end["best"][0] * direction, end["kept"], end["best"][0] > 0)
+
+
+def _between(best: Tensor, other: Tensor) -> Tensor:
+    """The minimum of the cubic through both ends, kept away from each."""
+    width, rise = other[0] - best[0], other[1] - best[1]
+    near, far = best[2] * width, other[2] * width
+    square, cube = 3 * rise - 2 * near - far, near + far - 2 * rise
+    divisor = square + pt.sqrt(pt.maximum(square**2 - 3 * cube * near, 0))
+    usable = is_finite(divisor) & (divisor > 0)
+    share = pt.switch(usable, -near / pt.switch(usable, divisor, 1), 0.2)
+    return best[0] + pt.clip(share, 0.05, 0.9) * width

@@ -1,0 +1,51 @@
+"""Prodigy."""
+
+import pytensor.tensor as pt
+
+from optrules.core.kinds import Fraction, NonNegative, Positive
+from optrules.core.rules import joint_rule
+from optrules.core.state import State
+from optrules.graph import Tensor
+from optrules.graph.averages import total_weight
+
+
+@joint_rule
+def prodigy(
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    *,
+    learning_rate: NonNegative = 1,
+    beta1: Fraction = 0.9,
+    beta2: Fraction = 0.999,
+    beta3: Fraction = None,
+    epsilon: NonNegative = 1e-8,
+    estim_lr0: Positive = 1e-6,
+    estim_lr_coef: NonNegative = 1,
+    weight_decay: NonNegative = 0,
+    safeguard_warmup: bool = False,
+) -> list[Tensor]:
+    """Prodigy (Mishchenko and Defazio, 2024): AdamW at a rate d that it estimates as it goes.
+
+    d starts at `estim_lr0`, and rises toward the distance from the start θ₀ to the optimum:
+    d ← max(d, estim_lr_coef·r / ‖s‖₁), where r sums g·(θ₀ - θ) and s sums g, both with weights
+    d² that decay by `beta3`, or √beta2. Leave `learning_rate` at 1, or decay it from there.
+    """
+    beta3 = pt.sqrt(beta2) if beta3 is None else beta3
+    d = pt.switch(t > 1, state.d, estim_lr0)
+    rate = d * learning_rate * pt.sqrt(total_weight(beta2, t)) / total_weight(beta1, t)
+    steps, progress, sizes = [], [], []
+    for p, g in zip(params, grads, strict=True):
+        own = state[p]
+        own.start = pt.switch(t > 1, own.start, p)
+        own.m = beta1 * own.m + (1 - beta1) * d * g
+        own.v = beta2 * own.v + (1 - beta2) * (d * g) ** 2
+        own.s = beta3 * own.s + (d if safeguard_warmup else rate) * d / estim_lr0 * g
+        steps.append(-rate * (own.m / (pt.sqrt(own.v) + d * epsilon) + weight_decay * p))
+        progress.append((g * (own.start - p)).sum())
+        sizes.append(abs(own.s).sum())
+    state.r = beta3 * state.r + rate * d / estim_lr0 * pt.stack(progress).sum()
+    size = pt.stack(sizes).sum()
+    state.d = pt.maximum(d, estim_lr_coef * state.r / pt.switch(size > 0, size, 1))
+    return steps
