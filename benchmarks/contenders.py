@@ -26,6 +26,10 @@ def arrays(shapes: Shapes, seed: int) -> list[np.ndarray]:
     return [rng.standard_normal(shape, "float32") for shape in shapes]
 
 
+LARGE = [(2000, 1000)] * 8
+MANY = [(32, 32)] * 50 + [(32,)] * 50
+
+
 def pytensor_step(rule: Callable[..., Any], shapes: Shapes, mode: str = "NUMBA") -> Step:
     params, grads = (
         [pytensor.shared(x, f"{name}{i}", borrow=True) for i, x in enumerate(arrays(shapes, seed))]

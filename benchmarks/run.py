@@ -21,6 +21,8 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from contenders import (
+    LARGE,
+    MANY,
     Step,
     arrays,
     bare_rule,
@@ -34,8 +36,6 @@ from timing import race, report
 
 import optrules
 
-LARGE = [(2000, 1000)] * 8
-MANY = [(32, 32)] * 50 + [(32,)] * 50
 TINY = [(50,)] * 2
 RULES = {
     "bare p - lr*g": lambda: bare_rule,

@@ -4,7 +4,7 @@ The names in `__all__`, here and in the modules that it lists, are the whole pub
 """
 
 # `adam` names both a module and a rule. Importing eagerly makes the rule win in any import order.
-from optrules import compat, gpu, schedules
+from optrules import compat, distributed, gpu, schedules
 from optrules.accumulation import accumulate
 from optrules.adabelief import adabelief
 from optrules.adadelta import adadelta
@@ -95,6 +95,7 @@ __all__ = [
     "clip_value",
     "compat",
     "decorrelate",
+    "distributed",
     "ema",
     "eve",
     "fit",

@@ -19,7 +19,7 @@ from optrules.adagrad import adagrad as _adagrad
 from optrules.adagrad import adagrad_window as _adagrad_window
 from optrules.adam import adam as _adam
 from optrules.adamax import adamax as _adamax
-from optrules.core.arguments import as_list, labelled, read_arguments, shared_parameters
+from optrules.core.arguments import as_list, gradients, labelled, shared_parameters
 from optrules.core.presets import stands_for_a_rule
 from optrules.core.rules import Rule
 from optrules.core.updates import Updates
@@ -153,7 +153,7 @@ def _with_momentum(updates: Any, params: Any, rule: Rule[...]) -> Updates:
 
 def get_or_compute_grads(loss_or_grads: Any, params: Any) -> list[Tensor]:
     """The gradients of a loss, or the given gradients once they are checked."""
-    return read_arguments("get_or_compute_grads", loss_or_grads, _shared(params), None, list).grads
+    return gradients(loss_or_grads, _shared(params))
 
 
 def _shared(params: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytensor.tensor as pt
 
-from optrules.core.arguments import read_arguments
+from optrules.core.arguments import gradients
 from optrules.core.inner import Inner
 from optrules.core.kinds import Numeric
 from optrules.core.objective import Objective
@@ -48,7 +48,7 @@ class _WithSnapshot(WrapperOrRule):
                 [entries[f"{place.scope}.{name}", label] for label in place.labels]
                 for name in ("anchor", "mean")
             )
-            grads = read_arguments("svrg.snapshot", loss_or_grads, params, None, list).grads
+            grads = gradients(loss_or_grads, params)
             _add_batch(
                 new, params, grads, anchors, means, entries[f"{place.scope}.seen", None], weight
             )

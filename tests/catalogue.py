@@ -9,6 +9,9 @@ from pytensor.gradient import disconnected_grad
 import optrules
 from optrules.core.definition import RULES_AND_WRAPPERS
 
+PUBLIC = {
+    x: getattr(module, x) for module in (optrules, optrules.distributed) for x in module.__all__
+}
 REQUIRED = {
     "accumulate": {"every": 2},
     "box": {"low": -0.75, "high": 1.0},
@@ -19,6 +22,7 @@ REQUIRED = {
     "freeze": {"only": "b"},
     "gradient_noise": {"seed": 0},
     "local_average": {"models": 2},
+    "local_sgd": {"every": 2},
     "lookahead": {"every": 2},
     "max_norm": {"limit": 1.5},
     "penalty": {"l1": 0.01, "l2": 0.02},
@@ -56,7 +60,7 @@ def _inputs(w):
 
 def build(definition, around=lambda rule: rule, **options):
     """A rule, or for those that hold variables a `Late` one. `around` wraps it."""
-    public, name = getattr(optrules, definition.name), definition.name
+    public, name = PUBLIC[definition.name], definition.name
     options = REQUIRED.get(name, {}) | options
     inner = [] if definition.role == "rule" else [optrules.adam]
     if name in FROM_PARAMETERS:

@@ -10,7 +10,16 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from catalogue import DEFINITIONS, HOLDS_CODE, PARTLY_FUSED, REEVALUATING, build, example, sample
+from catalogue import (
+    DEFINITIONS,
+    HOLDS_CODE,
+    PARTLY_FUSED,
+    PUBLIC,
+    REEVALUATING,
+    build,
+    example,
+    sample,
+)
 from harness import JAX, NUMBA, TORCH, C, Late, Run, assert_close, fused_steps, normal
 
 import optrules
@@ -50,8 +59,7 @@ def numeric_options(definition):
 
 
 def test_is_exported_and_documented(definition):
-    public = getattr(optrules, definition.name)
-    assert definition.name in optrules.__all__
+    public = PUBLIC[definition.name]
     assert (definition.name in optrules.names()) == (definition.role == "rule")
     page = pydoc.plain(pydoc.render_doc(public))
     assert public.__doc__.splitlines()[0] in page
@@ -232,7 +240,7 @@ def test_an_unknown_option_suggests_the_nearest(definition):
 def test_is_a_value(definition):
     rule = example(definition)(learning_rate=0.125)
     assert rule != example(definition)
-    public = getattr(optrules, definition.name)
+    public = PUBLIC[definition.name]
     assert pickle.loads(pickle.dumps(public)) == public
     if definition.name in HOLDS_CODE:
         with pytest.raises(TypeError, match="a config cannot hold"):
@@ -240,7 +248,7 @@ def test_is_a_value(definition):
         return
     copies = [
         pickle.loads(pickle.dumps(rule)),
-        eval(repr(rule), vars(optrules)),
+        eval(repr(rule), dict(PUBLIC)),
         optrules.from_config(repr(rule)),
         optrules.from_config(
             json.loads(json.dumps(optrules.to_config(rule), allow_nan=False, sort_keys=True))

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from catalogue import PUBLIC
 from harness import python
 
 import optrules
@@ -28,7 +29,7 @@ def test_code_blocks_run(page, tmp_path):
 def test_the_reference_gives_the_real_defaults(name):
     (heading,) = re.findall(rf"^### `{name}\((.*)\)`$", "\n".join(PAGES.values()), re.MULTILINE)
     documented = inspect.signature(eval(f"lambda {heading}: None")).parameters
-    real = inspect.signature(getattr(optrules, name)).parameters
+    real = inspect.signature(PUBLIC[name]).parameters
     assert {key: x.default for key, x in documented.items()} == {
         key: x.default
         for key, x in real.items()

@@ -186,8 +186,8 @@ def test_natural_gradient_matches_the_closed_form(dtype, mode):
     root, slope = normal(0, [(12, 12), (12,)])
     metric, a, b = (
         root @ root.T + np.eye(12),
-        shared(np.ones(4, dtype)),
-        shared(np.ones((2, 4), dtype)),
+        shared(np.ones(4, dtype), shape=(4,)),
+        shared(np.ones((2, 4), dtype), shape=(2, 4)),
     )
     x = pt.concatenate([a, b.ravel()])
     change = x - disconnected_grad(x)

@@ -2,7 +2,7 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,13 +36,7 @@ class Arguments:
     loss: Tensor | None
 
 
-def read_arguments(
-    rule: str,
-    loss_or_grads: Any,
-    params: Any,
-    loss: Any,
-    unfrozen: Callable[[list[Parameter]], list[Parameter]],
-) -> Arguments:
+def require_both(rule: str, loss_or_grads: Any, params: Any) -> None:
     if isinstance(loss_or_grads, numbers.Number):
         raise TypeError(
             f"The first argument of {rule} is a loss or gradients, not {loss_or_grads!r}. "
@@ -53,8 +47,16 @@ def read_arguments(
         raise TypeError(
             f"{rule} was given no {missing}. Call it with (loss, params), or with neither."
         )
+
+
+def gradients(loss_or_grads: Any, params: Any) -> list[Tensor]:
     parameters = shared_parameters(labelled(params))
-    trained = unfrozen(parameters)
+    return read_arguments(loss_or_grads, parameters, parameters, None).grads
+
+
+def read_arguments(
+    loss_or_grads: Any, parameters: list[Parameter], trained: list[Parameter], loss: Any
+) -> Arguments:
     if isinstance(loss_or_grads, Variable):
         if loss is not None:
             raise TypeError("The loss is given twice. Pass loss= only beside a list of gradients.")

@@ -43,6 +43,7 @@ class Definition:
     searches = False  # Whether it judges steps by the loss of one call, as the user gave it.
     changes_loss = False  # Whether its gradients are those of some other loss.
     joint = False  # Whether it is a rule that takes all the parameters at once.
+    when_built: Any = None  # Called with the layer, the whole rule and the record of a call.
     default_rule: Any = None  # What a wrapper wraps when it is given no rule.
 
     def __init__(self, function: Callable[..., Any], role: Role) -> None:

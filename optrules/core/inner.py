@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 
 from optrules.core.arguments import Parameter
 from optrules.core.definition import Configured
+from optrules.core.exchange import Exchange
 from optrules.core.rows import Rows
 from optrules.core.stack import Layer, walk
 from optrules.core.state import Slot
@@ -161,6 +162,13 @@ class Inner:
     def _given(self, value: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Take in a tensor of the user's graph."""
         return self._trace.given(value, shape)
+
+    def _exchange(self, tensors: list[Tensor], change: Callable[..., Any]) -> list[Tensor]:
+        """The tensors after `change`, which gets them packed in one vector for each dtype."""
+        exchange = Exchange(self._layer.scope, tensors, change)
+        self._trace.exchanges.append(exchange)
+        self._trace.regions.update(exchange.regions)
+        return exchange.results
 
     def _needs_whole(self, *params: Tensor, axes: tuple[int, ...] | None = None) -> None:
         """Refuse to work on some rows alone, unless the work runs over `axes` and not over 0."""

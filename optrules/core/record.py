@@ -42,6 +42,7 @@ class Record:
     k: Tensor = None
     made_at: int = field(default_factory=time.time_ns)
     averaging: bool = False  # Whether `averaged` has swapped the parameters.
+    comm: Any = None  # The MPI communicator of a run that has several ranks.
 
     @property
     def labels(self) -> list[str]:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from optrules.core.arguments import read_arguments
+from optrules.core.arguments import labelled, read_arguments, require_both, shared_parameters
 from optrules.core.definition import Configured, Definition
 from optrules.core.foreign import WithOptions
 from optrules.core.kinds import Flag
@@ -85,12 +85,13 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
         fused = Flag().clean(options.pop("fused", True), "fused")
         loss = options.pop("loss", None)
         rule = self._configured(options)
-        arguments = read_arguments(
-            self.__name__, loss_or_grads, params, loss, lambda found: resolve(rule, found).trained
-        )
+        require_both(self.__name__, loss_or_grads, params)
+        parameters = shared_parameters(labelled(params))
+        stack = resolve(rule, parameters)
+        arguments = read_arguments(loss_or_grads, parameters, stack.trained, loss)
         # A foreign rule keeps state of its own for each tensor, which leaves nothing to pack.
         packed = fused and all(isinstance(layer, Rule) for layer in walk(rule))
-        return build_updates(rule, arguments, op if packed else None)
+        return build_updates(rule, stack, arguments, op if packed else None)
 
     def _configured(self, options: dict[str, Any]) -> "Rule[Any]":
         definition, inner = self._definition, self._inner

@@ -12,13 +12,14 @@ from pytensor.graph.basic import Variable
 
 from optrules.core.arguments import Arguments, Parameter
 from optrules.core.definition import Configured
+from optrules.core.exchange import Exchange
 from optrules.core.foreign import foreign_updates
 from optrules.core.inner import Inner, Outcome, Setting, Tensors, both, either
 from optrules.core.kinds import Kind
 from optrules.core.objective import Objective
 from optrules.core.rows import Lookup, Rows, lookups_behind
 from optrules.core.schedule import value_of
-from optrules.core.stack import Layer, Stack, resolve
+from optrules.core.stack import Layer, Stack
 from optrules.core.state import Slot, State, Store, conformed
 from optrules.graph import Shape, Tensor
 from optrules.graph.checks import shape_checks
@@ -38,11 +39,11 @@ class Step:
     regions: dict[Tensor, Region]
     foreign_state: dict[Tensor, Tensor]
     parts: list[tuple[str, Tensor]]
-    stack: Stack
+    exchanges: list[Exchange]
 
 
-def trace(rule: Any, arguments: Arguments, store: Store) -> Step:
-    stack, run = resolve(rule, arguments.params), _Trace(arguments, store)
+def trace(stack: Stack, arguments: Arguments, store: Store) -> Step:
+    run = _Trace(arguments, store)
     # Recording where each of thousands of nodes was made would take longer than making them.
     with wide_literals(), config.change_flags(traceback__limit=0):
         tensors, grads = run.read_inputs(stack.trained)
@@ -57,7 +58,7 @@ def trace(rule: Any, arguments: Arguments, store: Store) -> Step:
         run.regions | {slot.old: slot.region for slot in slots},
         run.foreign_state,
         run.parts + [(slot.name, slot.new) for slot in reversed(slots)],
-        stack,
+        run.exchanges,
     )
 
 
@@ -67,6 +68,7 @@ class _Trace:
         self.regions: dict[Tensor, Region] = {}
         self.foreign_state: dict[Tensor, Tensor] = {}
         self.parts: list[tuple[str, Tensor]] = []
+        self.exchanges: list[Exchange] = []
         self.users_flags = {"floatX": config.floatX, "cast_policy": config.cast_policy}
 
     def read_inputs(self, trained: list[Parameter]) -> tuple[Tensors, Tensors]:

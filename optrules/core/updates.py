@@ -10,8 +10,10 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
 from optrules.core.arguments import Arguments, Parameter
+from optrules.core.definition import Configured
 from optrules.core.entries import Entry, InGenerator, InVariable
 from optrules.core.record import record_of, shared_entries
+from optrules.core.stack import Stack, walk
 from optrules.core.state import Store
 from optrules.core.tracing import Step, trace
 from optrules.fusion.fuse import fuse
@@ -22,10 +24,10 @@ from optrules.plan.dataflow import postorder
 Updates = OrderedDict[Tensor, Tensor]
 
 
-def build_updates(rule: Any, arguments: Arguments, op: Any) -> Updates:
+def build_updates(rule: Any, stack: Stack, arguments: Arguments, op: Any) -> Updates:
     """`op` is the class of Op that runs a dataflow, or None for a plain graph."""
     store = Store(op.alignment if op else None)
-    step = trace(rule, arguments, store)
+    step = trace(stack, arguments, store)
     store.fill()
     if op:
         values = fuse(step.writes, step.regions, op)
@@ -35,8 +37,14 @@ def build_updates(rule: Any, arguments: Arguments, op: Any) -> Updates:
     for variable in dict.fromkeys(region.variable for region, _ in step.writes):
         updates[variable] = as_update(variable, values[variable])
     updates.update(step.foreign_state)
+    for exchange in reversed(step.exchanges):
+        updates.update(exchange.connect(updates, step.regions, op))
     entries = shared_entries(arguments.params, store) + _other_entries(step, arguments.params)
-    record_of(rule, step.stack, entries).attach(next(iter(store.slots.values())).region.variable)
+    record = record_of(rule, stack, entries)
+    record.attach(next(iter(store.slots.values())).region.variable)
+    for layer in walk(rule):
+        if isinstance(layer, Configured) and layer._definition.when_built:
+            layer._definition.when_built(layer, rule, record)
     return updates
 
 

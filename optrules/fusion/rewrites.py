@@ -12,6 +12,7 @@ from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.numba.linker import NumbaLinker
 
 from optrules.fusion.op import FusedStep
+from optrules.graph.all_reduce import reduce_in_jax
 from optrules.graph.checks import ShapeCheck, keep_checks_in_jax
 from optrules.graph.eigenbasis import find_eigenvectors_in_jax
 from optrules.graph.noise import draw_in_jax
@@ -27,6 +28,7 @@ class Unfuse(GraphRewriter):
         if isinstance(linker, JAXLinker):
             keep_checks_in_jax()
             draw_in_jax()
+            reduce_in_jax()
             find_eigenvectors_in_jax()
             rebuild_loops(fgraph, stop_early=False)  # It has no other kind.
         elif type(linker) is PerformLinker or not getattr(linker, "c_thunks", True):

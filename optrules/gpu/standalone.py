@@ -11,7 +11,7 @@ from pytensor.graph.basic import Constant, Variable
 from optrules.core.arguments import Arguments, Parameter
 from optrules.core.presets import as_rule
 from optrules.core.rules import Rule
-from optrules.core.stack import Stack, walk
+from optrules.core.stack import Stack, resolve, walk
 from optrules.core.state import Store
 from optrules.core.tracing import Step, trace
 from optrules.graph import Tensor
@@ -67,15 +67,17 @@ def standalone(rule: Rule[Any], params: list[Parameter]) -> Standalone:
         rule = rule(learning_rate=learning_rate)
     grads = [pt.tensor(dtype=p.variable.dtype, shape=p.shape) for p in params]
     losses = {"host": pt.dscalar(), "float32": pt.fscalar(), "float64": pt.dscalar()}
-    store = Store(ALIGNMENT)
-    step = trace(rule, Arguments(params, grads, pt.add(*losses.values())), store)
+    store, stack = Store(ALIGNMENT), resolve(rule, params)
+    step = trace(stack, Arguments(params, grads, pt.add(*losses.values())), store)
+    if step.exchanges:
+        raise ValueError("A sum over ranks cannot be printed as CUDA. Use gpu.fused, in JAX mode.")
     # With no PyTensor function around them, the kernels also compute options such as `2 * rate`.
     step.regions = {x: r for x, r in step.regions.items() if r.variable.owner is None}
     _refuse_unprintable(step)
     flow, variables = lift(step.writes, step.regions)
     indices = {x: index for index, x in enumerate(variables)}
     tensors = [*(p.variable for p in params), *grads]
-    return Standalone(flow, indices, tensors, losses, learning_rate, store, step.stack)
+    return Standalone(flow, indices, tensors, losses, learning_rate, store, stack)
 
 
 def _refuse_unprintable(step: Step) -> None:

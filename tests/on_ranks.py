@@ -1,0 +1,143 @@
+"""What each rank runs for test_distributed.py: `on_ranks.py FOLDER CHECK...`."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from harness import PYTHON, Run, assert_close, normal
+from mpi4py import MPI
+
+import optrules
+from optrules import adam, clip, eve, nan_guard, sgd, state_dict
+from optrules.distributed import data_parallel, local_sgd
+
+WORLD = MPI.COMM_WORLD
+RANK, SIZE = WORLD.rank, WORLD.size
+FOLDER = Path(sys.argv[1])
+STACK = clip(nan_guard(eve(learning_rate=0.05, beta3=0.5)), 2)
+ROWS = pt.lscalar("rows")
+
+
+class Model:
+    """A regression with parameters of both dtypes."""
+
+    def __init__(self, rule, seed, mode=PYTHON, **options):
+        w, b = normal(seed, [(3, 2), 2])
+        self.params = [pytensor.shared(w, "w"), pytensor.shared(b.astype("float32"), "b")]
+        x, y = pt.dmatrices("x", "y")
+        loss = ((x @ self.params[0] + self.params[1] - y) ** 2).mean()
+        self.updates = rule(loss, self.params, **options)
+        self.function = pytensor.function(
+            [x, y, ROWS], [], updates=self.updates, mode=mode, on_unused_input="ignore"
+        )
+
+    def train(self, seeds, rows=slice(None)):
+        for seed in seeds:
+            x, y = (x[rows] for x in normal(100 + seed, [(12, 3), (12, 2)]))
+            self.function(x, y, len(x))
+        return [np.array(p.get_value()) for p in self.params]
+
+
+def assert_identical(updates):
+    bits = WORLD.allgather({name: x.tobytes() for name, x in state_dict(updates).items()})
+    assert all(x == bits[0] for x in bits)
+
+
+def joined_batch(modes=(PYTHON,)):
+    wanted = Model(STACK, 0).train(range(8))
+    # The last of four ranks has no rows at all.
+    cuts = {1: [0, 12], 2: [0, 3, 12], 4: [0, 1, 7, 12, 12]}[SIZE]
+    for rule, rows, options in [
+        (data_parallel(STACK), slice(RANK, None, SIZE), {"fused": False}),
+        (data_parallel(STACK), slice(RANK, None, SIZE), {}),
+        *((data_parallel(STACK, weight=ROWS), slice(*cuts[RANK:][:2]), {"mode": x}) for x in modes),
+    ]:
+        model = Model(rule, RANK, **options)
+        assert_close(model.train(range(8), rows), wanted, 1e-5)
+        assert_identical(model.updates)
+
+
+def compiled_modes():
+    joined_batch(["FAST_RUN", "JAX"])
+
+
+def one_all_reduce_for_each_dtype():
+    sent = []
+
+    class Counting(MPI.Intracomm):
+        def Allreduce(self, source, vector):
+            sent.append((vector.dtype.name, vector.size))
+            super().Allreduce(source, vector)
+
+    run = Run(data_parallel(eve, Counting(WORLD), 2), *normal(0, [3, (2, 2), ()], "float32"))
+    run.step(*normal(1, [3, (2, 2), ()]))
+    Model(data_parallel(adam, Counting(WORLD)), 0).train([0])
+    assert sent == [("float32", 10), ("float64", 6), ("float32", 2)]
+    sent.clear()
+    Model(local_sgd(adam, 3, Counting(WORLD)), 0).train(range(7))
+    assert len(sent) == 2 * 2
+
+
+def a_nan_on_one_rank_skips_on_all():
+    run = Run(data_parallel(nan_guard(optrules.gradient_noise(adam))), np.full(2, 1.0 + RANK))
+    assert_close(run.step([1, np.nan if RANK == SIZE - 1 else 1]), 1, 0)
+    for _ in range(2):
+        assert_close(run.step([RANK, 1]) != 1, True)
+        assert_identical(run.updates)
+        optrules.reset(run.updates)
+
+
+def local_steps():
+    rule = local_sgd(nan_guard(sgd(learning_rate=0.1)), every=2)
+    for fused in (True, False):
+        run, mean = Run(rule, np.full(3, 5.0 + RANK), fused=fused), (SIZE - 1) / 2
+        assert_close(run.step(np.full(3, RANK)), 5 - 0.1 * RANK)
+        assert_close(run.step(np.full(3, RANK or np.nan)), 5 - 0.2 * mean)
+        assert len({x.tobytes() for x in WORLD.allgather(run.values[0])}) == 1
+        assert_close(run.step(np.full(3, RANK)), 5 - 0.2 * mean - 0.1 * RANK)
+
+
+def differences_are_errors_on_every_rank():
+    last = RANK == SIZE - 1
+    for rule, values, message in [
+        (data_parallel(adam), [np.ones(2 + last)], rf"shape \(2,\), but rank {SIZE - 1} has"),
+        (data_parallel(adam), [1, 2][: 1 + last], "has the parameter b"),
+        (data_parallel(sgd if last else adam), [RANK], r"has the rule data_parallel\(sgd\)"),
+        (local_sgd(adam, 1 + last), [RANK], "every=2"),
+        (local_sgd(adam, 1) if last else data_parallel(adam), [RANK], "has the rule local_sgd"),
+        (data_parallel(adam(learning_rate=pytensor.shared(1.0 + last))), [RANK], "rate=2.0"),
+        (nan_guard(data_parallel(adam)), [1], "nan_guard would decide on each rank alone"),
+        (optrules.plateau(data_parallel(adam)), [1], "plateau would decide"),
+        (data_parallel(optrules.lbfgs), [1], "only this rank's batch"),
+        (data_parallel(local_sgd(adam, 2)), [1], "once"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Run(rule, *values)
+
+
+def save():
+    model = Model(data_parallel(STACK), RANK)
+    model.train(range(4), slice(RANK, None, SIZE))
+    optrules.save(FOLDER / f"from{RANK}", model.updates)
+    optrules.load(FOLDER / "from0", model.updates)
+
+
+def resume():
+    model = Model(data_parallel(STACK), 9)
+    optrules.load(FOLDER / "from0", model.updates)
+    ended = model.train(range(4, 8), slice(RANK, None, SIZE))
+    assert_close(ended, Model(STACK, 0).train(range(8)), 1e-5)
+
+
+def fail_on_one_rank():
+    run = Run(data_parallel(adam), 1)
+    assert RANK == 0, "this rank fails"
+    run.step(1)
+
+
+for check in sys.argv[2:]:
+    globals()[check]()
+print("finished", flush=True)
