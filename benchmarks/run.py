@@ -1,6 +1,7 @@
 """Measures optrules beside its peers: python benchmarks/run.py [section ...]"""
 
 import argparse
+import math
 import multiprocessing
 import os
 import subprocess
@@ -36,6 +37,7 @@ from timing import race, report
 
 import optrules
 
+NOT_BOUND_BY_MEMORY = ["lbfgs", "muon", "natural_gradient", "soap"]
 TINY = [(50,)] * 2
 RULES = {
     "bare p - lr*g": lambda: bare_rule,
@@ -63,10 +65,11 @@ def tiny() -> None:
 
 def rules() -> None:
     print(f"\n{'each rule on large':<34}{'slots':>6}{'mean':>12}   ratio to its memory loop")
-    for name in optrules.names():
+    for name in (x for x in optrules.names() if x not in NOT_BOUND_BY_MEMORY):
         rule = partial(optrules.get(name), loss=pytensor.shared(1.0))
         step: Any = pytensor_step(rule, LARGE)
-        slots = sum(x.get_value(borrow=True).size > 2e6 for x in step.get_shared())
+        sizes = [x.get_value(borrow=True).size for x in step.get_shared()]
+        slots = sum(size for size in sizes if size > 2e6) // sum(map(math.prod, LARGE))
         rounds = race({"loop": memory_loop(LARGE, slots), name: step}, count=10)
         low, high = np.quantile(rounds[name] / rounds["loop"], [0.25, 0.75])
         ratio = f"{rounds[name].mean() / rounds['loop'].mean():.2f} ({low:.2f} to {high:.2f})"

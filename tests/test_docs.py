@@ -43,3 +43,18 @@ def test_the_reference_gives_each_schedule(name):
         f"| `{name}{inspect.signature(getattr(optrules.schedules, name))}` |"
         in PAGES["schedules.md"]
     )
+
+
+def test_the_api_reference_lists_the_public_names_and_no_others():
+    top, modules = PAGES["api.md"].split("## Its modules")
+    listed = dict(re.findall(r"^\| \[`(\w+)`\].*?\|(.*)\|$", modules, re.MULTILINE))
+    rows = "".join(re.findall(r"^\|.*", top, re.MULTILINE))
+    assert sorted([*re.findall(r"`(\w+)`", rows), *listed]) == sorted(optrules.__all__)
+    for module, names in listed.items():
+        assert sorted(re.findall(r"`(\w+)`", names)) == getattr(optrules, module).__all__
+
+
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    pytest.importorskip("mkdocs")
+    python("-m", "mkdocs", "build", "--site-dir", tmp_path, cwd=ROOT)
+    assert "natural_gradient" in (tmp_path / "second-order" / "index.html").read_text("utf-8")

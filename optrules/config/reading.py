@@ -111,7 +111,9 @@ def _call(config: Any) -> Call:
     # Hydra names what to build by its import path, beside settings of its own.
     config = {key: value for key, value in config.items() if key not in _HYDRA_SETTINGS}
     if isinstance(config.get("_target_"), str):
-        config["_name_"] = re.sub(r"^optrules\.(schedules\.)?", "", config.pop("_target_"))
+        config["_name_"] = re.sub(
+            r"^optrules\.(schedules\.|distributed\.)?", "", config.pop("_target_")
+        )
     given = [value for key, value in config.items() if canonical(str(key)) == "name"]
     if len(given) != 1 or not isinstance(given[0], str):
         typos = get_close_matches("name", map(str, config), 1) if not given else []

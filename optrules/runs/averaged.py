@@ -11,9 +11,9 @@ from optrules.runs.finding import records
 
 @contextmanager
 def averaged(updates: Any) -> Iterator[None]:
-    """Inside this block, the parameters are the averages that `ema` or `lookahead` keeps.
+    """Inside this block, the parameters are the averages that the rule keeps.
 
-    Do not train inside it.
+    `ema`, `lookahead` and `schedule_free_adamw` keep them. Do not train inside it.
     """
     rules = records(updates)
     found = [each for record in rules for each in _averages(record)]

@@ -1,6 +1,6 @@
 """A run's state as a dict of arrays."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,10 +50,7 @@ def load_state_dict(updates: Any, state: Mapping[str, Any], *, strict: bool = Tr
 
 def reset(updates: Any) -> None:
     """Put the optimizer's state back to its start. The parameters stay as they are."""
-    for record in records(updates):
-        for entry in record.entries:
-            if entry.start is not None:
-                entry.write(entry.start.copy())
+    _restart(entry for record in records(updates) for entry in record.entries)
 
 
 def restore(
@@ -86,13 +83,14 @@ def restore(
     # Only a generator can still refuse its value, so those go first.
     for name in sorted(report.loaded, key=lambda name: not isinstance(entries[name], InGenerator)):
         entries[name].write(fetch(name))
-    _forget([entry for record in found for entry in record.entries if is_passing(entry)])
+    _restart(entry for record in found for entry in record.entries if is_passing(entry))
     return report
 
 
-def _forget(entries: list[Entry]) -> None:
+def _restart(entries: Iterable[Entry]) -> None:
     for entry in entries:
-        entry.write(np.zeros((), entry.dtype))
+        if entry.start is not None:
+            entry.write(entry.start.copy())
 
 
 def _form(dtype: str, shape: Shape) -> str:
