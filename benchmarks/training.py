@@ -122,7 +122,7 @@ def report(results: Any, plot: Path) -> None:
         print(f"| `{name}` | {' | '.join(cells)} |")
 
     figure = Figure(figsize=(12, 6), layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    panels = figure.subplots(1, len(results), sharex=True, sharey=True, squeeze=False)[0]
     for i, (task, axes) in enumerate(zip(results, panels, strict=True)):
         for setting, style in [("default", "C1x"), ("tuned", "C0o")]:
             counts = [min(steps[setting][name][i], 2 * MAX_STEPS) for name in names]

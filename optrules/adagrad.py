@@ -46,13 +46,16 @@ def adagrad_window(
     Δ = -lr·g / √(S + ε), where S sums their squares. Without `include_current`, S is that of the
     step before, which removes a bias when the gradient's noise is skewed.
     """
-    state.declare(squares=np.zeros((*state._blank.shape, n_win), p.dtype))
+    # With the window first, loops run along the tensor. sparse_rows needs the rows there instead.
+    axis, shape = 1 if t.ndim else 0, state._blank.shape
+    state.declare(squares=np.zeros((*shape[:axis], n_win, *shape[axis:]), p.dtype))
     state["model"].declare(places=np.arange(n_win))
-    oldest = pt.eq(state["model"].places, pt.shape_padright(t - n_win * (t // n_win)))
+    places = pt.shape_padright(state["model"].places, p.ndim - axis)
+    oldest = pt.eq(places, pt.expand_dims(t - n_win * (t // n_win), axis))
     before = state.squares
-    state.squares = pt.switch(oldest, pt.shape_padright(g**2), before)
+    state.squares = pt.switch(oldest, pt.expand_dims(g**2, axis), before)
     if include_current:
-        total = state.squares.sum(axis=-1, acc_dtype=p.dtype)
+        total = state.squares.sum(axis, acc_dtype=p.dtype)
     else:
-        total = pt.switch(t > 1, before.sum(axis=-1, acc_dtype=p.dtype), g**2)
+        total = pt.switch(t > 1, before.sum(axis, acc_dtype=p.dtype), g**2)
     return -learning_rate * g / pt.sqrt(total + epsilon)

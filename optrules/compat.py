@@ -19,7 +19,7 @@ from optrules.adagrad import adagrad as _adagrad
 from optrules.adagrad import adagrad_window as _adagrad_window
 from optrules.adam import adam as _adam
 from optrules.adamax import adamax as _adamax
-from optrules.core.arguments import as_list, gradients, labelled, shared_parameters
+from optrules.core.arguments import as_list, labelled, read_arguments, shared_parameters
 from optrules.core.presets import stands_for_a_rule
 from optrules.core.rules import Rule
 from optrules.core.updates import Updates
@@ -153,7 +153,8 @@ def _with_momentum(updates: Any, params: Any, rule: Rule[...]) -> Updates:
 
 def get_or_compute_grads(loss_or_grads: Any, params: Any) -> list[Tensor]:
     """The gradients of a loss, or the given gradients once they are checked."""
-    return gradients(loss_or_grads, _shared(params))
+    parameters = shared_parameters(labelled(_shared(params)))
+    return read_arguments(loss_or_grads, parameters, parameters, None).grads
 
 
 def _shared(params: Any) -> Any:

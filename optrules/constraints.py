@@ -18,7 +18,7 @@ from optrules.core.kinds import (
     Number,
     Selector,
 )
-from optrules.core.rules import wrapper
+from optrules.core.rules import traits, wrapper
 from optrules.core.state import State, conformed
 from optrules.graph import Tensor
 from optrules.graph.checks import is_finite
@@ -26,6 +26,7 @@ from optrules.graph.norms import norm, scale_to, shrink_to, slice_axes
 from optrules.graph.precision import settle
 
 
+@traits(projects=True)
 @wrapper
 def max_norm(
     inner: Inner,
@@ -57,6 +58,7 @@ def max_norm(
     return list(map(constrained, params, inner(grads)))
 
 
+@traits(projects=True)
 @wrapper
 def unit_norm(
     inner: Inner,
@@ -84,6 +86,7 @@ def unit_norm(
     return _for_rank(1, constrained, params, inner(grads), only)
 
 
+@traits(projects=True)
 @wrapper
 def box(
     inner: Inner,
@@ -103,6 +106,7 @@ def box(
     return [_into(p, step, low, high) for p, step in zip(params, inner(grads), strict=True)]
 
 
+@traits(projects=True)
 @wrapper
 def non_negative(
     inner: Inner,
@@ -118,6 +122,7 @@ def non_negative(
     return [_into(p, step, 0, np.inf) for p, step in zip(params, inner(grads), strict=True)]
 
 
+@traits(projects=True)
 @wrapper
 def lower_triangular(
     inner: Inner,
@@ -146,6 +151,7 @@ def lower_triangular(
     return _for_rank(2, constrained, params, inner(grads), only)
 
 
+@traits(projects=True)
 @wrapper
 def simplex(
     inner: Inner,
@@ -179,6 +185,7 @@ def simplex(
     return _for_rank(1, constrained, params, inner(grads), only)
 
 
+@traits(projects=True)
 @wrapper
 def project(
     inner: Inner,

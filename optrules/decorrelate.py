@@ -52,7 +52,8 @@ def _learn(own: State, g: Tensor, t: Tensor, after: Tensor) -> None:
     """
     size = g.type.shape[0]
     weight = min(0.1, size / 100)
-    x = pt.switch(t > 1, _times(own.basis, g - own.previous), 0)
+    # Not the whole change: a steady gradient would then seem to have no size, and get huge steps.
+    x = pt.switch(t > 1, _times(own.basis, g - 0.9 * own.previous), 0)
     own.previous = g
     learning = t > after
     spread = pt.switch(learning & (own.spread > 0), own.spread, _running_size(own.spread, x))

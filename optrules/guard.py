@@ -43,7 +43,10 @@ def nan_guard(
     proceed = ~bad if on_bad == "skip" else None
     if patience is not None:
         limit = f"patience={patience}" if isinstance(patience, int) else "its patience"
-        message = f"nan_guard met more bad steps in a row than {limit}. Lower the learning rate."
+        message = (
+            f"nan_guard met more bad steps in a row than {limit}. "
+            "Look for NaN in the data, or lower the learning rate."
+        )
         patient = ~bad | (state.in_a_row < patience)
         if inner._active is not None:
             patient |= ~inner._active

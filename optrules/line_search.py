@@ -65,11 +65,13 @@ def wolfe(
         there = objective.vector(grads, settled=True)
         loss, slope = loss.astype("float64"), (there * direction).sum()
         tried = pt.stack([length, loss, slope])
-        good = is_finite(loss) & is_finite(slope) & (origin[2] < 0)
-        good &= (loss <= origin[1] + c1 * length * origin[2]) & (loss < best[1])
+        usable = is_finite(loss) & is_finite(slope) & (origin[2] < 0)
+        good = usable & (loss <= origin[1] + c1 * length * origin[2]) & (loss < best[1])
+        # Rounding can hide the fall of a step that is far too short.
+        short = usable & (abs(loss - best[1]) <= 4 * rounding) & (slope < c2 * origin[2])
         passed = good & (slope * pt.switch(closed, other[0] - best[0], 1) >= 0)
         other = pt.switch(good, pt.switch(passed, best, other), tried)
-        best, closed = pt.switch(good, tried, best), closed | passed | ~good
+        best, closed = pt.switch(good, tried, best), closed | passed | ~(good | short)
         hopeless = ~(origin[2] < 0) | closed & (abs((other[0] - best[0]) * origin[2]) <= rounding)
         values = {"best": best, "other": other, "closed": closed}
         values["length"] = pt.switch(closed, _between(best, other), 2 * length)

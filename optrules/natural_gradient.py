@@ -43,6 +43,7 @@ def natural_gradient(
     `constraint` measures how far the parameters are from those before the step, and H is its
     Hessian plus `damping`. Conjugate gradients solve H·s = g, and Δ = -lr·√(2·limit / sᵀ·H·s)·s.
     That is halved until the loss falls and constraint ≤ limit, or else there is no step.
+    Write the old values in it as inputs, or with `pytensor.gradient.disconnected_grad`.
     """
     objective, loss = _objective, _objective.loss
     slopes = _slopes(objective, constraint)

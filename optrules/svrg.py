@@ -6,7 +6,7 @@ from typing import Any
 
 import pytensor.tensor as pt
 
-from optrules.core.arguments import gradients
+from optrules.core.arguments import labelled, read_arguments, shared_parameters
 from optrules.core.inner import Inner
 from optrules.core.kinds import Numeric
 from optrules.core.objective import Objective
@@ -34,7 +34,7 @@ class _WithSnapshot(WrapperOrRule):
             weight, "snapshot's weight"
         )
         passes: list[Any] = [
-            (place, {(x.slot, x.label): x for x in record.entries})
+            (place, record, {(x.slot, x.label): x for x in record.entries})
             for record in records(updates)
             for place in record.places
             if place.name == "svrg"
@@ -42,13 +42,17 @@ class _WithSnapshot(WrapperOrRule):
         if not passes:
             raise ValueError("svrg.snapshot needs the updates that svrg returned, after the loss.")
         new: Updates = OrderedDict()
-        for place, entries in passes:
-            params = [entries[None, label].variable for label in place.labels]
+        for place, record, entries in passes:
+            model = shared_parameters(
+                labelled({x: entries[None, x].variable for x in record.labels})
+            )
+            trained = [p for p in model if p.label in place.labels]
+            given = read_arguments(loss_or_grads, model, trained, None).grads
+            params, grads = [p.variable for p in trained], [given[p.position] for p in trained]
             anchors, means = (
                 [entries[f"{place.scope}.{name}", label] for label in place.labels]
                 for name in ("anchor", "mean")
             )
-            grads = gradients(loss_or_grads, params)
             _add_batch(
                 new, params, grads, anchors, means, entries[f"{place.scope}.seen", None], weight
             )

@@ -20,6 +20,7 @@ from optrules.guard import nan_guard
 from optrules.runs.checkpoints import load, save
 from optrules.runs.finding import records
 from optrules.runs.metrics import metrics
+from optrules.runs.snapshots import load_state_dict, state_dict
 
 _METHODS = {"advi": "ADVI", "fullrank_advi": "FullRankADVI", "svgd": "SVGD", "asvgd": "ASVGD"}
 
@@ -69,6 +70,11 @@ def fit(
         theme = {x: options[x] for x in options.keys() & {"progressbar_theme"}}
         inference.refine(n - progress.calls, progressbar=progressbar, **theme)
         progress.save()
+        if (seen := metrics(inference.approx)).get("skipped") and not seen["step"]:
+            raise FloatingPointError(
+                "The guard skipped every step, so nothing was fitted. "
+                "Look for NaN in the data, and check the starting point."
+            )
     inference.approx.hist = inference.hist
     for p in inference.approx.params:
         p.set_value(np.asarray(p.get_value()))  # JAX mode leaves its own arrays there.
@@ -133,17 +139,30 @@ class _Progress:
     def save(self) -> None:
         if self.path is not None:
             draws = [x.bit_generator.state for x in self._generators()]
-            save(self.path, self.inference.approx, extra={"calls": self.calls, "draws": draws})
+            extra = {"calls": self.calls, "draws": draws, "variables": self._variables()}
+            save(self.path, self.inference.approx, extra=extra)
 
     def resume(self) -> None:
         if self.path is None or not Path(self.path).exists():
             return
-        extra = load(self.path, self.inference.approx).extra
-        if not isinstance(extra, dict) or extra.keys() != {"calls", "draws"}:  # From `save`.
-            extra = {"calls": metrics(self.inference.approx)["step"], "draws": []}
+        approx, variables = self.inference.approx, self._variables()
+        before, extra = state_dict(approx), load(self.path, approx).extra
+        if not isinstance(extra, dict) or not extra.keys() >= {"calls", "draws", "variables"}:
+            extra = {"calls": metrics(approx)["step"], "draws": [], "variables": variables}
+        if extra["variables"] != variables:
+            load_state_dict(approx, before)
+            raise ValueError(
+                f"{self.path} is a fit of {', '.join(extra['variables'])}, but this model has "
+                f"{', '.join(variables)}. Remove the file, or give another checkpoint."
+            )
         self.calls = extra["calls"]
         for generator, state in zip(self._generators(), extra["draws"], strict=False):
             generator.bit_generator.state = state
+
+    def _variables(self) -> list[str]:
+        """What the entries of PyMC's flat parameters stand for, in order."""
+        layouts = (x for group in self.inference.approx.groups for x in group.ordering.values())
+        return [f"{name}{list(map(int, shape))}" for name, _, shape, _ in layouts]
 
     def _generators(self) -> list[np.random.Generator]:
         """PyMC's, for its draws and minibatches. JAX mode keeps keys of its own instead."""

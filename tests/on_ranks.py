@@ -112,6 +112,9 @@ def differences_are_errors_on_every_rank():
         (nan_guard(data_parallel(adam)), [1], "nan_guard would decide on each rank alone"),
         (optrules.plateau(data_parallel(adam)), [1], "plateau would decide"),
         (data_parallel(optrules.lbfgs), [1], "only this rank's batch"),
+        (data_parallel(adam(learning_rate=lambda k: 1 + last)), [RANK], "first rate of 2"),
+        (data_parallel(optrules.sam(adam)), [1], "Put it outside"),
+        (data_parallel(optrules.svrg), [1], "snapshot of only this rank's data"),
         (data_parallel(local_sgd(adam, 2)), [1], "once"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -122,7 +125,9 @@ def save():
     model = Model(data_parallel(STACK), RANK)
     model.train(range(4), slice(RANK, None, SIZE))
     optrules.save(FOLDER / f"from{RANK}", model.updates)
-    optrules.load(FOLDER / "from0", model.updates)
+    if RANK == 0:  # Neither waits for the others.
+        optrules.save(FOLDER / "from0", model.updates)
+        optrules.load(FOLDER / "from0", model.updates)
 
 
 def resume():

@@ -259,7 +259,7 @@ def decorrelate(rule, after=100):
 
     def learn(s, g):
         s["t"] += 1
-        x, s["g"] = (g - s["g"]) * (s["t"] > 1), g
+        x, s["g"] = (g - 0.9 * s["g"]) * (s["t"] > 1), g
         if s["t"] <= after:
             s["size"] = 0.98 * s["size"] + 0.02 * abs(x)
             return

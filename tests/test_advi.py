@@ -57,3 +57,11 @@ def test_a_fit_that_cannot_move_says_so():
     with pytest.raises(FloatingPointError):
         for _ in range(501):
             run.step(np.nan)
+
+
+def test_a_steady_gradient_is_not_mistaken_for_a_tiny_one():
+    """That of a log scale is steady when the scale is far too small."""
+    run, rng = Run(optrules.decorrelate(optrules.sgd), np.zeros(2)), np.random.default_rng(0)
+    for _ in range(400):
+        run.step([-1 + 1e-9 * rng.standard_normal(), rng.standard_normal()])
+    assert_close(run.values[0][0], 4, 0.25)

@@ -101,6 +101,17 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path):
         fit(checkpoint=path, obj_optimizer="adam")
 
 
+def test_another_models_checkpoint_is_refused(tmp_path):
+    def fit(names):
+        with pm.Model():
+            [pm.Normal(name) for name in names]
+            optrules.fit(2, obj_optimizer="lbfgs", checkpoint=tmp_path / "fit", **SHORT)
+
+    fit("ab")
+    with pytest.raises(ValueError, match=r"a fit of a\[\], b\[\], but this model has b\[\], a"):
+        fit("ba")
+
+
 def test_fit_draws_afresh_without_a_score(one_mean):
     fits = [optrules.fit(30, obj_optimizer="sgd", score=x, **SHORT) for x in (False, False)]
     assert_close(*(x.params[0].get_value() for x in fits), 0)
@@ -117,6 +128,9 @@ def test_a_guarded_fit_outlives_a_nan_loss():
         pm.Potential("root", pm.math.sqrt(pm.Normal("x") + 0.5))
         approx = optrules.fit(100, **SHORT)
     assert 0 < metrics(approx)["skipped"] == np.isinf(approx.hist).sum()
+    with pm.Model(), pytest.raises(FloatingPointError, match="skipped every step"):
+        pm.Potential("missing", pm.Normal("x") * np.nan)
+        optrules.fit(5, **SHORT)
 
 
 def test_fit_refuses_bad_input(one_mean, tmp_path):

@@ -101,6 +101,29 @@ def test_line_search_meets_the_strong_wolfe_conditions():
     check()
 
 
+def test_a_first_trial_that_rounding_hides_is_doubled():
+    w = shared(np.ones(2, "float32"))
+    step = stepper(line_search(sgd), 1e-6 * ((w - 5) ** 2).sum(), w)
+    assert [step() for _ in range(20)][-1] < 1e-6
+    w.set_value(np.ones(2, "float32"))
+    step = stepper(lbfgs, ((w - np.float32(1e8)) ** 2).sum(), w)
+    assert [step() for _ in range(5)][-1] < 1e3
+
+
+def test_a_loss_with_a_symbolic_slice():
+    w, n = shared(np.array([1.0, 2, 3])), pt.lscalar()
+    step = stepper(lbfgs, (w[:n] ** 2).sum(), w, [n])
+    step(2), step(2)
+    assert_close(w.get_value(), np.array([0, 0, 3]), 0, 1e-12)
+
+
+def test_svrgs_snapshot_takes_the_gradients_that_the_rule_took():
+    w, b = shared(2.0, "w"), shared(1.0, "b")
+    updates = optrules.freeze(svrg, only="b")([3 * w, b], [w, b])
+    pytensor.function([], [], updates=svrg.snapshot([3 * w, b], updates), mode=PYTHON)()
+    assert optrules.state_dict(updates)["svrg.mean[w]"] == 6
+
+
 def test_line_search_doubles_and_never_goes_uphill():
     x = shared(1.0)
     stepper(line_search(sgd(learning_rate=0.01)), x**2 / 2, x)()
@@ -255,6 +278,7 @@ def test_what_cannot_work_is_refused_with_the_reason():
         (lambda: line_search(optrules.accumulate(sgd, 2))(loss, w), "leave accumulate out"),
         (lambda: optrules.sparse_rows(lbfgs, {w: [0]})(loss, w), "needs the whole of w"),
         (lambda: optrules.sparse_rows(svrg, {w: [0]})(loss, w), "every row"),
+        (lambda: line_search(optrules.box(sgd, 0, 1))(loss, w), "Put box outside"),
         (lambda: svrg.snapshot(loss, adam(loss, w)), "updates that svrg returned"),
         (lambda: optrules.gpu.source(sam(adam)), "bare gradient inputs"),
     ]:

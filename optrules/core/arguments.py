@@ -49,11 +49,6 @@ def require_both(rule: str, loss_or_grads: Any, params: Any) -> None:
         )
 
 
-def gradients(loss_or_grads: Any, params: Any) -> list[Tensor]:
-    parameters = shared_parameters(labelled(params))
-    return read_arguments(loss_or_grads, parameters, parameters, None).grads
-
-
 def read_arguments(
     loss_or_grads: Any, parameters: list[Parameter], trained: list[Parameter], loss: Any
 ) -> Arguments:

@@ -42,6 +42,7 @@ class Definition:
     runs_first = 0  # Above 0 if it makes the gradient anew. The highest goes outside all others.
     searches = False  # Whether it judges steps by the loss of one call, as the user gave it.
     changes_loss = False  # Whether its gradients are those of some other loss.
+    projects = False  # Whether its steps end in a set that they must not leave.
     joint = False  # Whether it is a rule that takes all the parameters at once.
     when_built: Any = None  # Called with the layer, the whole rule and the record of a call.
     default_rule: Any = None  # What a wrapper wraps when it is given no rule.

@@ -42,7 +42,7 @@ class Record:
     k: Tensor = None
     made_at: int = field(default_factory=time.time_ns)
     averaging: bool = False  # Whether `averaged` has swapped the parameters.
-    comm: Any = None  # The MPI communicator of a run that has several ranks.
+    rank: int = 0  # This process's, in a run that spans several.
 
     @property
     def labels(self) -> list[str]:

@@ -64,7 +64,11 @@ def resolve(rule: Any, params: list[Parameter]) -> Stack:
 
 def _refuse_misled_searches(stack: Stack, outside: list[Any]) -> None:
     path = outside + [x.rule._definition for x in stack.layers if isinstance(x.rule, Configured)]
-    for search in path:
+    for i, search in enumerate(path):
+        for other in (x for x in path[i:] if search.searches and x.projects):
+            raise ValueError(
+                f"{search.name} would stretch a step past {other.name}. Put {other.name} outside."
+            )
         for other in (x for x in path if search.searches and x.changes_loss):
             raise ValueError(
                 f"{search.name} judges a step by the loss of one call, but {other.name} gives the "

@@ -12,6 +12,7 @@ from optrules.core.entries import Entry
 from optrules.core.kinds import Kind
 from optrules.core.record import Record
 from optrules.core.stack import members, walk
+from optrules.runs.metrics import rate_at
 
 
 class Communicator(Kind):
@@ -56,6 +57,7 @@ def _description(rule: Any, record: Record) -> Iterator[str]:
         elif not members(layer):
             for name in sorted(layer._options.keys() - {"comm", "weight", "tables"}):
                 yield f"{layer._definition.name}'s {name}={_text(layer._options[name])}"
+    yield from (f"a first rate of {rate_at(x, record, 0)}" for x in record.rates.values())
     yield from (f"{place.scope} acting on {place.labels}" for place in record.places)
     yield from (f"the state {x}" for x in forms(False))
 

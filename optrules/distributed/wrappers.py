@@ -31,7 +31,7 @@ def _start(layer: Any, rule: Any, record: Record) -> None:
     for entry in record.entries:
         if entry.slot is None or name == "data_parallel":
             broadcast(comm, entry)
-    record.comm = comm
+    record.rank = comm.rank
 
 
 def _fault(layer: Any, rule: Any) -> str | None:
@@ -47,8 +47,10 @@ def _fault(layer: Any, rule: Any) -> str | None:
             return f"{definition.name} would decide on each rank alone. Put it inside"
         if (outside or identical) and (definition.searches or definition.tables(other._options)):
             return f"{definition.name} would use only this rank's batch. Put it inside local_sgd"
-        if identical and not outside and definition.name == "mean_normalize":
-            return "mean_normalize would use only this rank's inputs. Put it outside"
+        if identical and not outside and definition.name in ("mean_normalize", "sam"):
+            return f"{definition.name} would use only this rank's batch. Put it outside"
+        if definition.name == "svrg":
+            return "svrg would take a snapshot of only this rank's data"
     return None
 
 

@@ -36,7 +36,7 @@ def as_given(value: Tensor) -> Tensor:
 
 def as_update(variable: Tensor, value: Tensor) -> Tensor:
     """PyTensor refuses an update that is known to have length 1 where its variable is not."""
-    if value.type.broadcastable == variable.type.broadcastable:
+    if getattr(value, "broadcastable", None) == getattr(variable, "broadcastable", None):
         return value
     # No Op forgets a static shape, so build a harmless node by hand with the looser type.
     node = SpecifyShape().make_node(value, *value.type.shape)

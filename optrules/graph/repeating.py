@@ -67,9 +67,16 @@ def _unchanging(results: list[Tensor], carried: list[Tensor]) -> list[Tensor]:
     changing, needed = set(carried), []
     for node in toposort(results):
         if changing.intersection(node.inputs):
-            needed += [x for x in node.inputs if x not in changing and not isinstance(x, Constant)]
+            needed += [x for x in node.inputs if x not in changing]
             changing.update(node.outputs)
-    return list(dict.fromkeys(needed))
+
+    def behind(x: Tensor) -> list[Tensor]:
+        """Scan takes only tensors and generators, and not such things as a slice's bounds."""
+        if x.owner and not isinstance(x.type, pt.TensorType | RandomType):
+            return [each for operand in x.owner.inputs for each in behind(operand)]
+        return [] if isinstance(x, Constant) else [x]
+
+    return list(dict.fromkeys(each for x in needed for each in behind(x)))
 
 
 def rebuild_loops(fgraph: Any, *, stop_early: bool = True, mode: Any = None) -> None:

@@ -28,7 +28,7 @@ def save(path: str | os.PathLike[str], updates: Any, *, extra: Any = None) -> No
     such as the epoch, and `load` returns it. Under `optrules.distributed`, only rank 0 writes.
     """
     found, target = records(updates), Path(path).resolve()
-    if any(record.comm is not None and record.comm.rank for record in found):
+    if any(record.rank for record in found):
         return
     metadata = {
         "optrules.version": str(VERSION),
@@ -63,8 +63,6 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
     safetensors file will do: the entries whose name, shape and dtype match are loaded.
     """
     found, strict = records(updates), Flag().clean(strict, "strict")
-    for record in (x for x in found if x.comm is not None):
-        record.comm.Barrier()  # Rank 0 may still be saving.
     Path(path).open("rb").close()  # For Python's own error, which says what is wrong with a path.
     try:
         # Mapping the file instead would count as a second copy in memory.

@@ -38,7 +38,7 @@ def metrics(updates: Any) -> dict[str, Any]:
     for group, base in bases.items():
         result[f"{group}step"] = slots[f"{base.scope}.t"].read().item()
     for group, rate in record.rates.items():
-        rate = _value(rate, record, result[f"{group}step"])
+        rate = rate_at(rate, record, result[f"{group}step"])
         for place in record.places:
             if place.name == "plateau" and group.startswith(place.group) and rate is not None:
                 rate *= slots[f"{place.scope}.scale"].read().item()
@@ -53,7 +53,7 @@ def metrics(updates: Any) -> dict[str, Any]:
     return result
 
 
-def _value(rate: Any, record: Record, step: int) -> float | None:
+def rate_at(rate: Any, record: Record, step: int) -> float | None:
     """Evaluate the rate without compiling. It has no value if it needs one of the call's inputs."""
     if not isinstance(rate, Variable):
         return None if rate is None else float(rate)
