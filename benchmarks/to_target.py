@@ -141,7 +141,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
-    parser.add_argument("--plot", type=Path, default=Path("training.png"))
+    parser.add_argument("--plot", type=Path, default=Path("to_target.png"))
     parser.add_argument(
         "--results", type=Path, help="a JSON file to keep results in, and go on from"
     )
