@@ -41,10 +41,8 @@ def lbfgs(
         rows = [getattr(state[p], name).reshape((memory, math.prod(p.type.shape))) for p in params]
         return pt.concatenate([x.astype("float64") for x in rows], axis=1)
 
-    start = _objective.vector(params)
-    direction = -learning_rate * _two_loops(
-        pairs("s"), pairs("y"), _objective.vector(grads), memory
-    )
+    start, g = _objective.vector(params), _objective.vector(grads)
+    direction = -learning_rate * _two_loops(pairs("s"), pairs("y"), g, memory)
     found = wolfe(_objective, start, direction, c1, c2, max_trials)
     s = found.point - start
     y = found.gradient - _objective.vector(_objective.grads, settled=True)
@@ -63,12 +61,9 @@ def _two_loops(s: Tensor, y: Tensor, g: Tensor, memory: int) -> Tensor:
 
     Each loop of the usual recursion is one triangular solve.
     """
-    products = pt.dot(s, y.T)
-    curvatures = (s * y).sum(axis=1)
-    eye = np.eye(memory)
-    upper = products * np.triu(np.ones_like(eye), 1) + eye * pt.switch(
-        curvatures > 0, curvatures, 1
-    )
+    curvatures, eye = (s * y).sum(axis=1), np.eye(memory)
+    diagonal = eye * pt.switch(curvatures > 0, curvatures, 1)
+    upper = diagonal + pt.dot(s, y.T) * np.triu(1 - eye)
     known = curvatures[-1] > 0
     # With no pair yet, the first trial has length 1.
     divisor = pt.switch(known, (y[-1] * y[-1]).sum(), pt.sqrt((g * g).sum()))

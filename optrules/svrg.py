@@ -50,12 +50,11 @@ class _WithSnapshot(WrapperOrRule):
             given = read_arguments(loss_or_grads, model, trained, None).grads
             params, grads = [p.variable for p in trained], [given[p.position] for p in trained]
             anchors, means = (
-                [entries[f"{place.scope}.{name}", label] for label in place.labels]
+                [entries[f"{place.scope}.{name}", p.label] for p in trained]
                 for name in ("anchor", "mean")
             )
-            _add_batch(
-                new, params, grads, anchors, means, entries[f"{place.scope}.seen", None], weight
-            )
+            seen = entries[f"{place.scope}.seen", None]
+            _add_batch(new, params, grads, anchors, means, seen, weight)
         return new
 
 

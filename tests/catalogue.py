@@ -3,6 +3,7 @@
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+import pytest
 from harness import Late
 from pytensor.gradient import disconnected_grad
 
@@ -61,6 +62,8 @@ def _inputs(w):
 def build(definition, around=lambda rule: rule, **options):
     """A rule, or for those that hold variables a `Late` one. `around` wraps it."""
     public, name = PUBLIC[definition.name], definition.name
+    if name in optrules.distributed.__all__:
+        pytest.importorskip("mpi4py")  # A GPU machine may lack it.
     options = REQUIRED.get(name, {}) | options
     inner = [] if definition.role == "rule" else [optrules.adam]
     if name in FROM_PARAMETERS:

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytensor
 import pytest
@@ -17,6 +18,22 @@ os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--hardware", action="store_true", help="run tests/gpu on a real GPU")
+    parser.addoption("--quick", action="store_true", help="leave out the cases in SLOW")
+
+
+# Long compilations, each of code that other cases also run. CI has no time for them.
+SLOW = re.compile(
+    r"modes_agree\[(simplex|line_search|natural_gradient|decorrelate)-FAST_RUN"
+    r"|matches_the_plain_graph\[(?!adam-).*-bare"
+    r"|closed_form\[float64-JAX"
+    r"|nothing_as_large_as_the_table_is_built\[CVM"
+)
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("quick") and SLOW.search(item.name):
+            item.add_marker(pytest.mark.skip("slow"))
 
 
 def pytest_configure(config):

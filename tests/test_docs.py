@@ -1,6 +1,7 @@
 """Runs the examples in the README and the docs. tests/gpu runs those in gpu.md."""
 
 import inspect
+import os
 import re
 from pathlib import Path
 
@@ -20,7 +21,10 @@ CODE = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text
 
 @pytest.mark.parametrize("page", sorted(name for name in CODE if CODE[name] and name != "gpu.md"))
 def test_code_blocks_run(page, tmp_path):
-    assert python("-c", "\n".join([*CODE[page], "print('done')"]), cwd=tmp_path).endswith("done\n")
+    # Most are too short to repay compiling.
+    quick = {} if page in ("README.md", "pymc.md") else {"PYTENSOR_FLAGS": "mode=FAST_COMPILE"}
+    script = "\n".join([*CODE[page], "print('done')"])
+    assert python("-c", script, cwd=tmp_path, env=os.environ | quick).endswith("done\n")
 
 
 @pytest.mark.parametrize(
