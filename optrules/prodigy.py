@@ -35,17 +35,19 @@ def prodigy(
     beta3 = pt.sqrt(beta2) if beta3 is None else beta3
     d = pt.switch(t > 1, state.d, estim_lr0)
     rate = d * learning_rate * pt.sqrt(total_weight(beta2, t)) / total_weight(beta1, t)
-    steps, progress, sizes = [], [], []
+    progress, sizes = [], []
     for p, g in zip(params, grads, strict=True):
         own = state[p]
         own.start = pt.switch(t > 1, own.start, p)
         own.m = beta1 * own.m + (1 - beta1) * d * g
         own.v = beta2 * own.v + (1 - beta2) * (d * g) ** 2
         own.s = beta3 * own.s + (d if safeguard_warmup else rate) * d / estim_lr0 * g
-        steps.append(-rate * (own.m / (pt.sqrt(own.v) + d * epsilon) + weight_decay * p))
         progress.append((g * (own.start - p)).sum())
         sizes.append(abs(own.s).sum())
     state.r = beta3 * state.r + rate * d / estim_lr0 * pt.stack(progress).sum()
     size = pt.stack(sizes).sum()
     state.d = pt.maximum(d, estim_lr_coef * state.r / pt.switch(size > 0, size, 1))
-    return steps
+    return [
+        -rate * (state[p].m / (pt.sqrt(state[p].v) + state.d * epsilon) + weight_decay * p)
+        for p in params
+    ]

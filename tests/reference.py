@@ -314,7 +314,7 @@ def prodigy():
         s["r"] = 0.999**0.5 * s["r"] + rate * d * g @ (s.setdefault("start", p) - p)
         s["s"] = 0.999**0.5 * s["s"] + rate * d * g
         s["d"] = max(d, s["r"] / abs(s["s"]).sum())
-        delta = iter(-rate * s["m"] / (np.sqrt(s["v"]) + d * 1e-8))
+        delta = iter(-rate * s["m"] / (np.sqrt(s["v"]) + s["d"] * 1e-8))
         return {
             name: Move(np.fromiter(delta, float, x.size).reshape(x.shape), True, scale)
             for name, x in params.items()

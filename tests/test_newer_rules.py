@@ -64,7 +64,7 @@ def test_every_step_is_optaxs(rule):
     ):
         after = run.step(*grads)
         for a, b, w, e in zip(after, before, wanted, earlier, strict=True):
-            assert_close(a - b, w - e, *((1e-5, 1e-8) if rough else (1e-8, 1e-13)))
+            assert_close(a - b, w - e, *((1e-5, 1e-8) if rough else (1e-8, 1e-14)))
         before, earlier = after, wanted
 
 
