@@ -8,7 +8,8 @@ if __name__ == "__main__":
     args = options(__doc__, "compare_rules.png", epochs=30)
     x, _, y, _ = digits()
     curves = {}
-    for name in sorted(set(optrules.names()) - {"natural_gradient"}):  # It needs a constraint.
+    # natural_gradient needs a constraint, and rprop diverges on minibatches.
+    for name in sorted(set(optrules.names()) - {"natural_gradient", "rprop"}):
         curves[name] = list(Network().epochs(optrules.get(name), x, y, args.epochs))
         print(f"{name:<16} loss {curves[name][-1]:.4f}", flush=True)
     plot(args.plot, curves, xlabel="epoch", ylabel="training loss", yscale="log")

@@ -72,7 +72,7 @@ def numbers(pattern, printed):
 
 def test_every_rule_is_compared(example):
     losses = numbers(r"loss (\S+)", example("compare_rules", "--epochs", "3"))
-    assert len(losses) == len(optrules.names()) - 1
+    assert len(losses) == len(optrules.names()) - 2
     assert max(losses) < 2.3
 
 
