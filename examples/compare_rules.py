@@ -1,4 +1,4 @@
-"""Trains the same network on digits with every rule at its defaults, and plots the losses."""
+"""Trains one network on digits with each minibatch rule at its defaults, and plots the loss."""
 
 from common import Network, digits, options, plot
 

@@ -32,7 +32,8 @@ def substituted(
     for node in toposort(outputs, blockers=list(values)):
         if not isinstance(node.op, (RandomVariable, *held)) and new.keys() & node.inputs:
             clone = node.clone_with_new_inputs([new.get(x, x) for x in node.inputs])
-            new = dict(zip(node.outputs, clone.outputs, strict=True)) | new
+            for old, cloned in zip(node.outputs, clone.outputs, strict=True):
+                new.setdefault(old, cloned)
     return [new.get(x, x) for x in outputs]
 
 
