@@ -6,6 +6,7 @@ import pytensor.tensor as pt
 from optrules.core.counting import count_to
 from optrules.core.inner import Inner
 from optrules.core.kinds import Fraction, PositiveCount, PositiveInt, Selector, Share
+from optrules.core.roles import Average
 from optrules.core.rules import wrapper
 from optrules.core.state import State
 from optrules.graph import Tensor
@@ -31,7 +32,7 @@ def ema(
     steps = inner(grads, follow=True)
     for p, step in zip(params, steps, strict=True):
         # Each has its own weight, because the groups of a partition may step at different calls.
-        state[p].declare(weight=np.array(0.0))
+        state[p].declare(weight=np.array(0.0), average=Average("weight"))
         weight = state[p].weight = decay * state[p].weight + (1 - decay)
         state[p].average = state[p].average + (1 - decay) / weight * (p + step - state[p].average)
     return steps
@@ -60,9 +61,9 @@ def lookahead(
     def pulled_back(p: Tensor, step: Tensor) -> Tensor:
         own = state[p]
         count, last = count_to(every, own)
+        own.declare(average=Average("weight"), weight=np.array(0.0))
         slow = pt.switch(count > 1, own.average, p)
         own.average = pt.switch(last, slow + alpha * (p + step - slow), slow)
-        own.declare(weight=np.array(0.0))
         own.weight = 1
         return pt.switch(last, own.average - p, step)
 

@@ -4,6 +4,7 @@ import pytensor.tensor as pt
 
 from optrules.core.inner import Inner
 from optrules.core.kinds import Axis, Limit, NonNegative, Selector
+from optrules.core.roles import Metric
 from optrules.core.rules import ignores_zeros, wrapper
 from optrules.core.state import State
 from optrules.graph import Tensor
@@ -27,6 +28,7 @@ def clip(
     An entry that is not finite is left out of the norm, and stays not finite for a guard to see.
     """
     size = norm(*grads)
+    state.declare(grad_norm=Metric())
     state.grad_norm = size.value
     return inner(shrink_to(grads, size, max_norm), follow=True)
 

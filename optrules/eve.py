@@ -4,6 +4,7 @@ import pytensor.tensor as pt
 
 from optrules.adam import adam
 from optrules.core.kinds import AtLeastOne, Fraction, NonNegative, Number
+from optrules.core.roles import Metric
 from optrules.core.rules import formula, rule
 from optrules.core.state import State
 from optrules.graph import Tensor
@@ -34,7 +35,7 @@ def eve(
     There is one d for the whole model. A loss that is not finite leaves it as it is.
     """
     model = state["model"]
-    model.declare(d=1)
+    model.declare(d=Metric(1))
     change = abs(loss - model.loss) / (abs(pt.minimum(loss, model.loss) - min_loss) + 1e-30)
     d = beta3 * model.d + (1 - beta3) * pt.clip(change, 1 / limit, limit)
     usable = is_finite(loss)

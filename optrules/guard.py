@@ -7,10 +7,11 @@ import pytensor.tensor as pt
 
 from optrules.core.inner import Inner
 from optrules.core.kinds import Count, Limit
+from optrules.core.roles import Metric
 from optrules.core.rules import ignores_zeros, wrapper
 from optrules.core.state import State
 from optrules.graph import Tensor
-from optrules.graph.checks import checked
+from optrules.graph.checks import require
 from optrules.graph.norms import norm, peak
 
 
@@ -39,7 +40,8 @@ def nan_guard(
         too_large = norm(*grads).exceeds(max_norm)
         bad |= too_large
 
-    state.declare(skipped=np.array(0, "int64"), in_a_row=np.array(0, "int64"))
+    state.declare(skipped=Metric(np.array(0, "int64")))
+    state.declare(in_a_row=Metric(np.array(0, "int64"), name="skipped_in_a_row"))
     proceed = ~bad if on_bad == "skip" else None
     if patience is not None:
         limit = f"patience={patience}" if isinstance(patience, int) else "its patience"
@@ -50,11 +52,11 @@ def nan_guard(
         patient = ~bad | (state.in_a_row < patience)
         if inner._active is not None:
             patient |= ~inner._active
-        patient = checked(patient, patient, FloatingPointError, message)
+        patient = require(patient, FloatingPointError, message)
         # Every write waits for the check, so that a call that raises moves nothing.
         bad &= patient
         proceed = ~bad if on_bad == "skip" else patient
-    state.declare(bad_gradients=np.zeros(len(grads), "bool"))
+    state.declare(bad_gradients=Metric(np.zeros(len(grads), "bool"), saved=False))
     state.bad_gradients = pt.switch(bad, faults, state.bad_gradients)
     state.skipped = state.skipped + bad
     state.in_a_row = pt.switch(bad, state.in_a_row + 1, 0)

@@ -10,7 +10,7 @@ from optrules.core.objective import Objective
 from optrules.core.rules import joint_rule, traits
 from optrules.core.state import State
 from optrules.graph import Tensor
-from optrules.line_search import wolfe
+from optrules.line_search import count_failure, wolfe
 
 
 @traits(searches=True)
@@ -53,6 +53,7 @@ def lbfgs(
             old = getattr(state[p], name)
             newer = pt.specify_shape(pt.concatenate([old[1:], new[None]]), old.type.shape)
             setattr(state[p], name, pt.switch(moved, pt.switch(curved, newer, old), 0))
+    count_failure(state, moved)
     return _objective.steps_to(found.point, params, found.moved)
 
 

@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 from optrules.core.inner import Inner
 from optrules.core.kinds import Fraction, PositiveInt
 from optrules.core.objective import Objective
+from optrules.core.roles import Metric
 from optrules.core.rules import traits, wrapper
 from optrules.core.state import State
 from optrules.graph import Tensor
@@ -45,7 +46,14 @@ def line_search(
     inner._needs_whole(*params)
     direction = _objective.vector(inner(grads, follow=True))
     found = wolfe(_objective, _objective.vector(params), direction, c1, c2, max_trials)
+    count_failure(state, _objective.scalar(found.moved))
     return _objective.steps_to(found.point, params, found.moved)
+
+
+def count_failure(state: State, moved: Tensor) -> None:
+    """Let `metrics` show the calls at which a search gave up."""
+    state.declare(failed_searches=Metric(np.array(0, "int64"), saved=False))
+    state.failed_searches = state.failed_searches + ~moved
 
 
 def wolfe(

@@ -13,6 +13,7 @@ from optrules.core.state import State
 from optrules.graph import Tensor
 from optrules.graph.checks import is_finite
 from optrules.graph.repeating import repeated
+from optrules.line_search import count_failure
 
 
 class _Scalar(Kind):
@@ -69,6 +70,7 @@ def natural_gradient(
         return {"length": length * factor, "found": found}, found | ~(curvature > 0)
 
     end = repeated(trial, max_trials, length=1.0, found=np.False_)
+    count_failure(state, objective.scalar(end["found"]))
     return objective.steps_to(start + end["length"] * full, params, end["found"])
 
 

@@ -1,8 +1,10 @@
 """Prodigy."""
 
+import numpy as np
 import pytensor.tensor as pt
 
 from optrules.core.kinds import Fraction, NonNegative, Positive
+from optrules.core.roles import Metric
 from optrules.core.rules import joint_rule
 from optrules.core.state import State
 from optrules.graph import Tensor
@@ -31,11 +33,14 @@ def prodigy(
     d starts at `estim_lr0`, and rises toward the distance from the start θ₀ to the optimum:
     d ← max(d, estim_lr_coef·r / ‖s‖₁), where r sums g·(θ₀ - θ) and s sums g, both with weights
     d² that decay by `beta3`, or √beta2. Leave `learning_rate` at 1, or decay it from there.
+
+    d is also kept above the rounding error of θ, so that it leaves a large float32 start.
     """
     beta3 = pt.sqrt(beta2) if beta3 is None else beta3
+    state.declare(d=Metric())
     d = pt.switch(t > 1, state.d, estim_lr0)
     rate = d * learning_rate * pt.sqrt(total_weight(beta2, t)) / total_weight(beta1, t)
-    progress, sizes = [], []
+    progress, sizes, roundings = [], [], []
     for p, g in zip(params, grads, strict=True):
         own = state[p]
         own.start = pt.switch(t > 1, own.start, p)
@@ -44,9 +49,12 @@ def prodigy(
         own.s = beta3 * own.s + (d if safeguard_warmup else rate) * d / estim_lr0 * g
         progress.append((g * (own.start - p)).sum())
         sizes.append(abs(own.s).sum())
+        roundings.append(abs(own.s * p).sum() * 2 * float(np.finfo(p.dtype).eps))
     state.r = beta3 * state.r + rate * d / estim_lr0 * pt.stack(progress).sum()
     size = pt.stack(sizes).sum()
-    state.d = pt.maximum(d, estim_lr_coef * state.r / pt.switch(size > 0, size, 1))
+    # A step that θ's rounding swallows adds nothing to r, so a smaller d would never grow.
+    distance = pt.maximum(estim_lr_coef * state.r, pt.stack(roundings).sum())
+    state.d = pt.maximum(d, distance / pt.switch(size > 0, size, 1))
     return [
         -rate * (state[p].m / (pt.sqrt(state[p].v) + state.d * epsilon) + weight_decay * p)
         for p in params

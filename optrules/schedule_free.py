@@ -4,6 +4,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from optrules.core.kinds import Count, Fraction, NonNegative
+from optrules.core.roles import Average
 from optrules.core.rules import rule
 from optrules.core.state import State
 from optrules.graph import Tensor
@@ -37,7 +38,7 @@ def schedule_free_adamw(
 
     state.v = beta2 * state.v + (1 - beta2) * g**2
     direction = g / (pt.sqrt(state.v * (1 / total_weight(beta2, t))) + epsilon)
-    state.declare(weight=np.array(0.0), top_rate=np.array(0.0))
+    state.declare(weight=np.array(0.0), top_rate=np.array(0.0), average=Average("weight"))
     state.top_rate = pt.maximum(state.top_rate, rate_at(t))
     weight = pt.exp(weight_lr_power * pt.log(pt.maximum(state.top_rate, 1e-30)))
     state.weight = state.weight + weight

@@ -1,5 +1,7 @@
 """SOAP."""
 
+from typing import Any
+
 import numpy as np
 import pytensor.tensor as pt
 
@@ -9,7 +11,7 @@ from optrules.core.rules import formula, rule
 from optrules.core.state import State
 from optrules.graph import Tensor
 from optrules.graph.averages import total_weight
-from optrules.graph.eigenbasis import Eigenbasis
+from optrules.graph.occasional import only_when
 from optrules.graph.ordinary import product
 
 
@@ -31,7 +33,8 @@ def soap(
     """SOAP (Vyas et al., 2024): AdamW in the eigenvectors of the averages of G·Gᵀ and Gᵀ·G.
 
     The eigenvectors are found after the first step, which is AdamW's, and refined once in `every`
-    steps. An axis longer than `max_size` is not turned. Tensors that are not matrices get AdamW.
+    steps, when v is carried over to the new ones. An axis longer than `max_size` is not turned.
+    Tensors that are not matrices get AdamW.
     """
     state._needs_whole()
     sizes = dict(zip(("left", "right"), p.type.shape, strict=True)) if p.ndim == 2 else {}
@@ -40,15 +43,10 @@ def soap(
         options = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "weight_decay": weight_decay}
         return formula(adamw)(p, g, state, t, learning_rate=learning_rate, **options)
 
-    bases = {}
     for side in sides:
-        name, eye = f"{side}_basis", np.eye(sizes[side], dtype=p.dtype)
-        state.declare(**{side: 0 * eye, name: eye})
-        bases[side] = getattr(state, name)
-        outer = product(g, g.T) if side == "left" else product(g.T, g)
-        setattr(state, side, beta2 * getattr(state, side) + (1 - beta2) * outer)
-        due = pt.eq(t, every * (t // every))
-        setattr(state, name, Eigenbasis()(t <= 1, due, getattr(state, side), bases[side]))
+        eye = np.eye(sizes[side], dtype=p.dtype)
+        state.declare(**{side: 0 * eye, f"{side}_basis": eye})
+    bases = {side: getattr(state, f"{side}_basis") for side in sides}
 
     def turned(x: Tensor, back: bool = False) -> Tensor:
         left = [bases[s] if back else bases[s].T for s in sides if s == "left"]
@@ -59,6 +57,41 @@ def soap(
     count = pt.maximum(t - 1, 1)
     state.m = pt.switch(t > 2, beta1, 0) * state.m + (1 - beta1) * g
     state.v = pt.switch(t > 2, beta2, 0) * state.v + (1 - beta2) * turned(g) ** 2
-    direction = turned(state.m) / (pt.sqrt(state.v * (1 / total_weight(beta2, count))) + epsilon)
-    step = turned(direction, back=True) * (1 / total_weight(beta1, count))
+    m = turned(state.m) * (1 / total_weight(beta1, count))
+    direction = m / (pt.sqrt(state.v * (1 / total_weight(beta2, count))) + epsilon)
+    # Adam's own bound. m and v are rounded in different bases, so it no longer holds by itself.
+    bound = pt.maximum(1, (1 - beta1) / pt.sqrt(1 - beta2))
+    step = turned(pt.clip(direction, -bound, bound), back=True)
+
+    due = (t > 1) & pt.eq(t, every * (t // every))
+    for side, old in bases.items():
+        outer = product(g, g.T) if side == "left" else product(g.T, g)
+        setattr(state, side, beta2 * getattr(state, side) + (1 - beta2) * outer)
+        gram = getattr(state, side)
+        new = only_when(due, _refined, only_when(t <= 1, _eigenvectors, old, gram), gram)
+        setattr(state, f"{side}_basis", new)
+        carried = _carried_rows if side == "left" else _carried_columns
+        state.v = only_when(due, carried, state.v, old, new)
     return -learning_rate * (step + weight_decay * p)
+
+
+def _eigenvectors(xp: Any, basis: Any, gram: Any) -> Any:
+    return xp.linalg.eigh(_usable(xp, gram))[1][:, ::-1]
+
+
+def _refined(xp: Any, basis: Any, gram: Any) -> Any:
+    return xp.linalg.qr(_usable(xp, gram) @ basis)[0]
+
+
+def _usable(xp: Any, gram: Any) -> Any:
+    """LAPACK would raise for NaN, on a step that a guard may skip."""
+    return xp.where(xp.isfinite(gram).all(), xp.asarray(gram, float), xp.eye(len(gram)))
+
+
+def _carried_rows(xp: Any, v: Any, old: Any, new: Any) -> Any:
+    """The second moments along the new vectors, if those along the old are uncorrelated."""
+    return (new.T @ old) ** 2 @ v
+
+
+def _carried_columns(xp: Any, v: Any, old: Any, new: Any) -> Any:
+    return _carried_rows(xp, v.T, old, new).T

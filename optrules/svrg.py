@@ -73,7 +73,7 @@ def _add_batch(
         new[x.variable] = as_update(x.variable, x.within(new.get(x.variable, x.variable), value))
 
 
-@traits(runs_first=1)
+@traits(runs_first=1, one_process=True)
 @_WithSnapshot.of
 def svrg(
     inner: Inner,

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from pytensor.tensor.random.type import RandomType
 
 from optrules.advi import advi
 from optrules.config.reading import from_config
+from optrules.core.entries import overwrite
 from optrules.core.kinds import Integer
 from optrules.core.presets import as_rule
 from optrules.core.rules import Rule
@@ -18,7 +20,7 @@ from optrules.core.spelling import suggestion
 from optrules.core.stack import walk
 from optrules.guard import nan_guard
 from optrules.runs.checkpoints import load, save
-from optrules.runs.finding import records
+from optrules.runs.finding import attached
 from optrules.runs.metrics import metrics
 from optrules.runs.snapshots import load_state_dict, state_dict
 
@@ -60,6 +62,7 @@ def fit(
     given = {"random_seed": random_seed, "start": start, "start_sigma": start_sigma}
     inference = _inference(method, model, inf_kwargs or {}, given)
     progress = _Progress(inference, checkpoint, every, list(callbacks or ()))
+    inference.objective.step_function = partial(_noted_step_function, inference.objective)
     inference.objective.updates = _with_rule(inference.objective, from_config(rule))
     try:
         inference.fit(0, callbacks=[progress], progressbar=False, **options)  # Only compiles.
@@ -77,7 +80,7 @@ def fit(
             )
     inference.approx.hist = inference.hist
     for p in inference.approx.params:
-        p.set_value(np.asarray(p.get_value()))  # JAX mode leaves its own arrays there.
+        overwrite(p, np.asarray(p.get_value()))  # JAX mode leaves its own arrays there.
     return inference.approx
 
 
@@ -92,6 +95,13 @@ def _inference(method: Any, model: Any, inf_kwargs: dict[str, Any], given: dict[
         raise ValueError('start_sigma needs method="advi".')
     settings = inf_kwargs | {key: value for key, value in given.items() if value is not None}
     return getattr(pm, _METHODS[name])(model=pm.modelcontext(model), **settings)
+
+
+def _noted_step_function(objective: Any, **options: Any) -> Any:
+    """It stays on the inference, so that the approximation also follows its later, plain fits."""
+    step = type(objective).step_function(objective, **options)
+    objective.approx.optrules_records = attached(step.get_shared())
+    return step
 
 
 def _with_rule(objective: Any, rule: Rule[...]) -> Callable[..., Any]:
@@ -113,7 +123,6 @@ def _with_rule(objective: Any, rule: Rule[...]) -> Callable[..., Any]:
         draws = collect_default_updates(asked[0])
         reseed_rngs(list(draws), objective.approx.rng.randint(2**30))
         result.update({x: value for x, value in (ours | draws).items() if x not in result})
-        objective.approx.optrules_records = records(ours)
         guarded = any(getattr(x, "_definition", None) is nan_guard._definition for x in walk(rule))
         if guarded and result.loss is not None:  # PyMC stops at NaN, even if the step was skipped.
             result.loss = pt.switch(pt.isnan(result.loss), np.inf, result.loss)

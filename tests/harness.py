@@ -108,6 +108,16 @@ def assert_close(actual, wanted, rtol=1e-10, atol=0.0):
         np.testing.assert_allclose(actual, wanted, rtol, atol, equal_nan=False)
 
 
+def assert_same_steps(actual, wanted, start, rtol=1e-5):
+    """Compare the distance moved, since a whole step can hide in a tolerance on the parameters."""
+    for a, w, s in zip(actual, wanted, start, strict=True):
+        s = np.asarray(s)
+        moved, rounding = np.asarray(w, "float64") - s, 4 * np.finfo(s.dtype).eps * abs(s)
+        allowed = rtol * abs(moved).max(initial=0) + rounding
+        error = abs(np.asarray(a, "float64") - s - moved)
+        assert (error <= allowed).all(), f"moved by {a - s}, not {moved}"
+
+
 def python(*args, **options):
     """Run a new interpreter, and return what it prints."""
     done = subprocess.run(

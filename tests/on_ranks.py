@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytensor
@@ -13,12 +14,21 @@ from mpi4py import MPI
 import optrules
 from optrules import adam, clip, eve, nan_guard, sgd, state_dict
 from optrules.distributed import data_parallel, local_sgd
+from optrules.graph import all_reduce
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 FOLDER = Path(sys.argv[1])
 STACK = clip(nan_guard(eve(learning_rate=0.05, beta3=0.5)), 2)
 ROWS = pt.lscalar("rows")
+
+
+@optrules.wrapper
+def cautious_by_last_call(inner, params, grads, state, t):
+    steps = [u * (u * state[p].g <= 0) for p, u in zip(params, inner(grads), strict=True)]
+    for p, g in zip(params, grads, strict=True):
+        state[p].g = g
+    return steps
 
 
 class Model:
@@ -62,6 +72,59 @@ def joined_batch(modes=(PYTHON,)):
 
 def compiled_modes():
     joined_batch(["FAST_RUN", "JAX"])
+    merged_rules(["FAST_RUN", "JAX"])
+
+
+def merged_rules(modes=(PYTHON, pytensor.Mode("py", "fast_run"))):
+    for mode in modes:
+        a, b, rule = pytensor.shared(0.0), pytensor.shared(0.0), data_parallel(sgd(learning_rate=1))
+        updates = rule([1], [a]) | rule([10], [b])
+        outputs = [updates[b if RANK else a]]
+        pytensor.function([], outputs, updates=updates, mode=mode)()
+        assert_close([a.get_value(), b.get_value()], [-1, -10])
+
+
+def ranks_that_part_are_told():
+    path, rule = FOLDER / "start", data_parallel(sgd(learning_rate=0.1))
+    first, second = Run(rule, 1), Run(rule, 1)
+    with pytest.raises(RuntimeError, match="stepping different updates"):
+        (first if RANK else second).step(1)
+    first.params[0].set_value(1.0 + RANK)
+    with pytest.raises(RuntimeError, match="start from different parameters"):
+        first.step(1)
+    second.step(1), optrules.save(path, second.updates), WORLD.Barrier(), second.step(1)
+    for write in (lambda updates: optrules.load(path, updates), optrules.reset):
+        if RANK == 0:
+            write(second.updates)
+        with pytest.raises(RuntimeError, match="did not both load"):
+            second.step(1)
+        optrules.load(path, second.updates)
+        assert_close(second.step(1), 0.8)
+    WORLD.Barrier()
+    if RANK == 0:
+        path.unlink()
+    # These act on a rank's own gradient, before the sum.
+    own = optrules.accumulate(clip(nan_guard(rule, "zero", patience=3)), 2)
+    run = Run(optrules.ema(own), 1)
+    assert_close([run.step(RANK * 10) for _ in range(2)], [1, 0.95])
+
+
+def long_vectors_go_in_slices():
+    sizes = []
+
+    class Short(MPI.Intracomm):
+        def Allreduce(self, source, vector):
+            sizes.append(vector.nbytes)
+            super().Allreduce(source, vector)
+
+        def Bcast(self, vector):
+            sizes.append(vector.nbytes)
+            super().Bcast(vector)
+
+    with mock.patch.object(all_reduce, "_SLICE_BYTES", 24):
+        run = Run(data_parallel(sgd(learning_rate=2), Short(WORLD)), np.arange(7.0) + RANK)
+        assert_close(run.step(np.arange(7.0) * RANK), np.zeros(7), 0)
+    assert max(sizes) == 24
 
 
 def one_all_reduce_for_each_dtype():
@@ -116,6 +179,9 @@ def differences_are_errors_on_every_rank():
         (data_parallel(optrules.sam(adam)), [1], "Put it outside"),
         (data_parallel(optrules.svrg), [1], "snapshot of only this rank's data"),
         (data_parallel(local_sgd(adam, 2)), [1], "once"),
+        (optrules.decorrelate(data_parallel(adam), 1), [[1, 1]], "decorrelate would decide"),
+        (cautious_by_last_call(data_parallel(adam)), [1], "by_last_call would decide"),
+        (nan_guard(local_sgd(adam, 2)), [1], "nan_guard would decide on each rank alone"),
     ]:
         with pytest.raises(ValueError, match=message):
             Run(rule, *values)

@@ -287,10 +287,13 @@ def soap(g, s, t, learning_rate=3e-3, beta1=0.95, beta2=0.95, every=10, max_size
     s["m"] = beta1 * s["m"] + (1 - beta1) * g
     s["v"] = beta2 * s["v"] + (1 - beta2) * (left.T @ g @ right) ** 2
     n = left.T @ s["m"] @ right / (1 - beta1**count) / (np.sqrt(s["v"] / (1 - beta2**count)) + 1e-8)
+    n = np.clip(n, -1, 1)  # For equal betas.
     for i, outer in enumerate([g @ g.T, g.T @ g]):
         s[i] = beta2 * s[i] + (1 - beta2) * outer
         if turns[i] and (t == 1 or t % every == 0):
-            bases[i] = np.linalg.svd(s[i])[0] if t == 1 else np.linalg.qr(s[i] @ bases[i])[0]
+            old = bases[i]
+            bases[i] = np.linalg.svd(s[i])[0] if t == 1 else np.linalg.qr(s[i] @ old)[0]
+            s["v"] = np.einsum(["ij,ik->jk", "ij,ki->kj"][i], (old.T @ bases[i]) ** 2, s["v"])
     return -learning_rate * left @ n @ right.T - decay
 
 

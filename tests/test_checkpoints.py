@@ -1,11 +1,15 @@
 """Saving, loading and resetting a run."""
 
+import contextlib
 import json
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +17,20 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from catalogue import DEFINITIONS, build
-from harness import NUMBA, PYTHON, Run, assert_close, needs_c, needs_jax, normal, python
+from harness import (
+    NUMBA,
+    PYTHON,
+    Run,
+    assert_close,
+    assert_same_steps,
+    needs_c,
+    needs_jax,
+    normal,
+    python,
+)
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from test_contract import finish, mixed
+from test_contract import IN_PLACE, finish, mixed
 
 import optrules
 from optrules import accumulate, adam, clip, load, nan_guard, save, sgd, state_dict
@@ -179,7 +193,7 @@ def test_a_file_moves_between_graphs_and_modes(path):
     for seed, run in enumerate(runs * 2):
         load(path, run.function)
         for _ in range(3):
-            assert_close(run.step(*mixed(seed)[:2]), whole.step(*mixed(seed)[:2]), 1e-5)
+            assert_same_steps(run.step(*mixed(seed)[:2]), whole.step(*mixed(seed)[:2]), start)
         save(path, run.function)
 
 
@@ -214,12 +228,20 @@ def rewritten(path, change=lambda state: state, **metadata):
     save_file(change(load_file(path)), path, metadata)
 
 
+def flip(path, position):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 1
+    path.write_bytes(data)
+
+
 FAULTS = {
     "cut short": (lambda p: p.write_bytes(p.read_bytes()[:-1]), "cut short"),
     "empty": (lambda p: p.write_bytes(b""), "cut short"),
     "pickle": (lambda p: p.write_bytes(pickle.dumps({})), "not a safetensors file"),
     "newer": (lambda p: rewritten(p, version="2"), "format version 2.*Upgrade"),
     "damaged": (lambda p: rewritten(p, rules="[1]"), "damaged metadata"),
+    "flipped bit": (lambda p: flip(p, -1), r"checksum fails for adam.v\[b\]\."),
+    "edited extra": (lambda p: rewritten(p, extra="7"), "checksum fails for the metadata"),
     "other rule": (
         lambda p: save(p, Run(optrules.adamw, [1, 1], 1).updates),
         "saved by adamw, .* from adam",
@@ -247,7 +269,7 @@ def test_a_bad_file_is_explained_and_changes_nothing(path, fault):
     before = run.bits()
     with pytest.raises(ValueError, match=message):
         load(path, run.updates)
-    if fault in ("cut short", "newer"):
+    if fault in ("cut short", "newer", "flipped bit"):
         with pytest.raises(ValueError, match=message):
             load(path, run.updates, strict=False)
     assert run.bits() == before
@@ -351,7 +373,7 @@ def test_a_save_that_is_killed_or_fills_the_disk_leaves_a_whole_file(path):
 
 
 @linux_only
-def test_saving_and_loading_take_at_most_one_more_copy(path):
+def test_saving_and_loading_make_no_copy(path):
     script = """
 import sys, numpy as np, pytensor, optrules
 def peak():
@@ -363,7 +385,7 @@ optrules.save(sys.argv[1], updates)
 optrules.load(sys.argv[1], updates)
 print((peak() - before) / (3 * 2**27))
 """
-    assert float(python("-c", script, path)) < 0.5  # It is the largest entry, a third.
+    assert float(python("-c", script, path)) < 0.02
 
 
 def saved_rule():
@@ -402,3 +424,107 @@ def test_each_rules_entries_keep_their_names(definition):
 def entry_forms(definition):
     state = state_dict(Run(build(definition), np.ones((3, 4), "float32"), np.ones(4)).updates)
     return {name: f"{x.dtype}{list(x.shape)}" for name, x in state.items() if len(name) > 1}
+
+
+def test_no_flipped_bit_loads_other_values(path):
+    saved, other = (Run(clip(ADAM), [x, x], np.float32([x])) for x in (1, 2))
+    saved.step([1, 2], [3]), save(path, saved.updates, extra={"epoch": 3})
+    for position in range(path.stat().st_size):
+        flip(path, position)
+        optrules.reset(other.updates)
+        with contextlib.suppress(ValueError):
+            assert load(path, other.updates).extra == {"epoch": 3}
+            assert bits(state_dict(other.updates)) == bits(state_dict(saved.updates))
+        flip(path, position)
+
+
+def test_damage_deep_in_a_large_entry_is_found(path):
+    run = Run(adam, np.ones(1_000_001))
+    save(path, run.updates), load(path, run.updates), flip(path, -1_000_000)
+    with pytest.raises(ValueError, match=r"checksum fails for adam.v\[a\]"):
+        load(path, run.updates)
+
+
+def test_averaged_weights_are_exported_but_not_resumed_from(path):
+    run = Run(optrules.ema(sgd(learning_rate=0.1), 0.5), 1)
+    run.step(1), run.step(1)
+    with optrules.averaged(run.updates):
+        save(path, run.updates)
+        state = state_dict(run.updates)
+    for resume in (partial(load, path), partial(optrules.load_state_dict, state=state)):
+        with pytest.raises(ValueError, match="made inside `averaged`"):
+            resume(run.updates)
+    assert_close(run.step(1), 0.7)
+    load(path, run.updates, strict=False)
+    assert_close([run.values[0], load_file(path)["a"]], [2.5 / 3] * 2)
+    with pytest.raises(RuntimeError, match="inside `averaged`"), optrules.averaged(run.updates):
+        run.step(1)
+
+
+def test_a_borrowed_array_follows_its_parameter_through_every_write(path):
+    array = np.ones(3)
+    w = pytensor.shared(array, "w", borrow=True)
+    step = pytensor.function([], [], updates=optrules.ema(sgd)(w.sum(), w), mode=IN_PLACE)
+
+    def average():
+        with optrules.averaged(step):
+            assert_close(array, w.get_value(), 0)
+
+    step(), save(path, step)
+    state = state_dict(step)
+    for write in (lambda: load(path, step), lambda: optrules.load_state_dict(step, state), average):
+        write(), step()
+        assert_close(array, w.get_value(), 0)
+    assert_close([array, state["w"]], [0.97, 0.99])
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_save_that_races_a_step_gives_one_whole_step_or_an_error(path, fused):
+    size, stop = 2_000_000, threading.Event()
+    run = Run(ADAM(epsilon=0), np.zeros(size), mode=IN_PLACE, fused=fused)
+    save(path, run.updates)
+
+    def train():
+        while not stop.wait(0.02):
+            run.function(np.ones(size))
+
+    def assert_whole(state):
+        t = state["adam.t"]
+        assert_close([state["a"], state["adam.m[a]"]], [-0.1 * t, 1 - 0.9**t], 1e-9)
+
+    with ThreadPoolExecutor() as pool:
+        training, refusals = pool.submit(train), 0
+        try:
+            for _ in range(8):
+                with contextlib.suppress(RuntimeError):
+                    assert_whole(state_dict(run.updates))
+                try:
+                    save(path, run.updates)
+                except RuntimeError as error:
+                    refusals += "Another thread took a step" in str(error)
+                assert_whole(load_file(path))
+        finally:
+            stop.set()
+        training.result()
+    assert refusals
+
+
+def test_a_step_that_is_under_way_stops_a_save_or_a_load(path):
+    inside, leave, w = threading.Event(), threading.Event(), pytensor.shared(1.0)
+
+    @pytensor.compile.ops.wrap_py([pt.dscalar], [pt.dscalar])
+    def slow(x):
+        inside.set(), leave.wait(60)
+        return x.copy()
+
+    step = pytensor.function([], [], updates=adam([slow(w)], w), mode=PYTHON)
+    save(path, step)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(step), inside.wait(60)
+        try:
+            for call in (save, load):
+                with pytest.raises(RuntimeError, match="Another thread"):
+                    call(path, step)
+            save(path, Run(adam, 1).updates)
+        finally:
+            leave.set()

@@ -20,7 +20,18 @@ from catalogue import (
     example,
     sample,
 )
-from harness import JAX, NUMBA, TORCH, C, Late, Run, assert_close, fused_steps, normal
+from harness import (
+    JAX,
+    NUMBA,
+    TORCH,
+    C,
+    Late,
+    Run,
+    assert_close,
+    assert_same_steps,
+    fused_steps,
+    normal,
+)
 
 import optrules
 
@@ -88,7 +99,7 @@ def test_fused_equals_plain_and_keeps_dtypes(definition, rule, floatX):
     assert not fused_steps(plain.function)
     for a, b, start in zip(finish(fused), finish(plain), mixed(0), strict=True):
         assert a.dtype == b.dtype == start.dtype
-        assert_close(a, b, 1e-4, 1e-6)
+        assert_same_steps([a], [b], [start])
         frozen = definition.name == "freeze" and start.shape == SHAPES[1]
         assert np.array_equal(a, start) == (start.size == 0 or frozen)
     for variable, value in plain.updates.items():
@@ -114,19 +125,33 @@ def test_floatx_does_not_change_float64_results(rule):
 def test_modes_agree(definition, rule, mode):
     if mode == "PYTORCH" and (definition.searches or definition.name in NOT_IN_TORCH):
         pytest.skip("PyTorch mode lacks the Ops")
-    # JAX draws other noise, and Adam's five steps are no longer than 0.001 each.
-    slack = 0.01 if (mode, definition.name) == ("JAX", "gradient_noise") else 1e-6
+    if (mode, definition.name) == ("JAX", "gradient_noise"):
+        # JAX draws other noise. Read it off plain steps, and add it to the gradients by hand.
+        zeros = [0 * x for x in mixed(0)]
+        drawing = Run(
+            optrules.gradient_noise(optrules.sgd(learning_rate=1), seed=0), *zeros, mode=mode
+        )
+
+        def noisy(seed):
+            for p, zero in zip(drawing.params, zeros, strict=True):
+                p.set_value(zero)
+            return [-x for x in drawing.step(*mixed(seed))]
+
+        wanted = finish(Run(optrules.adam, *mixed(0)), noisy)
+        return assert_same_steps(finish(Run(rule, *mixed(0), mode=mode)), wanted, mixed(0))
     # A loop compiles each tensor's part anew, so two must do.
     make = (lambda seed: mixed(seed)[:2]) if definition.searches else mixed
     ends = (finish(Run(rule, *make(0), mode=x), make) for x in (mode, "FAST_COMPILE"))
-    assert_close(*ends, 1e-4, slack)
+    assert_same_steps(*ends, make(0))
 
 
 @pytest.mark.parametrize("mode", [NUMBA, C])
 def test_both_compilers_run_a_stack(mode):
     """FAST_RUN is only one of them, and which depends on PyTensor's version."""
     rule = optrules.from_config("clip(nan_guard(gradient_noise(max_norm(adam, 1), seed=0)))")
-    assert_close(finish(Run(rule, *mixed(0), mode=mode)), finish(Run(rule, *mixed(0))), 1e-4, 1e-6)
+    assert_same_steps(
+        finish(Run(rule, *mixed(0), mode=mode)), finish(Run(rule, *mixed(0))), mixed(0)
+    )
 
 
 def test_lowers_a_loss(definition):
@@ -216,7 +241,7 @@ def test_every_numeric_option_can_be_shared_symbolic_or_scheduled(definition):
     wanted = finish(Run(build(definition, **numbers), *mixed(0)))
     for form in forms:
         rule = build(definition, **{name: form(x) for name, x in numbers.items()})
-        assert_close(finish(Run(rule, *mixed(0))), wanted, 1e-6)
+        assert_same_steps(finish(Run(rule, *mixed(0))), wanted, mixed(0), 1e-6)
 
 
 @pytest.mark.parametrize("value", [-1, float("nan"), "fast", [0.1], True, pt.dvector()])
@@ -259,17 +284,17 @@ def test_is_a_value(definition):
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_wrong_shape_at_run_time_is_named_and_changes_nothing(definition, rule, fused):
-    # The loss may meet the wrong shape first.
-    anything = "|." if definition.needs_objective else ""
+    # The loss may meet the wrong shape first, and PyTensor then refuses to broadcast it.
+    in_the_loss = r"|broadcast" * definition.needs_objective
     run, (_, *others) = Run(rule, *mixed(0), fused=fused), mixed(1)
     run.step(*mixed(1))
     before = run.bits()
     for wrong in (np.ones((1, 4)), np.ones((4, 3))):
-        with pytest.raises(ValueError, match=r"gradient of a .* shape \(3, 4\)" + anything):
+        with pytest.raises(ValueError, match=r"gradient of a .* shape \(3, 4\)" + in_the_loss):
             run.step(wrong, *others)
         assert run.bits() == before
     run.params[0].set_value(np.ones((5, 4)))
     before = run.bits()
-    with pytest.raises(ValueError, match=r"Parameter a .* shape \(3, 4\)" + anything):
+    with pytest.raises(ValueError, match=r"Parameter a .* shape \(3, 4\)" + in_the_loss):
         run.step(*mixed(1))
     assert run.bits() == before

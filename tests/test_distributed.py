@@ -30,7 +30,8 @@ def check(ranks, folder, *names):
 
 def test_ranks_match_one_process_and_resume_each_others_checkpoint(tmp_path):
     everywhere = ["joined_batch", "a_nan_on_one_rank_skips_on_all", "local_steps"]
-    check(2, tmp_path, *everywhere, "one_all_reduce_for_each_dtype", "save")
+    hazards = ["merged_rules", "ranks_that_part_are_told", "long_vectors_go_in_slices"]
+    check(2, tmp_path, *everywhere, "one_all_reduce_for_each_dtype", *hazards, "save")
     assert [x.name for x in tmp_path.iterdir()] == ["from0"]
     check(4, tmp_path, *everywhere, "differences_are_errors_on_every_rank", "resume")
     check(None, tmp_path, *everywhere, "resume")
@@ -44,6 +45,7 @@ def test_compiled_modes(tmp_path):
 def test_one_ranks_exception_ends_the_job(tmp_path):
     done = launch(2, "on_ranks.py", tmp_path, "fail_on_one_rank")
     assert done.returncode != 0
+    assert "this rank fails" in done.stderr
     assert "finished" not in done.stdout
 
 

@@ -2,13 +2,17 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from harness import python
+import reference
+from harness import assert_close, python
 from safetensors.numpy import load_file
+from scipy.special import log_softmax
 
 import optrules
 
@@ -70,10 +74,36 @@ def numbers(pattern, printed):
     return [float(x) for x in re.findall(pattern, printed)]
 
 
+def loss_in_numpy(name, epochs):
+    """The example's network and batches, trained by the rule's NumPy model."""
+    common = runpy.run_path(str(EXAMPLES / "common.py"))
+    (x, _, y, _), rng = common["digits"](), np.random.default_rng(0)
+    params = {p.name: p.get_value().astype("float64") for p in common["Network"]().params}
+    step = getattr(reference, name)()
+    for _ in range(epochs):
+        losses = []
+        for batch in np.array_split(rng.permutation(len(y)), len(y) // 32):
+            hidden = np.maximum(x[batch] @ params["w1"] + params["b1"], 0)
+            logp, truth = log_softmax(hidden @ params["w2"] + params["b2"], 1), np.eye(10)[y[batch]]
+            losses.append(-(logp * truth).sum() / len(batch))
+            top = (np.exp(logp) - truth) / len(batch)
+            below = top @ params["w2"].T * (hidden > 0)
+            grads = {"w1": x[batch].T @ below, "b1": below.sum(0)}
+            grads |= {"w2": hidden.T @ top, "b2": top.sum(0)}
+            moves = step(params, grads, losses[-1], 1)
+            params = {key: p + moves[key].delta for key, p in params.items()}
+    return np.mean(losses)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_every_rule_is_compared(example):
-    losses = numbers(r"loss (\S+)", example("compare_rules", "--epochs", "3"))
-    assert len(losses) == len(optrules.names()) - 2
-    assert max(losses) < 2.3
+    printed = dict(re.findall(r"(\w+) +loss (\S+)", example("compare_rules", "--epochs", "2")))
+    assert sorted([*printed, "natural_gradient", "rprop"]) == optrules.names()
+    assert float(printed.pop("lbfgs")) < 0.7
+    for name, loss in printed.items():
+        # These magnify rounding.
+        slack = 0.25 if name in ("adasecant", "adagain", "muon", "soap") else 0.01
+        assert_close(float(loss), loss_in_numpy(name, 2), slack)
 
 
 def test_mean_normalize_rescues_shifted_digits(example):

@@ -7,6 +7,7 @@ import platform
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +22,14 @@ from harness import (
     C,
     Run,
     assert_close,
+    assert_same_steps,
     fused_steps,
     needs_c,
     needs_jax,
     normal,
     python,
 )
+from test_contract import IN_PLACE
 
 import optrules
 from optrules import adam, adasecant, clip, max_norm, momentum, nan_guard, sgd
@@ -244,7 +247,8 @@ def test_results_do_not_depend_on_the_thread_count(set_threads, dtype):
         assert optrules.get_num_threads() == count
         results.append(list(large_result(dtype).bits().values()))
     assert results[0] == results[1] == results[2]
-    assert_close(large_result(dtype).values, large_result(dtype, fused=False).values, 1e-5, 1e-6)
+    ends = (large_result(dtype, fused=x).values for x in (True, False))
+    assert_same_steps(*ends, normal(0, LARGE, dtype))
 
 
 def test_no_task_is_lost_or_run_twice(set_threads):
@@ -299,3 +303,143 @@ for _ in range(5):
 print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
     assert int(python("-c", script)) < 200  # The gradients span 1,950 pages.
+
+
+def test_parameters_on_one_buffer_are_refused():
+    memory = np.zeros(4)
+    a, b, odd = (
+        pytensor.shared(x, name, borrow=True)
+        for name, x in {"a": memory[::2], "b": memory[2:], "odd": memory[1::2]}.items()
+    )
+    for rule in (SGD, optrules.freeze(SGD, only="a")):
+        with pytest.raises(ValueError, match="a and b share memory"):
+            rule([np.ones(2)] * 2, [a, b])
+    assert_close(SGD([np.ones(2)] * 2, [a, odd])[odd].eval(mode=PYTHON), -0.1)
+
+
+def test_merged_rules_on_one_buffer_do_not_add_up():
+    memory, rule = np.zeros(2), sgd(learning_rate=1)
+    a, b = (pytensor.shared(memory, borrow=True) for _ in range(2))
+    updates = rule([np.ones(2)], [a]) | rule([np.full(2, 10)], [b])
+    pytensor.function([], [], updates=updates, mode=IN_PLACE)()
+    assert_close([a.get_value(), b.get_value()], [-1, -10])
+
+
+@pytest.mark.parametrize("mode", [NUMBA, C, IN_PLACE, PYTHON, JAX])
+def test_patience_in_one_of_two_merged_rules_moves_neither(mode):
+    (a, b), grads, rule = pair(), pt.dvectors(2), nan_guard(SGD, patience=0)
+    updates = rule(grads[:1], [a]) | rule(grads[1:], [b])
+    step = pytensor.function(grads, [], updates=updates, mode=mode)
+    for given in ([[np.nan, 1], [1, 1]], [[1, 1], [np.nan, 1]]):
+        with pytest.raises(FloatingPointError):
+            step(*np.array(given))
+    step(np.ones(2), np.full(2, 2.0))
+    assert_close([a.get_value(), b.get_value()], [[0.9, 1.9], [2.8, 3.8]])
+
+
+@pytest.mark.parametrize("mode", [NUMBA, C, IN_PLACE])
+def test_an_output_or_an_update_that_raises_leaves_the_step_untaken(mode):
+    (a, other), table, (i, j) = pair(), pt.constant(np.ones((3, 2))), pt.lvectors(2)
+    updates = SGD([np.ones(2)], [a]) | {other: table[j].sum(axis=0)}
+    step = pytensor.function([i, j], table[i], updates=updates, mode=mode, on_unused_input="ignore")
+    for indices in ([[9], [0]], [[0], [9]]):
+        with pytest.raises(IndexError):
+            step(*indices)
+    step([0], [0])
+    assert_close(a.get_value(), [0.9, 1.9])
+    assert fused_steps(step)[0].in_place
+
+
+def test_a_sweep_keeps_no_programs(mode):
+    def programs():
+        gc.collect()
+        return len(optrules.cpu.program._programs)
+
+    before = programs()
+    for rate in (0.11, 0.12, 0.11):  # The last meets code that was linked to a freed program.
+        assert_close(Run(sgd(learning_rate=rate), [1], mode=mode).step([1]), 1 - rate)
+        assert programs() <= before + 1  # PyTensor may hold on to its latest function.
+
+
+def test_a_sweep_of_300_runs_leaves_memory_flat():
+    def objects_after(rates):
+        for rate in rates:
+            Run(sgd(learning_rate=rate), [1]).step([1])
+        for _ in range(3):
+            gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(np.linspace(1, 2, 20))
+    assert objects_after(np.linspace(3, 4, 300)) - before < 600
+
+
+def test_it_runs_without_pytensors_private_hooks():
+    script = """
+import pytensor.link.numba.cache, pytensor.link.numba.dispatch.basic as dispatch, harness, optrules
+del pytensor.link.numba.cache.CACHED_SRC_FUNCTIONS, dispatch.numba_funcify_ensure_cache
+optrules.fusion.op.skip_numba_wrapper()
+print(hasattr(dispatch, "numba_funcify_ensure_cache"), harness.Run(optrules.sgd, 1).step(1))
+"""
+    assert python("-c", script, cwd=TESTS).split() == ["False", "0.99"]
+
+
+def test_a_step_compiles_inside_numbas_wrapper(monkeypatch):
+    from pytensor.link.numba.dispatch import basic
+
+    optrules.fusion.op.skip_numba_wrapper()
+    monkeypatch.setattr(
+        basic, "numba_funcify_ensure_cache", basic.numba_funcify_ensure_cache.__wrapped__
+    )
+    assert_close(Run(sgd(learning_rate=0.37), [1], mode=NUMBA).step([1]), 0.63)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "wanted"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, [2]),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "50000 100000"}, [1]),
+        (
+            "3:cpuset:/\n2:cpu,cpuacct:/docker/1f",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "250000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            [3],
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_a_containers_quota_limits_the_threads(tmp_path, monkeypatch, groups, files, wanted):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    threads = optrules.cpu.threads
+    monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
+    monkeypatch.setattr(threads.numba.config, "NUMBA_NUM_THREADS", 96)
+    monkeypatch.setattr(threads, "cpu_quotas", partial(threads.cpu_quotas, tmp_path))
+    assert [threads._first_count()] == (wanted or [96])
+
+
+def test_callers_with_no_gil_can_grow_the_pool_together():
+    """The driver's successful path needs no GIL, so ctypes can call it as free threading does."""
+    script = """
+import ctypes, os, signal, threading, numpy as np, optrules, harness
+optrules.set_num_threads(16)
+run = harness.Run(optrules.sgd(learning_rate=1), np.zeros(2**21, "float32"))
+program = harness.fused_steps(run.function)[0].program
+call = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(program.run)
+sets = [[np.ones(b.shape, b.dtype) for b in program.buffers] for _ in range(4)]
+def step(arrays, start):
+    words = [x.ctypes.data for x in arrays] + [n for x in arrays for n in x.shape]
+    words = (ctypes.c_int64 * len(words))(*words)
+    start.wait()
+    call(program.address, words)
+for _ in range(40):
+    if not os.fork():
+        signal.alarm(60)
+        start = threading.Barrier(4)
+        callers = [threading.Thread(target=step, args=(x, start)) for x in sets]
+        [x.start() for x in callers], [x.join() for x in callers]
+        moved = all(not x[program.written[0]].any() for x in sets)
+        os._exit(0 if moved and len(os.listdir("/proc/self/task")) <= 16 + 4 else 1)
+    print(os.wait()[1])
+"""
+    assert python("-c", script, cwd=TESTS).split() == ["0"] * 40

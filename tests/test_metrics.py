@@ -58,3 +58,33 @@ def test_each_group_reports_under_its_name():
         **{"group0.step": 1, "group0.learning_rate": 0.01, "group0.grad_norm": 3},
         **{"default.step": 2, "default.learning_rate": 0.001},
     }
+
+
+def test_a_rate_that_the_rule_finds_is_shown():
+    run = Run(optrules.prodigy, [1, 1])
+    for _ in range(20):
+        run.step([1, 1])
+    assert metrics(run.updates)["d"] == run.state("prodigy.d") > 1e-5
+    run = Run(optrules.eve(beta3=0.5), 1)
+    run.step(1, loss=4), run.step(1, loss=1)
+    assert metrics(run.updates)["d"] == 2
+
+
+@pytest.mark.parametrize("name", ["natural_gradient", "lbfgs", "line_search"])
+def test_a_search_that_gives_up_is_counted(name):
+    w, slope = pytensor.shared(1.0), pt.dscalar()
+    rule = {
+        # With no slope, it has no curvature.
+        "natural_gradient": optrules.natural_gradient(
+            constraint=slope * (w - pytensor.gradient.disconnected_grad(w)) ** 2
+        ),
+        "lbfgs": optrules.lbfgs,
+        "line_search": optrules.line_search(sgd),
+    }[name]
+    loss = w**2 * (1 if name == "natural_gradient" else slope)
+    step = pytensor.function([slope], [], updates=rule(loss, w), mode="FAST_COMPILE")
+    step(0), step(0)
+    assert (w.get_value(), metrics(step)["failed_searches"]) == (1, 2)
+    step(1)
+    assert w.get_value() < 1
+    assert metrics(step)["failed_searches"] == 2

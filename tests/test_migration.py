@@ -18,6 +18,10 @@ CELLS = [
 ]
 
 
+def test_the_table_is_read():
+    assert len(CELLS) == 20
+
+
 @pytest.mark.parametrize(("name", "library", "options"), CELLS)
 def test_the_defaults_that_differ(name, library, options):
     peer, rule = pytest.importorskip(library), optrules.from_config(f"{name}({options})")

@@ -147,3 +147,13 @@ def test_fit_refuses_bad_input(one_mean, tmp_path):
 def test_pymc_is_optional():
     script = "import sys, optrules; optrules.advi(); print('pymc' in sys.modules)"
     assert python("-c", script) == "False\n"
+
+
+def test_an_approximation_reports_the_rule_that_ran_last(one_mean):
+    inference, plain = pm.ADVI(), {"progressbar": False, "compile_kwargs": {"mode": "FAST_COMPILE"}}
+    approx = optrules.fit(3, inference, obj_optimizer="sgd", **plain)
+    inference.fit(5, obj_optimizer=adam, **plain)
+    assert metrics(approx) == metrics(inference) == {"step": 5, "learning_rate": 0.001}
+    inference.fit(1, obj_optimizer=pm.adam, **plain)
+    with pytest.raises(TypeError, match="last fitted with another library's rule"):
+        metrics(approx)

@@ -10,6 +10,7 @@ from harness import JAX, NUMBA, PYTHON, assert_close, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytensor.gradient import disconnected_grad
+from pytensor.scan.op import Scan
 from scipy.optimize import minimize, rosen, rosen_der
 
 import optrules
@@ -293,3 +294,10 @@ def test_a_recurrent_loss_can_be_searched_and_pickled():
     )
     step = pickle.loads(pickle.dumps(stepper(lbfgs, (powers[-1] - 8) ** 2, w)))
     assert [step() for _ in range(12)][-1] < 1e-15
+
+
+def test_a_search_gives_scan_no_deprecated_mode():
+    w = shared(1.0)
+    nodes = stepper(lbfgs, w**2, w).maker.fgraph.apply_nodes
+    (loop,) = [node.op for node in nodes if isinstance(node.op, Scan)]
+    assert loop.mode is None or not hasattr(loop, "link_mode")

@@ -124,7 +124,7 @@ def test_a_guard_outside_keeps_a_bad_micro_batch_out_of_the_mean(path):
 def test_a_guard_inside_drops_the_whole_step_and_counts_only_steps(path):
     run = Run(accumulate(nan_guard(SGD, patience=1), 2), 1, **path)
     assert_close([run.step(g) for g in (np.nan, 1, np.nan)], [1, 1, 1])
-    with pytest.raises(Exception, match="patience=1"):
+    with pytest.raises(FloatingPointError, match="patience=1"):
         run.step(1)
     run = Run(accumulate(nan_guard(SGD), 2), 1, **path)
     assert_close([run.step(g) for g in (np.nan, 1, 1, 3)], [1, 1, 1, 0.8])

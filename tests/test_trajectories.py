@@ -145,10 +145,10 @@ def test_against_optax(rule):
     assert_close(final(rule, gradients=gradients), params, tolerance, tolerance)
 
 
-def with_torch(name):
+def with_torch(name, **options):
     torch = pytest.importorskip("torch")
     params = [torch.tensor(x) for x in START]
-    peer = getattr(torch.optim, name)(params)
+    peer = getattr(torch.optim, name)(params, **options)
     for grads in GRADIENTS:
         for p, g in zip(params, grads, strict=True):
             p.grad = torch.tensor(g)

@@ -64,11 +64,11 @@ def test_one_bad_entry_is_found_anywhere(position):
     assert (run.step(grad) == 1).all()
 
 
-def exhaust_patience(run, error=FloatingPointError):
+def exhaust_patience(run):
     for grad in (np.nan, np.nan, 1, np.nan, np.nan):
         run.step([grad, 1])
     before = run.bits()
-    with pytest.raises(error, match="patience=2"):
+    with pytest.raises(FloatingPointError, match="patience=2"):
         run.step([np.nan, 1])
     assert run.bits() == before
     assert np.isfinite(run.step([1, 1])).all()
@@ -78,7 +78,7 @@ def exhaust_patience(run, error=FloatingPointError):
 @pytest.mark.parametrize("on_bad", ["skip", "zero", "shrink"])
 def test_patience_raises_and_changes_nothing(path, on_bad):
     run = Run(nan_guard(adam, on_bad, patience=2), [1, 1], **path)
-    exhaust_patience(run, Exception if "mode" in path else FloatingPointError)
+    exhaust_patience(run)
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,13 @@ from typing import Any
 
 import yaml
 
-from optrules.config.reading import from_config_at
+from optrules.config.neighbours import rule_among
 from optrules.core.rules import MAX_DEPTH, Rule
-from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
+from optrules.core.spelling import canonical, suggestion
 
 MAX_BYTES = 256 * 1024
 MAX_YAML_NODES = 100_000
+_USUAL_KEYS = ("optim_wrapper", "optimizer")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -23,31 +24,18 @@ def load_config(path: str | os.PathLike[str], key: str | None = None) -> Rule[..
     """Build the rule that a .yaml, .yml, .toml or .json file describes.
 
     `key` says where in a larger file it is, with dots between levels. Without one, it is under the
-    key "optimizer" if the file has that, or else the whole file.
+    key "optim_wrapper" or "optimizer" if the file has one, or else it is the whole file.
     """
     if not isinstance(key, str | None):
         raise TypeError(f"key must be text such as 'train.optimizer', not {key!r}.")
+    path = Path(path)
     try:
-        whole = _parse(Path(path))
-        config, keys = _under(whole, key)
-        rule = from_config_at(config, keys)
-        if keys and key is None and isinstance(config, str):
-            _refuse_options_beside(rule, whole)
-        return rule
-    except (ValueError, yaml.YAMLError) as error:
+        config, keys, around = _under(_parse(path), key)
+        return rule_among(config, keys, around, chosen=key is not None)
+    except (ValueError, TypeError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from None
     except RecursionError:
         raise ValueError(f"{path}: It is nested too deeply.") from None
-
-
-def _refuse_options_beside(rule: Rule[...], whole: Mapping[Any, Any]) -> None:
-    """In `optimizer: adam` with `lr: 0.1` on the next line, the rate would be lost."""
-    options = [*rule._layers[-1]._definition.kinds, *SHORT_NAMES, "betas", "wrappers"]
-    if beside := [str(x) for x in whole if canonical(str(x)) in map(canonical, options)]:
-        raise ValueError(
-            f"{', '.join(beside)} should be under the key 'optimizer', with its name, not beside "
-            "it. To read only what is under that key, pass key='optimizer'."
-        )
 
 
 def _parse(path: Path) -> Any:
@@ -144,13 +132,16 @@ def _differ(first: Any, second: Any) -> bool:
     return first is not second and yaml.serialize(first) != yaml.serialize(second)
 
 
-def _under(config: Any, key: str | None) -> tuple[Any, list[str]]:
+def _under(config: Any, key: str | None) -> tuple[Any, list[str], Mapping[Any, Any]]:
+    """The block, the keys that lead to it, and the other keys at its level."""
     if config is None or config == {}:
         raise ValueError("The file is empty.")
     names = list(config) if isinstance(config, Mapping) else []
     if key is None:
-        key = "optimizer" if "optimizer" in (canonical(str(x)) for x in names) else ""
+        present = [canonical(str(x)) for x in names]
+        key = next((x for x in _USUAL_KEYS if canonical(x) in present), "")
     keys: list[str] = []
+    around = {}
     for part in [key] if key in names else filter(None, key.split(".")):
         names = list(config) if isinstance(config, Mapping) else []
         found = (
@@ -162,6 +153,7 @@ def _under(config: Any, key: str | None) -> tuple[Any, list[str]]:
             raise ValueError(
                 f"There is {fault} key {part!r}{where}. {suggestion(part, map(str, names))}"
             )
+        around = {name: value for name, value in config.items() if name != found[0]}
         config = config[found[0]]
         keys.append(str(found[0]))
-    return config, keys
+    return config, keys, around

@@ -1,11 +1,10 @@
 """Builds rules from names, expressions and mappings."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from difflib import get_close_matches
 from typing import Any
 
+from optrules.config import foreign
 from optrules.config.expression import Call, parse
 from optrules.core.definition import PRESETS, RULES_AND_WRAPPERS, SCHEDULES, Definition
 from optrules.core.kinds import Pairs
@@ -15,7 +14,6 @@ from optrules.core.schedule import Schedule
 from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
 
 MAX_ITEMS = 10_000
-_HYDRA_SETTINGS = ("_partial_", "_convert_", "_recursive_")
 
 
 def names() -> list[str]:
@@ -108,20 +106,12 @@ def _call(config: Any) -> Call:
         return config
     if not isinstance(config, Mapping):
         raise TypeError(f"A config is a name, an expression or a mapping, not {config!r}.")
-    # Hydra names what to build by its import path, beside settings of its own.
-    config = {key: value for key, value in config.items() if key not in _HYDRA_SETTINGS}
-    if isinstance(config.get("_target_"), str):
-        config["_name_"] = re.sub(
-            r"^optrules\.(schedules\.|distributed\.)?", "", config.pop("_target_")
-        )
+    if not any(canonical(str(key)) == "name" for key in config):
+        config = foreign.translated(config)
+    config = {key: value for key, value in config.items() if key not in foreign.SETTINGS}
     given = [value for key, value in config.items() if canonical(str(key)) == "name"]
     if len(given) != 1 or not isinstance(given[0], str):
-        typos = get_close_matches("name", map(str, config), 1) if not given else []
-        typos = typos or get_close_matches("optimizer", map(str, config), 1)
-        raise ValueError(
-            f"A config mapping needs one 'name' with text, but has keys {list(config)}."
-            + "".join(f" Is {typo!r} misspelled?" for typo in typos)
-        )
+        raise ValueError(f"A config mapping needs one 'name' with text, not {given}.")
     return Call(given[0], (), tuple(x for x in config.items() if canonical(str(x[0])) != "name"))
 
 
@@ -145,7 +135,7 @@ def _options(
         entries = {key if key in definition.kinds else known.get(word, str(key)): given}
         if word == "betas" and word not in known and {"beta1", "beta2"} <= known.keys():
             with _at(key):
-                entries = dict(zip(("beta1", "beta2"), _betas(given), strict=True))
+                entries = dict(zip(("beta1", "beta2"), foreign.pair(given, "betas"), strict=True))
         for name, value in entries.items():
             with _at(key):
                 if name in definition.kinds:
@@ -161,13 +151,6 @@ def _options(
                 )
             spelled[name] = key
     return options
-
-
-def _betas(given: Any) -> Sequence[Any]:
-    pair = given.strip("()[] ").split(",") if isinstance(given, str) else given
-    if not _is_list(pair) or len(pair) != 2:
-        raise ValueError(f"betas must be a pair such as [0.9, 0.999], not {given!r}.")
-    return list(pair)
 
 
 def _positional(definition: Definition, args: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,9 @@ from pytensor.gradient import DisconnectedType, grad
 from pytensor.graph.basic import Variable
 from pytensor.tensor.type import DenseTensorType
 
+from optrules.core import pytensor_ml
 from optrules.graph import Shape, Tensor
+from optrules.graph.overlaps import overlapping
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,8 @@ def read_arguments(
         grads = dict(zip(trained, _differentiate(loss, trained), strict=True))
     else:
         loss = None if loss is None else _scalar_loss(loss)
+        if pytensor_ml.is_chained(loss_or_grads):
+            loss_or_grads = pytensor_ml.gradients_in(loss_or_grads, [p.variable for p in trained])
         given = trained if isinstance(loss_or_grads, Mapping) else parameters
         grads = dict(zip(given, _in_order(loss_or_grads, given), strict=True))
     checked = {p: _gradient(grads[p], p) for p in trained}
@@ -112,6 +116,16 @@ def shared_parameters(found: list[tuple[str | None, str, Any]]) -> list[Paramete
     return list(parameters.values())
 
 
+def refuse_shared_memory(parameters: list[Parameter], trained: list[Parameter]) -> None:
+    for i, j in overlapping([p.variable.get_value(borrow=True) for p in parameters]):
+        first, second = parameters[i], parameters[j]
+        if first in trained or second in trained:
+            raise ValueError(
+                f"Parameters {first.label} and {second.label} share memory, so a step on one would "
+                "move the other. Give each its own array, or tie weights by using one variable."
+            )
+
+
 def _scalar_loss(loss: Any) -> Tensor:
     if not isinstance(loss, Variable):
         raise TypeError(f"loss must be a symbolic scalar, not {loss!r}.")
@@ -139,6 +153,11 @@ def _differentiate(loss: Tensor, parameters: list[Parameter]) -> list[Tensor]:
 
 def _in_order(grads: Any, parameters: list[Parameter]) -> list[Any]:
     if isinstance(grads, Mapping):
+        if any(hasattr(getattr(key, "tag", None), "optrules_record") for key in grads):
+            raise ValueError(
+                "These are the updates of another rule, not gradients. To change its steps, put a "
+                "wrapper around it."
+            )
         for p in parameters:
             if p.variable not in grads:
                 raise ValueError(

@@ -44,7 +44,7 @@ class Definition:
     changes_loss = False  # Whether its gradients are those of some other loss.
     projects = False  # Whether its steps end in a set that they must not leave.
     joint = False  # Whether it is a rule that takes all the parameters at once.
-    when_built: Any = None  # Called with the layer, the whole rule and the record of a call.
+    one_process = False  # Whether its state holds what one process has seen of the data.
     default_rule: Any = None  # What a wrapper wraps when it is given no rule.
 
     def __init__(self, function: Callable[..., Any], role: Role) -> None:

@@ -2,11 +2,14 @@
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from optrules.core.roles import Metric, Role
 from optrules.core.state import Slot
 from optrules.graph import Shape, Tensor
 from optrules.graph.checks import shape_message
@@ -26,6 +29,12 @@ class Entry:
     dtype: str
     shape: Shape
     start: np.ndarray | None
+    role: Role | None = field(default=None, kw_only=True)
+    scales_rate: bool = field(default=False, kw_only=True)
+
+    @property
+    def saved(self) -> bool:
+        return not isinstance(self.role, Metric) or self.role.saved
 
     @property
     def name(self) -> str:
@@ -40,8 +49,15 @@ class Entry:
         raise NotImplementedError
 
     def write(self, value: np.ndarray) -> None:
-        """`value` broadcasts to the shape. If it is writeable, it may be kept instead of copied."""
+        """Copy in a value that broadcasts to the shape."""
         raise NotImplementedError
+
+    @contextmanager
+    def overwritten(self) -> Iterator[np.ndarray]:
+        """A C-ordered array to fill with the new value. It may be the live memory."""
+        value = np.empty(self.shape, self.dtype)
+        yield value
+        self.write(value)
 
 
 @dataclass(eq=False)
@@ -62,12 +78,22 @@ class InVariable(Entry):
 
     def write(self, value: np.ndarray) -> None:
         if self.offset is None:
-            value = value if value.shape == self.shape else np.broadcast_to(value, self.shape)
-            whole = np.require(value, self.dtype, ["C", "A", "W"])
+            overwrite(self.variable, np.broadcast_to(value, self.shape))
         else:
             whole = np.require(self.variable.get_value(borrow=True), self.dtype, ["C", "W"])
             self._part(whole)[...] = value
-        self.variable.set_value(whole, borrow=True)
+            self.variable.set_value(whole, borrow=True)
+
+    @contextmanager
+    def overwritten(self) -> Iterator[np.ndarray]:
+        live = self.variable.get_value(borrow=True)
+        if self.offset is not None and isinstance(live, np.ndarray):
+            live = self._part(live)
+        if _can_hold(live, self.dtype, self.shape) and live.flags.c_contiguous:
+            yield live
+        else:
+            with super().overwritten() as value:
+                yield value
 
     @property
     def tensor(self) -> Tensor:
@@ -105,10 +131,31 @@ class InGenerator(Entry):
         self.variable.get_value(borrow=True).bit_generator.state = json.loads(value.tobytes())
 
 
-def described(slot: Slot) -> tuple[str, str | None, str, Shape, np.ndarray]:
+def overwrite(variable: Tensor, value: np.ndarray) -> None:
+    """Set a shared variable in the array that it has, so that a borrowed array still follows it."""
+    live = variable.get_value(borrow=True)
+    if _can_hold(live, variable.dtype, value.shape):
+        live[...] = value
+    else:
+        variable.set_value(np.array(value, variable.dtype, order="C"), borrow=True)
+
+
+def _can_hold(live: Any, dtype: str, shape: Shape) -> bool:
+    writeable = isinstance(live, np.ndarray) and live.flags.writeable
+    return writeable and (live.dtype, live.shape) == (dtype, shape)
+
+
+def described(slot: Slot) -> dict[str, Any]:
     """The fields of the slot's `Entry`."""
     start = slot.start
     if start.size and not any(start.strides):  # One number, which pickle would write out in full.
         start = np.array(start.flat[0])
-    label = None if slot.param is None else slot.param.label
-    return slot.name, label, start.dtype.name, slot.start.shape, start
+    return {
+        "slot": slot.name,
+        "label": None if slot.param is None else slot.param.label,
+        "dtype": start.dtype.name,
+        "shape": slot.start.shape,
+        "start": start,
+        "role": slot.role,
+        "scales_rate": slot.scales_rate,
+    }

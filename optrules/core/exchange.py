@@ -1,31 +1,33 @@
-"""A point in a step where tensors are packed, changed as whole vectors, and read back."""
+"""A point in a step where tensors are packed, summed over MPI ranks, and read back."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 
+from optrules.core.ranks import Ranks
+from optrules.core.stack import Layer
 from optrules.fusion.fuse import fuse
 from optrules.graph import Tensor
+from optrules.graph.all_reduce import AllReduce
 from optrules.graph.precision import as_given, as_update, settle
 from optrules.graph.repeating import substituted
 from optrules.plan.lifting import Region
 
 
 class Exchange:
-    """`change` takes a vector for each dtype, and returns new ones. `results` are views of those.
+    """The sum is made on a vector for each dtype, while `when` holds. `results` are views of those.
 
     A fused step packs into shared buffers, so that it allocates nothing. They are not state.
     """
 
-    def __init__(
-        self, name: str, tensors: Sequence[Tensor], change: Callable[..., Sequence[Tensor]]
-    ) -> None:
-        self.change, self.tensors = change, [settle(x) for x in tensors]
+    def __init__(self, layer: Layer, ranks: Ranks, tensors: Sequence[Tensor], when: Tensor) -> None:
+        self.layer, self.ranks, self.when, name = layer, ranks, when, layer.scope
+        self.tensors = [settle(x) for x in tensors]
         sizes: dict[str, int] = defaultdict(int)
         offsets = []
         for x in self.tensors:
@@ -54,6 +56,8 @@ class Exchange:
                 buffer: pt.concatenate([x.ravel() for x in self.tensors if x.dtype == dtype])
                 for dtype, buffer in self.buffers.items()
             }
-        changed = dict(zip(packed, self.change(*packed.values()), strict=True))
+        add_up = AllReduce(self.ranks.comm, len(packed), self.ranks)
+        sums = add_up.make_node(pt.as_tensor(self.when), *packed.values()).outputs
+        changed = dict(zip(packed, sums, strict=True))
         connected = dict(zip(values, substituted(list(values.values()), changed), strict=True))
         return connected | {x: as_update(x, value) for x, value in changed.items() if op}

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytensor.tensor as pt
 
+from optrules.core import pytensor_ml
 from optrules.core.arguments import Parameter
 from optrules.graph import Tensor
 from optrules.graph.precision import as_given
@@ -27,6 +28,8 @@ def foreign_updates(
 ) -> dict[Tensor, Tensor]:
     """The rule's updates, each in its variable's dtype."""
     result = rule(list(grads), [p.variable for p in params])
+    if pytensor_ml.holds_gradients(result):
+        raise TypeError("A wrapped rule must return steps, but this chain ends with gradients.")
     try:
         updates = dict(result)
     except (TypeError, ValueError):

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
 
 from optrules.core.arguments import Parameter
 from optrules.core.definition import Configured
+from optrules.core.divergence import Handed
 from optrules.core.exchange import Exchange
+from optrules.core.ranks import Ranks
 from optrules.core.rows import Rows
 from optrules.core.stack import Layer, walk
 from optrules.core.state import Slot
@@ -96,12 +99,16 @@ class Inner:
         if loss is not None:
             setting = replace(setting, loss=loss)
         if rate_factor is not None:
+            for slot in trace.store.model_wide[layer.scope]:
+                slot.scales_rate = slot.new is rate_factor
             earlier = 1 if setting.rate_factor is None else setting.rate_factor
             setting = replace(setting, rate_factor=earlier * rate_factor)
         run: Callable[..., Outcome] = trace.steps
         if when is not None:
             when = when if when.dtype == "bool" else pt.neq(when, 0)
             run = lambda *args: trace.steps_when(when, *args)  # noqa: E731
+        conditions, losses, factors = ([x] * (x is not None) for x in (when, loss, rate_factor))
+        trace.handed.append(Handed(layer, conditions, [*given.values(), *losses], factors))
         if rows:
             indices = {self._params[p]: x for p, x in rows.items()}
             self._outcome = trace.steps_of_rows(
@@ -163,9 +170,17 @@ class Inner:
         """Take in a tensor of the user's graph."""
         return self._trace.given(value, shape)
 
-    def _exchange(self, tensors: list[Tensor], change: Callable[..., Any]) -> list[Tensor]:
-        """The tensors after `change`, which gets them packed in one vector for each dtype."""
-        exchange = Exchange(self._layer.scope, tensors, change)
+    def sum_over_ranks(
+        self, tensors: list[Tensor], comm: Any, *, when: Condition = None, identical: bool = True
+    ) -> list[Tensor]:
+        """Each tensor's sum over the ranks of an mpi4py communicator. Call it at most once.
+
+        All ranks then start from rank 0's parameters, and a stack that would set them apart is
+        refused. Nothing is sent on calls where the scalar `when` is false. Pass `identical=False`
+        if the ranks may take different steps between sums.
+        """
+        when = np.True_ if when is None else both(self._setting.active, when)
+        exchange = Exchange(self._layer, Ranks(comm, identical), tensors, when)
         self._trace.exchanges.append(exchange)
         self._trace.regions.update(exchange.regions)
         return exchange.results

@@ -18,6 +18,7 @@ class Kind:
     """Accepts anything. `where` names the option in errors."""
 
     holds_rules = False
+    per_rank = False  # Whether MPI ranks may give it different values.
 
     @property
     def numeric(self) -> bool:
@@ -159,6 +160,10 @@ class OrNone(Kind):
     def numeric(self) -> bool:
         return self.kind.numeric
 
+    @property
+    def per_rank(self) -> bool:  # type: ignore[override]
+        return self.kind.per_rank
+
     def clean(self, value: Any, where: str) -> Any:
         return None if value is None else self.kind.clean(value, where)
 
@@ -222,6 +227,7 @@ class Pairs(Kind):
 
 
 class Tables(Pairs):
+    per_rank = True
     wanted = "from each table's shared variable to its indices"
 
     def clean_pair(self, key: Any, item: Any, where: str) -> tuple[Any, Any]:

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
 
 from optrules.core.arguments import Parameter
 from optrules.core.definition import Configured
@@ -15,6 +18,7 @@ from optrules.core.stack import Stack, chain, members
 from optrules.core.state import Store
 from optrules.graph import Tensor
 from optrules.graph.precision import wide_literals
+from optrules.plan.dataflow import postorder
 
 
 class Place(NamedTuple):
@@ -43,10 +47,19 @@ class Record:
     made_at: int = field(default_factory=time.time_ns)
     averaging: bool = False  # Whether `averaged` has swapped the parameters.
     rank: int = 0  # This process's, in a run that spans several.
+    restored: bool = False  # Whether it was loaded or reset since the ranks last met.
+    has_roles: bool = False  # False in a pickle from before slots had any.
 
     @property
     def labels(self) -> list[str]:
         return [entry.name for entry in self.entries if entry.slot is None]
+
+    def rate_at(self, group: str, step: int) -> float | None:
+        return _evaluated(self.rates[group], self.k, step)
+
+    def within(self, scope: str) -> list[Entry]:
+        """The state of one layer."""
+        return [x for x in self.entries if x.slot and x.slot.rpartition(".")[0] == scope]
 
     def attach(self, variable: Tensor) -> None:
         """Travel with a state variable, through merged dicts, compiled functions and pickles."""
@@ -54,7 +67,7 @@ class Record:
 
 
 def record_of(rule: Any, stack: Stack, entries: list[Entry]) -> Record:
-    record = Record(entries, repr(rule), _outline(rule), k=pt.lscalar("k"))
+    record = Record(entries, repr(rule), _outline(rule), k=pt.lscalar("k"), has_roles=True)
     for each in _stacks(stack):
         base = each.layers[-1]
         group = base.scope[: base.scope.rfind(".") + 1]
@@ -71,7 +84,8 @@ def shared_entries(params: list[Parameter], store: Store | None) -> list[Entry]:
         InVariable(None, p.label, p.variable.dtype, p.shape, None, p.variable) for p in params
     ]
     for slot in store.slots.values() if store else ():
-        found.append(InVariable(*described(slot), slot.region.variable, slot.region.offset))
+        region = slot.region
+        found.append(InVariable(**described(slot), variable=region.variable, offset=region.offset))
     return found
 
 
@@ -101,3 +115,24 @@ def _outline(rule: Any) -> str:
     first, *rest = chain(rule)
     inside = [first._inner] if rest else members(first)
     return _name(first) + (f"({', '.join(map(_outline, inside))})" if inside else "")
+
+
+def _evaluated(rate: Any, k: Tensor, step: int) -> float | None:
+    """Evaluate the rate without compiling. It has no value if it needs one of the call's inputs."""
+    if not isinstance(rate, Variable):
+        return None if rate is None else float(rate)
+    values: dict[Tensor, Any] = {k: np.array(step, "int64")}
+    for x in postorder([rate], lambda x: x.owner.inputs if x.owner else []):
+        if isinstance(x, SharedVariable | Constant):
+            values[x] = x.data if isinstance(x, Constant) else x.get_value()
+        elif x.owner:
+            outputs: list[list[Any]] = [[None] for _ in x.owner.outputs]
+            try:
+                with np.errstate(all="ignore"):
+                    x.owner.op.perform(x.owner, [values[each] for each in x.owner.inputs], outputs)
+            except NotImplementedError:  # Such as `ifelse`, which only a compiled function can run.
+                return None
+            values[x] = outputs[x.index][0]
+        elif x is not k:
+            return None
+    return float(values[rate])

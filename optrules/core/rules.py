@@ -4,7 +4,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from optrules.core.arguments import labelled, read_arguments, require_both, shared_parameters
+from optrules.core import pytensor_ml
+from optrules.core.arguments import (
+    labelled,
+    read_arguments,
+    refuse_shared_memory,
+    require_both,
+    shared_parameters,
+)
 from optrules.core.definition import Configured, Definition
 from optrules.core.foreign import WithOptions
 from optrules.core.kinds import Flag
@@ -88,10 +95,14 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
         require_both(self.__name__, loss_or_grads, params)
         parameters = shared_parameters(labelled(params))
         stack = resolve(rule, parameters)
+        refuse_shared_memory(parameters, stack.trained)
         arguments = read_arguments(loss_or_grads, parameters, stack.trained, loss)
         # A foreign rule keeps state of its own for each tensor, which leaves nothing to pack.
         packed = fused and all(isinstance(layer, Rule) for layer in walk(rule))
-        return build_updates(rule, stack, arguments, op if packed else None)
+        updates = build_updates(rule, stack, arguments, op if packed else None)
+        if pytensor_ml.is_chained(loss_or_grads):
+            return pytensor_ml.continued(loss_or_grads, updates, [p.variable for p in parameters])
+        return updates
 
     def _configured(self, options: dict[str, Any]) -> "Rule[Any]":
         definition, inner = self._definition, self._inner

@@ -12,6 +12,7 @@ import pytensor
 import pytensor.tensor as pt
 
 from optrules.core.arguments import Parameter
+from optrules.core.roles import Average, Metric, Role
 from optrules.core.rows import Rows
 from optrules.graph import Shape, Tensor
 from optrules.graph.precision import as_given, settle
@@ -31,6 +32,8 @@ class Slot:
     region: Region
     old: Tensor
     new: Tensor
+    role: Role | None = None
+    scales_rate: bool = False
 
     def assign(self, value: Any) -> None:
         self.new = conformed(value, self.old, f"The value given to {self.name}")
@@ -173,8 +176,17 @@ class State:
         vars(self).update(_blank=blank, _redeclares=redeclares)
 
     def declare(self, **starts: Any) -> None:
-        """Set slots' first values. A number fills the usual shape, and an array keeps its own."""
+        """Set slots' first values, before they are used.
+
+        A number fills the usual shape, and an array keeps its own shape and dtype. A `Metric` or
+        an `Average` also gives the slot that role.
+        """
         for name, start in starts.items():
+            role = start if isinstance(start, Role) else None
+            if isinstance(role, Average) and self._param is None:
+                raise TypeError(f"state.{name} of {self._scope} must be one parameter's Average.")
+            if role is not None:
+                start = role.start if isinstance(role, Metric) else 0
             if (f"{self._scope}.{name}", self._param) in self._store.slots:
                 if self._redeclares:
                     continue
@@ -189,7 +201,7 @@ class State:
                     f"state.{name} of {self._scope} cannot be {start.dtype}. "
                     f"Use one of: {', '.join(DTYPES)}."
                 )
-            self._slot(name, start)
+            self._slot(name, start).role = role
 
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_"):

@@ -12,6 +12,7 @@ from pytensor.graph.basic import Variable
 
 from optrules.core.arguments import Arguments, Parameter
 from optrules.core.definition import Configured
+from optrules.core.divergence import Handed
 from optrules.core.exchange import Exchange
 from optrules.core.foreign import foreign_updates
 from optrules.core.inner import Inner, Outcome, Setting, Tensors, both, either
@@ -40,6 +41,8 @@ class Step:
     foreign_state: dict[Tensor, Tensor]
     parts: list[tuple[str, Tensor]]
     exchanges: list[Exchange]
+    handed: list[Handed]
+    from_batch: set[Tensor]
 
 
 def trace(stack: Stack, arguments: Arguments, store: Store) -> Step:
@@ -59,6 +62,8 @@ def trace(stack: Stack, arguments: Arguments, store: Store) -> Step:
         run.foreign_state,
         run.parts + [(slot.name, slot.new) for slot in reversed(slots)],
         run.exchanges,
+        run.handed,
+        run.from_batch,
     )
 
 
@@ -69,6 +74,8 @@ class _Trace:
         self.foreign_state: dict[Tensor, Tensor] = {}
         self.parts: list[tuple[str, Tensor]] = []
         self.exchanges: list[Exchange] = []
+        self.handed: list[Handed] = []
+        self.from_batch: set[Tensor] = set()
         self.users_flags = {"floatX": config.floatX, "cast_policy": config.cast_policy}
 
     def read_inputs(self, trained: list[Parameter]) -> tuple[Tensors, Tensors]:
@@ -81,6 +88,7 @@ class _Trace:
         self.store.checked = shape_checks([(x.variable, x.shape, x.label) for x in regions])
         views = [as_given(self.store.checked(x.variable, x.shape)) for x in regions]
         self.regions.update(zip(views, regions, strict=True))
+        self.from_batch.update(views[len(trained) :])
         for p, view in zip(trained, views, strict=False):
             view.name = p.label
         grads = {
@@ -109,6 +117,8 @@ class _Trace:
         if rate is None and setting.rate_factor is not None:
             scaled = [setting.rate_factor * step for step in steps.values()]
             steps = self.per_parameter(scaled, base.chosen, setting, f"{base.scope}'s step")
+        if isinstance(base.rule, Configured):
+            self.handed.append(Handed(base, [], [], list(steps.values())))
         setting.clock.assign(setting.t)
         return Outcome(steps, dict.fromkeys(steps), dict.fromkeys(steps, rate))
 
@@ -196,7 +206,11 @@ class _Trace:
         return tensors
 
     def given(self, value: Tensor, shape: Shape) -> Tensor:
-        """Make a tensor of the user's graph an input of the step."""
+        """Make a tensor that the user's graph computes from the batch an input of the step."""
+        self.from_batch.add(view := self._input(value, shape))
+        return view
+
+    def _input(self, value: Tensor, shape: Shape) -> Tensor:
         view = pt.specify_shape(value, shape) if shape else pt.as_tensor_variable(value)
         self.regions.setdefault(view, Region(value, shape, -len(self.regions) if shape else None))
         return as_given(view)
@@ -218,6 +232,7 @@ class _Trace:
                 f"{scope} must call inner(grads) to get the steps of the rule it wraps."
             )
         steps = self.per_parameter(steps, chosen, setting, f"{scope}'s step")
+        self.handed.append(Handed(layer, [], [], list(steps.values())))
         if inner._follows:
             anything = either([outcome.stepped[p] for p in chosen])
             for slot in self.store.within(scope):
@@ -296,7 +311,7 @@ class _Trace:
         if callable(value):
             value = value_of(value, taken, kind, where)
         elif isinstance(value, Variable):
-            value = self.given(value, ()).astype("float64")
+            value = self._input(value, ()).astype("float64")
         if isinstance(value, Variable):
             self.parts.append((where, value))
         return value

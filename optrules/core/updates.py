@@ -10,10 +10,11 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
 from optrules.core.arguments import Arguments, Parameter
-from optrules.core.definition import Configured
+from optrules.core.divergence import require_together
 from optrules.core.entries import Entry, InGenerator, InVariable
+from optrules.core.ranks import require_alike
 from optrules.core.record import record_of, shared_entries
-from optrules.core.stack import Stack, walk
+from optrules.core.stack import Stack
 from optrules.core.state import Store
 from optrules.core.tracing import Step, trace
 from optrules.fusion.fuse import fuse
@@ -42,9 +43,10 @@ def build_updates(rule: Any, stack: Stack, arguments: Arguments, op: Any) -> Upd
     entries = shared_entries(arguments.params, store) + _other_entries(step, arguments.params)
     record = record_of(rule, stack, entries)
     record.attach(next(iter(store.slots.values())).region.variable)
-    for layer in walk(rule):
-        if isinstance(layer, Configured) and layer._definition.when_built:
-            layer._definition.when_built(layer, rule, record)
+    for exchange in step.exchanges:
+        require_alike(exchange.ranks.comm, rule, record)
+        require_together(step, rule, store.slots.values())
+        exchange.ranks.start(record)
     return updates
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from optrules.cpu.program import program_for
+from optrules.cpu.program import Program
 from optrules.plan.dataflow import Dataflow
 
 SUPPORT_CODE = """
@@ -42,10 +42,9 @@ static int optrules_step(PyObject* addresses, optrules_input* inputs, int count,
 """
 
 
-def addresses(flow: Dataflow) -> tuple[int, int]:
+def addresses(program: Program) -> tuple[int, int, Program]:
     """The Op's run-time parameter. Addresses stay out of the source, which is cached on disk."""
-    program = program_for(flow)
-    return program.run, program.address
+    return program.run, program.address, program
 
 
 def step_code(

@@ -8,15 +8,19 @@ from typing import Any
 
 import numba
 from pytensor import config
-from pytensor.link.numba.cache import CACHED_SRC_FUNCTIONS
 
 # For functions that only native code calls.
 internal = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
 def c_function(function: Callable[..., Any], signature: str) -> Any:
-    CACHED_SRC_FUNCTIONS[function] = cache_key("")
-    return numba.cfunc(signature, cache=config.numba__cache, error_model="numpy")(function)
+    try:
+        from pytensor.link.numba.cache import CACHED_SRC_FUNCTIONS
+    except ImportError:  # It is private. Numba's own cache would miss edits to other modules.
+        cached = False
+    else:
+        CACHED_SRC_FUNCTIONS[function], cached = cache_key(""), config.numba__cache
+    return numba.cfunc(signature, cache=cached, error_model="numpy")(function)
 
 
 def cache_key(text: str) -> str:

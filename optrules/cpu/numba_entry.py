@@ -4,7 +4,9 @@ That back end's compile time grows quickly with the number of arrays, so this em
 instructions for each and calls the driver, which is compiled separately, by name.
 """
 
+import ctypes
 import inspect
+import weakref
 from collections.abc import Collection
 from typing import Any
 
@@ -18,29 +20,44 @@ from numba.extending import intrinsic
 
 from optrules.cpu.compiling import cache_key
 from optrules.cpu.intrinsics import WORD
-from optrules.cpu.program import program_for
+from optrules.cpu.program import Program
 from optrules.plan.dataflow import Buffer, Dataflow
 
+_FREED = "This optimizer step was freed with its PyTensor function. Keep that function."
+# By digest, the word in which compiled code finds its program. Numba never unloads code, and may
+# link a later function to it, so the word outlives the program and then holds 0.
+_cells: dict[str, ctypes.c_int64] = {}
 
-def step_function(flow: Dataflow, in_place: Collection[int]) -> tuple[Any, str]:
+
+def step_function(flow: Dataflow, program: Program, in_place: Collection[int]) -> tuple[Any, str]:
     """A function that Numba code can call with the step's inputs, and its key in the disk cache."""
-    program, symbol = program_for(flow), f"optrules_{flow.digest}"
+    symbol, cell = f"optrules_{flow.digest}", _cells.setdefault(flow.digest, ctypes.c_int64())
+    cell.value = program.address
+    weakref.finalize(program, setattr, cell, "value", 0).atexit = False
     llvmlite.binding.add_symbol("optrules_run", program.run)
-    llvmlite.binding.add_symbol(symbol, program.address)
-    kinds = [_array_type(buffer) for buffer in flow.buffers]
-    results = [kinds[index] for index in flow.written]
+    llvmlite.binding.add_symbol(symbol, ctypes.addressof(cell))
+    # Numba keeps `emit` for good, so it must hold neither the program nor the whole dataflow.
+    buffers, written = flow.buffers, flow.written
+    kinds = [_array_type(buffer) for buffer in buffers]
+    results = [kinds[index] for index in written]
     result = results[0] if len(results) == 1 else types.Tuple(results)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        module = builder.module
+        address = builder.load(
+            module.globals.get(symbol) or ir.GlobalVariable(module, WORD, symbol)
+        )
+        with cgutils.if_unlikely(builder, cgutils.is_null(builder, address)):
+            context.call_conv.return_user_exc(builder, ReferenceError, (_FREED,))
         arrays, copies = list(args), []
         for i, given in enumerate(signature.args):
-            private = i in flow.written and i not in in_place
-            if convert := _converter(given, flow.buffers[i], i in flow.written, private):
+            private = i in written and i not in in_place
+            if convert := _converter(given, buffers[i], i in written, private):
                 arrays[i] = context.compile_internal(builder, convert, kinds[i](given), [args[i]])
                 copies.append(i)
 
         views = [context.make_array(kinds[i])(context, builder, x) for i, x in enumerate(arrays)]
-        with cgutils.if_unlikely(builder, _call_driver(builder, symbol, views)):
+        with cgutils.if_unlikely(builder, _call_driver(builder, address, views)):
             for i in copies:
                 context.nrt.decref(builder, kinds[i], arrays[i])
             # The driver's exception is the one raised. Storing another marks this as an error
@@ -48,10 +65,10 @@ def step_function(flow: Dataflow, in_place: Collection[int]) -> tuple[Any, str]:
             context.call_conv.set_static_user_exc(builder, RuntimeError)
             context.call_conv.return_exc(builder)
 
-        for i in sorted(set(copies) ^ set(flow.written)):
+        for i in sorted(set(copies) ^ set(written)):
             count = context.nrt.decref if i in copies else context.nrt.incref
             count(builder, kinds[i], arrays[i])
-        outputs = [arrays[index] for index in flow.written]
+        outputs = [arrays[index] for index in written]
         return outputs[0] if len(outputs) == 1 else context.make_tuple(builder, result, outputs)
 
     def optrules_step(typing: Any, *inputs: Any) -> Any:
@@ -67,19 +84,16 @@ def step_function(flow: Dataflow, in_place: Collection[int]) -> tuple[Any, str]:
     return intrinsic(optrules_step), cache_key(f"{flow.digest} {sorted(in_place)}")
 
 
-def _call_driver(builder: Any, symbol: str, arrays: list[Any]) -> Any:
+def _call_driver(builder: Any, address: Any, arrays: list[Any]) -> Any:
     """Emit the call, and return whether it failed."""
     words = [builder.ptrtoint(array.data, WORD) for array in arrays]
     words += [length for array in arrays for length in cgutils.unpack_tuple(builder, array.shape)]
     table = cgutils.alloca_once(builder, WORD, len(words))
     for i, word in enumerate(words):
         builder.store(word, builder.gep(table, [WORD(i)]))
-    module = builder.module
-    program = module.globals.get(symbol) or ir.GlobalVariable(module, WORD, symbol)
-    run = cgutils.get_or_insert_function(
-        module, ir.FunctionType(WORD, [table.type] * 2), "optrules_run"
-    )
-    return cgutils.is_not_null(builder, builder.call(run, [program, table]))
+    kind = ir.FunctionType(WORD, [WORD, table.type])
+    run = cgutils.get_or_insert_function(builder.module, kind, "optrules_run")
+    return cgutils.is_not_null(builder, builder.call(run, [address, table]))
 
 
 def _array_type(buffer: Buffer) -> Any:

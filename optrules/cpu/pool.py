@@ -15,7 +15,7 @@ from optrules.cpu.intrinsics import call, exchange, fetch_add, pointer, record, 
 from optrules.cpu.tables import HELPER, JOB, LOOP, OPERAND, POOL, TASK
 
 _UNFINISHED, _USERS, _CLAIMS = 0, 8, JOB.itemsize
-_HELPER_SIZE = HELPER.itemsize
+_CLAIMED, _READY, _HELPER_SIZE = 8, 16, HELPER.itemsize
 # About as long as a task takes. Sleeping sooner would hand this core to a spinning BLAS thread.
 _TRIES_BEFORE_SLEEP = 5000
 
@@ -54,12 +54,14 @@ def _offer(program: Any, share: int, job: int) -> None:
     """Put the job in a helper's mailbox, starting that helper if need be."""
     address = record(program.pool, POOL, 0).helpers + share * _HELPER_SIZE
     helper = record(address, HELPER, 0)
-    if not helper.wake:
+    # With no GIL, several callers can be here. One starts the helper, and the rest do without it.
+    if not fetch_add(address + _READY, 0) and not exchange(address + _CLAIMED, 1):
         helper.wake, helper.share = system.new_lock(), share
         if helper.wake:
             system.acquire(helper.wake, 1)
             helper.thread = system.start_thread(program.helper_main, address)
-    if not helper.wake or helper.thread == -1:
+            exchange(address + _READY, int64(helper.thread != -1))
+    if not fetch_add(address + _READY, 0):
         _leave(job)
         return
     system.keep_off_this_core(helper.thread)

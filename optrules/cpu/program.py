@@ -2,9 +2,12 @@
 
 import ctypes
 import math
+import threading
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from optrules.cpu.kernels import compiled_kernel
 from optrules.cpu.pool import compiled_helper_main
 from optrules.cpu.tasks import Split, split, unsplit
 from optrules.graph.checks import shape_message
-from optrules.plan.dataflow import Dataflow
+from optrules.plan.dataflow import Buffer, Dataflow, Requirement
 from optrules.plan.loops import axes
 from optrules.plan.stages import plan
 
@@ -25,11 +28,11 @@ class Program:
     """`run(address, arguments)` is the native step, which the entry modules call."""
 
     def __init__(self, flow: Dataflow) -> None:
-        self.buffers, self.requirements = flow.buffers, flow.requirements
-        self.lengths = [length for buffer in flow.buffers for length in buffer.shape]
+        self.buffers, self.written = flow.buffers, flow.written
+        lengths = [length for buffer in flow.buffers for length in buffer.shape]
         self.run = driver.compiled_run().address
         self._tables: list[np.ndarray] = []
-        self._complaint = self._complain
+        self._complaint = partial(_complain, flow.buffers, flow.requirements)
 
         _keep_gradient_memory(flow)
         planned = plan(flow)
@@ -44,8 +47,8 @@ class Program:
             tables.PROGRAM,
             stages=self._table([self._stage(stage) for stage in stages], tables.STAGE),
             stage_count=len(stages),
-            lengths=self._table(self.lengths),
-            length_count=len(self.lengths),
+            lengths=self._table(lengths),
+            length_count=len(lengths),
             buffer_count=len(flow.buffers),
             flags=self._table([(f.buffer, f.offset, 0) for f in planned.flags], tables.OPERAND),
             flag_count=len(planned.flags),
@@ -90,17 +93,20 @@ class Program:
     def _record(self, dtype: Any, **fields: int) -> int:
         return self._table([tuple(fields[name] for name in dtype.names)], dtype)
 
-    def _complain(self, problem: int, arguments: int) -> None:
-        if problem == driver.NO_MEMORY:
-            raise MemoryError("There is no memory left for the optimizer step's workspace.")
-        if problem == driver.WRONG_SHAPE:
-            words = ctypes.c_int64 * (len(self.buffers) + len(self.lengths))
-            lengths = iter(words.from_address(arguments)[len(self.buffers) :])
-            for _, shape, label in self.buffers:
-                if (found := tuple(islice(lengths, len(shape)))) != shape:
-                    raise ValueError(shape_message(label, shape, found))
-        _, error, message = self.requirements[problem]
-        raise error(message)
+
+def _complain(
+    buffers: Sequence[Buffer], requirements: Sequence[Requirement], problem: int, arguments: int
+) -> None:
+    if problem == driver.NO_MEMORY:
+        raise MemoryError("There is no memory left for the optimizer step's workspace.")
+    if problem == driver.WRONG_SHAPE:
+        words = ctypes.c_int64 * sum(1 + len(buffer.shape) for buffer in buffers)
+        lengths = iter(words.from_address(arguments)[len(buffers) :])
+        for _, shape, label in buffers:
+            if (found := tuple(islice(lengths, len(shape)))) != shape:
+                raise ValueError(shape_message(label, shape, found))
+    _, error, message = requirements[problem]
+    raise error(message)
 
 
 def _keep_gradient_memory(flow: Dataflow) -> None:
@@ -115,11 +121,14 @@ def _keep_gradient_memory(flow: Dataflow) -> None:
     np.empty(min(4 * size, 31 * 2**20), "uint8")
 
 
-_programs: dict[str, Program] = {}
+_programs: WeakValueDictionary[str, Program] = WeakValueDictionary()
+_building = threading.Lock()
 
 
 def program_for(flow: Dataflow) -> Program:
-    """Programs are never freed, because compiled functions hold their addresses."""
-    if flow.digest not in _programs:
-        _programs[flow.digest] = Program(flow)
-    return _programs[flow.digest]
+    """Equal dataflows share one, which is freed with the last reference to it."""
+    with _building:
+        program = _programs.get(flow.digest)
+        if program is None:
+            program = _programs[flow.digest] = Program(flow)
+        return program

@@ -19,8 +19,9 @@ LOOP = _record("kernel operands operand_count lengths strides")
 OPERAND = _record("buffer offset part_stride")
 
 POOL = _record("limit helpers")
-# `job` is an atomic mailbox, and `wake` is released when it stops being empty.
-HELPER = _record("job wake thread share")
+# `job` is an atomic mailbox, and `wake` is released when it stops being empty. The caller that
+# sets `claimed` starts the thread, and sets `ready` once the other fields can be used.
+HELPER = _record("job claimed ready wake thread share")
 # What the threads of one stage share. It starts with two atomic counters, and is followed by one
 # for each thread's share of the tasks.
 JOB = _record("unfinished users threads done tasks task_count buffers most_operands")

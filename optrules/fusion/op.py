@@ -1,6 +1,7 @@
 """The PyTensor Op that updates all tensors at once on the CPU."""
 
 from collections.abc import Sequence
+from functools import cache, cached_property, wraps
 from typing import Any
 
 from pytensor.graph.basic import Apply
@@ -10,6 +11,7 @@ from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.cpu import c_entry, numba_entry, python_entry
 from optrules.cpu.compiling import cache_key
+from optrules.cpu.program import Program, program_for
 from optrules.fusion.base import DataflowOp
 from optrules.plan.dataflow import Dataflow
 
@@ -26,16 +28,24 @@ class FusedStep(DataflowOp, COp):
     def __str__(self) -> str:
         return f"FusedStep{{{len(self.in_place)} of {len(self.flow.written)} in place}}"
 
+    @cached_property
+    def program(self) -> Program:
+        """Compiled functions hold its address, and this Op holds it for as long as they live."""
+        return program_for(self.flow)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "program"}
+
     def _key(self) -> tuple[str, frozenset[int]]:
         return self.flow.digest, self.in_place
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
-        results = python_entry.run_step(self.flow, self.in_place, inputs)
+        results = python_entry.run_step(self.program, self.in_place, inputs)
         for storage, result in zip(output_storage, results, strict=True):
             storage[0] = result
 
     def get_params(self, node: Apply) -> Any:
-        return c_entry.addresses(self.flow)
+        return c_entry.addresses(self.program)
 
     def c_support_code(self, **_: Any) -> str:
         return c_entry.SUPPORT_CODE
@@ -51,19 +61,22 @@ class FusedStep(DataflowOp, COp):
 
 @numba_dispatch.register_funcify_and_cache_key(FusedStep)
 def _numba_step(op: FusedStep, **_: Any) -> tuple[Any, str]:
-    return numba_entry.step_function(op.flow, op.in_place)
+    return numba_entry.step_function(op.flow, op.program, op.in_place)
 
 
-def _funcify_without_wrapper(op: Any, *args: Any, **kwargs: Any) -> Any:
+@cache
+def skip_numba_wrapper() -> None:
     """Spare `FusedStep` the function that PyTensor puts around each Op to cache it separately.
 
-    The step has nothing of its own to cache, and a wrapper with two arguments per tensor adds a
-    third to the compile time. PyTensor has no hook for this. Every other Op goes its usual way.
+    The step has nothing of its own to cache, and a wrapper with two arguments per tensor adds half
+    to the compile time. PyTensor has no hook for this. Every other Op goes its usual way, and so
+    does this one if the function to patch has gone.
     """
-    if isinstance(op, FusedStep):
-        return _numba_step(op)
-    return _funcify_with_wrapper(op, *args, **kwargs)
+    with_wrapper: Any = getattr(numba_dispatch, "numba_funcify_ensure_cache", None)
 
+    @wraps(with_wrapper)
+    def funcify(op: Any, *args: Any, **kwargs: Any) -> Any:
+        return _numba_step(op) if isinstance(op, FusedStep) else with_wrapper(op, *args, **kwargs)
 
-_funcify_with_wrapper = numba_dispatch.numba_funcify_ensure_cache
-numba_dispatch.numba_funcify_ensure_cache = _funcify_without_wrapper
+    if with_wrapper is not None:
+        numba_dispatch.numba_funcify_ensure_cache = funcify

@@ -1,77 +1,131 @@
-"""What happens to a `FusedStep` when a function is compiled."""
+"""What happens to optrules' Ops when a function is compiled. Other graphs are left as they are."""
 
+from collections.abc import Callable
+from importlib import import_module
+from itertools import pairwise
 from typing import Any
 
+import pytensor.tensor as pt
 from pytensor.compile.mode import get_mode, optdb
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply
-from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.traversal import ancestors
 from pytensor.graph.utils import InconsistencyError
 from pytensor.link.basic import JITLinker, PerformLinker
 from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.numba.linker import NumbaLinker
+from pytensor.tensor.shape import Shape_i
 
-from optrules.fusion.op import FusedStep
-from optrules.graph.all_reduce import reduce_in_jax
-from optrules.graph.checks import ShapeCheck, keep_checks_in_jax
-from optrules.graph.eigenbasis import find_eigenvectors_in_jax
-from optrules.graph.noise import draw_in_jax
-from optrules.graph.repeating import rebuild_loops
+from optrules.fusion.atomic import StepsLast, merge_steps
+from optrules.fusion.base import DataflowOp
+from optrules.fusion.op import FusedStep, skip_numba_wrapper
+from optrules.graph.all_reduce import AllReduce
+from optrules.graph.checks import Check, ShapeCheck
+from optrules.graph.noise import Normal
+from optrules.graph.occasional import Occasional
+from optrules.graph.overlaps import overlapping
+from optrules.graph.repeating import is_loop, rebuild_loops
 from optrules.plan.replay import replay
 
-
-class Unfuse(GraphRewriter):
-    """Gives JAX, PyTorch and MLX modes the plain graph, and each mode loops that suit it."""
-
-    def apply(self, fgraph: Any) -> None:
-        linker = get_mode(None).linker  # The mode being compiled for is the default just now.
-        if isinstance(linker, JAXLinker):
-            keep_checks_in_jax()
-            draw_in_jax()
-            reduce_in_jax()
-            find_eigenvectors_in_jax()
-            rebuild_loops(fgraph, stop_early=False)  # It has no other kind.
-        elif type(linker) is PerformLinker or not getattr(linker, "c_thunks", True):
-            rebuild_loops(fgraph, mode="FAST_COMPILE")  # Or else they would wait for a C compiler.
-        if isinstance(linker, JITLinker) and not isinstance(linker, NumbaLinker):
-            for node, op in _fused_steps(fgraph):
-                plain = replay(op.flow, node.inputs)
-                fgraph.replace_all(zip(node.outputs, plain, strict=True), reason="optrules_unfuse")
-            for node in [x for x in fgraph.toposort() if isinstance(x.op, ShapeCheck)][::-1]:
-                if node in fgraph.apply_nodes:
-                    fgraph.replace(node.outputs[0], node.inputs[0], reason="optrules_unfuse")
+_OURS = (DataflowOp, Check, ShapeCheck, AllReduce, Normal, Occasional)
+_EVERY_MODE = ("fast_run", "fast_compile", "minimum_compile")
+_IN_PLACE_MODES = ("fast_run", "inplace")
 
 
-class InPlace(GraphRewriter):
-    """Lets a step overwrite every input whose old value nothing else needs."""
+class _Rewrite(GraphRewriter):
+    def __init__(self, change: Callable[[Any, Any], None]) -> None:
+        self.change = change
 
     def apply(self, fgraph: Any) -> None:
-        if not hasattr(fgraph, "destroy_handler"):
-            return
-        for node, op in _fused_steps(fgraph):
-            # Usually all can be overwritten. If not, halving finds the few that cannot.
-            groups = [op.flow.written]
-            while groups:
-                group = groups.pop()
-                wider = FusedStep(op.flow, op.in_place.union(group))
-                candidate = wider.make_node(*node.inputs)
-                try:
-                    pairs = list(zip(node.outputs, candidate.outputs, strict=True))
-                    fgraph.replace_all_validate(pairs, reason="optrules_in_place")
-                    node, op = candidate, wider
-                except InconsistencyError:
-                    if half := len(group) // 2:
-                        groups += [group[half:], group[:half]]
+        if any(isinstance(node.op, _OURS) or is_loop(node.op) for node in fgraph.apply_nodes):
+            self.change(fgraph, get_mode(None).linker)  # The default mode is this one just now.
 
 
-def _fused_steps(fgraph: FunctionGraph) -> list[tuple[Apply, FusedStep]]:
-    if not any(isinstance(node.op, FusedStep) for node in fgraph.apply_nodes):
-        return []
-    return [(node, node.op) for node in fgraph.toposort() if isinstance(node.op, FusedStep)]
+def _rewrite(position: float, tags: tuple[str, ...]) -> Callable[..., Any]:
+    """Register `change(fgraph, linker)`."""
+
+    def register(change: Callable[[Any, Any], None]) -> Any:
+        optdb.register(f"optrules{change.__name__}", _Rewrite(change), *tags, position=position)
+        return change
+
+    return register
 
 
-optdb.register(
-    "optrules_unfuse", Unfuse(), "fast_run", "fast_compile", "minimum_compile", position=-0.5
-)
+@_rewrite(-0.5, _EVERY_MODE)
+def _unfuse(fgraph: Any, linker: Any) -> None:
+    """Give JAX, PyTorch and MLX modes the plain graph, and each mode loops that suit it."""
+    if isinstance(linker, JAXLinker):
+        fgraph.attach_feature(import_module("optrules.fusion.in_jax").NeedsJax())
+        rebuild_loops(fgraph, stop_early=False)  # It has no other kind.
+    elif type(linker) is PerformLinker or not getattr(linker, "c_thunks", True):
+        rebuild_loops(fgraph, in_python=True)
+    if isinstance(linker, NumbaLinker):
+        skip_numba_wrapper()
+    elif isinstance(linker, JITLinker):
+        for node in _nodes(fgraph, FusedStep):
+            plain = replay(node.op.flow, node.inputs)
+            fgraph.replace_all(zip(node.outputs, plain, strict=True), reason="optrules_unfuse")
+        for node in reversed(_nodes(fgraph, ShapeCheck)):
+            if node in fgraph.apply_nodes:
+                fgraph.replace(node.outputs[0], node.inputs[0], reason="optrules_unfuse")
+
+
+@_rewrite(50.03, _EVERY_MODE)
+def _order_collectives(fgraph: Any, linker: Any) -> None:
+    """PyTensor's own order depends on the outputs, which may differ between ranks."""
+    nodes = sorted(_nodes(fgraph, AllReduce), key=lambda node: node.op.made_at)
+    for first, second in pairwise(nodes):
+        if set(second.outputs).isdisjoint(ancestors(first.inputs)):
+            # It is always true, and it is too late now for PyTensor to notice.
+            done = pt.ge(Shape_i(0)(first.outputs[0]), 0)
+            fgraph.change_node_input(second, 0, done & second.inputs[0], check=False)
+
+
 # Before PyTensor's own in-place rewrites, which would otherwise claim the parameters.
-optdb.register("optrules_in_place", InPlace(), "fast_run", "inplace", position=50.05)
+@_rewrite(50.05, _IN_PLACE_MODES)
+def _in_place(fgraph: Any, linker: Any) -> None:
+    """Let each step overwrite every input whose old value nothing else needs."""
+    if not hasattr(fgraph, "destroy_handler"):
+        return
+    merge_steps(fgraph, _nodes(fgraph, FusedStep))
+    for node in _nodes(fgraph, AllReduce):
+        _replaced(fgraph, node, node.op.overwriting())
+    shared = [x for x in fgraph.inputs if isinstance(x, SharedVariable)]
+    pairs = overlapping([x.container.storage[0] for x in shared])
+    aliased = {shared[i] for pair in pairs for i in pair}
+    for node in _nodes(fgraph, FusedStep):
+        # Usually all can be overwritten. If not, halving finds the few that cannot.
+        groups = [[i for i in node.op.flow.written if node.inputs[i] not in aliased]]
+        while groups:
+            group = groups.pop()
+            wider = FusedStep(node.op.flow, node.op.in_place.union(group))
+            if (new := _replaced(fgraph, node, wider)) is not None:
+                node = new
+            elif half := len(group) // 2:
+                groups += [group[half:], group[:half]]
+
+
+@_rewrite(100.5, _EVERY_MODE)
+def _raise_before_writing(fgraph: Any, linker: Any) -> None:
+    if isinstance(linker, JAXLinker):
+        import_module("optrules.fusion.in_jax").raise_on_host(fgraph)
+    elif hasattr(fgraph, "destroy_handler") and _nodes(fgraph, FusedStep):
+        fgraph.attach_feature(StepsLast())
+
+
+def _replaced(fgraph: Any, node: Apply, op: Any) -> Apply | None:
+    """The new node, or None if it would overwrite something that is still needed."""
+    new = op.make_node(*node.inputs)
+    try:
+        pairs = list(zip(node.outputs, new.outputs, strict=True))
+        fgraph.replace_all_validate(pairs, reason="optrules_in_place")
+    except InconsistencyError:
+        return None
+    return new
+
+
+def _nodes(fgraph: Any, op_class: type) -> list[Any]:
+    if not any(isinstance(node.op, op_class) for node in fgraph.apply_nodes):
+        return []
+    return [node for node in fgraph.toposort() if isinstance(node.op, op_class)]

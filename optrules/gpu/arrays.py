@@ -33,6 +33,14 @@ def detached(array: Any) -> Any:
     return array.detach() if hasattr(array, "requires_grad") else array
 
 
+def wait_for(arrays: Sequence[Any]) -> None:
+    """JAX gives out an array's address before it is computed, and names no stream to wait on."""
+    kind: Any = getattr(sys.modules.get("jax"), "Array", None)
+    for array in arrays if kind else ():
+        if isinstance(array, kind):
+            array.block_until_ready()
+
+
 def is_on_device(array: Any) -> bool:
     return hasattr(detached(array), "__cuda_array_interface__")
 

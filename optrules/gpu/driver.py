@@ -6,6 +6,7 @@ library's stream nor tell whose a pointer is, so those two jobs call the driver 
 
 import ctypes
 import shutil
+import subprocess
 import sys
 import threading
 import weakref
@@ -28,9 +29,9 @@ _POINTER_ATTRIBUTES = (ctypes.c_int * 3)(1, 2, 9)  # CONTEXT, MEMORY_TYPE, DEVIC
 
 
 def available() -> bool:
-    """Whether pycuda, a driver, a GPU and nvcc are all there. It never raises."""
+    """Whether there are pycuda, a driver, a GPU, and an nvcc that targets it. It never raises."""
     try:
-        start()
+        _require_target(0)
     except Exception:
         return False
     return True
@@ -59,6 +60,21 @@ def start() -> Any:
 
     pycuda.driver.init()
     return pycuda.driver
+
+
+def _require_target(ordinal: int) -> None:
+    """Each toolkit compiles for only some generations of card."""
+    target = "sm_{}{}".format(*start().Device(ordinal).compute_capability())
+    if target not in (known := _nvcc_targets()):
+        raise RuntimeError(
+            f"GPU {ordinal} is {target}, but the nvcc on the PATH compiles only for "
+            f"{', '.join(known)}. Install a CUDA toolkit that supports this card."
+        )
+
+
+@cache
+def _nvcc_targets() -> list[str]:
+    return subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split()
 
 
 def home_of(address: int, label: str) -> "Device":
@@ -91,6 +107,7 @@ class Device:
     """One GPU. Call its methods inside `with device.current():`."""
 
     def __init__(self, ordinal: int) -> None:
+        _require_target(ordinal)
         self._cuda, self.ordinal = start(), ordinal
         self.context = self._cuda.Device(ordinal).retain_primary_context()
         self._lock = threading.RLock()

@@ -11,7 +11,7 @@ from pytensor.link.jax.dispatch import jax_funcify
 
 from optrules.gpu import driver
 from optrules.gpu.program import Program
-from optrules.graph.checks import shape_message
+from optrules.graph.checks import Check, shape_message
 from optrules.plan.dataflow import Dataflow
 from optrules.plan.variants import FAULT, out_of_place, stored_as, with_fault
 
@@ -48,21 +48,18 @@ def _step_function(flow: Dataflow) -> Callable[..., Any]:
             with device.current([context.stream]):
                 program(device).run(addresses)
 
-    def raise_fault(number: Any) -> None:
-        if number:
-            _, error, message = flow.requirements[int(number) - 1]
-            raise error(message)
-
     def step(*values: Any) -> Any:
         inputs = [jnp.asarray(x, dtype) for x, dtype in zip(values, dtypes, strict=True)]
         for x, (_, shape, label) in zip(inputs, flow.buffers, strict=True):
             if x.shape != shape:
                 raise ValueError(shape_message(label, shape, x.shape))
-        if flow.requirements:
+        if flow.requirements:  # Only in a function that an earlier release pickled.
             inputs.append(jnp.zeros(FAULT.shape, FAULT.dtype))
         outputs = buffer_callback(launch, shapes)(*inputs)
         if flow.requirements:
-            jax.debug.callback(raise_fault, outputs.pop())
+            fault = outputs.pop()
+            for number, (_, error, message) in enumerate(flow.requirements, 1):
+                Check(error, message).in_jax(jax, None, fault != number)
         return outputs if len(outputs) > 1 else outputs[0]
 
     return step

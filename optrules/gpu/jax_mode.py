@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NoReturn
 
+import pytensor.tensor as pt
 from pytensor.compile.mode import get_mode, optdb
 from pytensor.graph.basic import Apply
 from pytensor.graph.rewriting.basic import GraphRewriter
@@ -13,6 +14,8 @@ from pytensor.link.jax.linker import JAXLinker
 from optrules.core.rules import Rule
 from optrules.fusion.base import DataflowOp
 from optrules.gpu.standalone import ALIGNMENT, printable
+from optrules.graph.checks import checked
+from optrules.plan.variants import FAULT, with_fault
 
 
 def fused(rule: Rule[Any]) -> "Fused":
@@ -52,7 +55,15 @@ class RequireJax(GraphRewriter):
             import_module("optrules.gpu.jax_entry").register(CudaStep)
 
     def apply(self, fgraph: Any) -> None:
-        pass
+        """Kernels cannot raise, so have them report a fault, and check that in the graph."""
+        for node in [x for x in fgraph.apply_nodes if isinstance(x.op, CudaStep)]:
+            if requirements := node.op.flow.requirements:
+                no_fault = pt.constant(0, dtype=FAULT.dtype)
+                step = CudaStep(with_fault(node.op.flow)).make_node(*node.inputs, no_fault)
+                *outputs, fault = step.outputs
+                for number, (_, error, message) in enumerate(requirements, 1):
+                    outputs[0] = checked(outputs[0], pt.neq(fault, number), error, message)
+                fgraph.replace_all(zip(node.outputs, outputs, strict=True), reason="optrules")
 
 
 def _refuse_mode() -> NoReturn:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
 
-from optrules.core.arguments import as_list, one_for_each
+from optrules.core.arguments import as_list, one_for_each, refuse_shared_memory
 from optrules.core.entries import Entry, described
 from optrules.core.record import record_of, shared_entries
 from optrules.core.rules import Rule
 from optrules.gpu import parameters
-from optrules.gpu.arrays import View, is_on_device, is_unordered, view_of
+from optrules.gpu.arrays import View, is_on_device, is_unordered, view_of, wait_for
 from optrules.gpu.entries import InDeviceMemory
 from optrules.gpu.memory import Followed, Resident
 from optrules.gpu.program import Program
@@ -34,6 +34,8 @@ class Optimizer:
         self._rule = rule = printable(rule)
         self._params, arrays = parameters.read(params)
         self._step = step = standalone(rule, self._params)
+        if not arrays:
+            refuse_shared_memory(self._params, step.stack.trained)
         for x in step.host_inputs:
             if not isinstance(x, SharedVariable) and x not in step.losses.values():
                 raise TypeError(
@@ -85,6 +87,7 @@ class Optimizer:
                 given[step.losses["host"]] = found
         data = self._followed.data(given)
         grads = self._in_order(grads)
+        wait_for([*grads, loss])
         tensors.find(grads)
         addresses[self._targets] = tensors.addresses[self._sources]
         layouts = [(self._read[i], x) for i, x in tensors.layouts.items() if i in self._read]
@@ -120,7 +123,7 @@ class Optimizer:
             ]
         for slot in self._step.store.slots.values():
             find = partial(self._resident.view_of, slot)
-            found.append(InDeviceMemory(*described(slot), device, find))
+            found.append(InDeviceMemory(**described(slot), device=device, find=find))
         return found
 
     def _in_order(self, grads: Any) -> list[Any]:

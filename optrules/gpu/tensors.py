@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from optrules.core.arguments import Parameter
+from optrules.core.entries import overwrite
 from optrules.gpu import driver
 from optrules.gpu.arrays import (
     View,
@@ -130,4 +131,4 @@ class OnHost(Tensors):
                 for p, memory in zip(self._params, self._memory, strict=False)
             ]
         for p, value in zip(self._params, values, strict=True):
-            p.variable.set_value(value, borrow=True)
+            overwrite(p.variable, value)

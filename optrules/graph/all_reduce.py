@@ -1,55 +1,81 @@
 """A sum over the ranks of an MPI communicator, inside a compiled function."""
 
+import copy
+import time
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numba
 import numpy as np
-from pytensor.compile.mode import optdb
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
-from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.graph import Tensor
+
+_SLICE_BYTES = 2**30  # Open MPI counts in 32 bits.
+
+
+def slices(array: np.ndarray) -> list[np.ndarray]:
+    """Flat views of a C-ordered array, each short enough for one MPI call."""
+    flat, length = array.reshape(-1), _SLICE_BYTES // array.itemsize
+    return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
 class AllReduce(Op):
     """Sums each vector over the ranks, on calls where the scalar `when` holds.
 
-    One node takes all the vectors, so that every rank sends them in the same order.
+    One node takes all the vectors, so that every rank sends them in the same order. `meet` is
+    called first. `made_at` orders the nodes of one function alike on every rank.
     """
 
-    def __init__(self, comm: Any, count: int, in_place: bool = False) -> None:
-        self.comm, self.count, self.in_place = comm, count, in_place
-        self.destroy_map = {i: [i + 1] for i in range(count)} if in_place else {}
+    meet: Callable[[], None] | None = None
+    made_at = 0
+
+    def __init__(self, comm: Any, count: int, meet: Callable[[], None]) -> None:
+        self.comm, self.count, self.meet = comm, count, meet
+        self.made_at, self.in_place = time.monotonic_ns(), False
 
     def __str__(self) -> str:
         return "a sum over ranks"
+
+    def overwriting(self) -> "AllReduce":
+        op = copy.copy(self)
+        op.in_place, op.destroy_map = True, {i: [i + 1] for i in range(self.count)}
+        return op
 
     def make_node(self, when: Tensor, *vectors: Tensor) -> Apply:
         return Apply(self, [when, *vectors], [x.type() for x in vectors])
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
-        for storage, vector in zip(output_storage, inputs[1:], strict=True):
-            storage[0] = vector if self.in_place else vector.copy()
-            if inputs[0]:
-                self.add_up(storage[0])
+        results = [x if self.in_place else x.copy() for x in inputs[1:]]
+        if inputs[0]:
+            self.add_up(results)
+        for storage, result in zip(output_storage, results, strict=True):
+            storage[0] = result
 
-    def add_up(self, vector: np.ndarray) -> None:
+    def in_jax(self, jax: Any, when: Any, *vectors: Any) -> Any:
+        from jax.experimental import io_callback
+
+        def on_host(when: Any, *vectors: Any) -> list[np.ndarray]:
+            copies = [np.array(x) for x in vectors]
+            if when:
+                self.add_up(copies)
+            return copies
+
+        forms = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in vectors]
+        results = io_callback(on_host, forms, when, *vectors, ordered=True)
+        return results if self.count > 1 else results[0]
+
+    def add_up(self, vectors: Sequence[np.ndarray]) -> None:
         from mpi4py import MPI
 
-        self.comm.Allreduce(MPI.IN_PLACE, vector)
-
-
-@node_rewriter([AllReduce], inplace=True)
-def _in_place(fgraph: Any, node: Apply) -> Any:
-    op = node.op
-    return not op.in_place and AllReduce(op.comm, op.count, True).make_node(*node.inputs).outputs
-
-
-optdb.register("optrules_reduce_in_place", in2out(_in_place), "fast_run", "inplace", position=50.04)
+        if self.meet is not None:
+            self.meet()
+        for vector in vectors:
+            for part in slices(vector):
+                self.comm.Allreduce(MPI.IN_PLACE, part)
 
 
 @numba_dispatch.register_funcify_and_cache_key(AllReduce)
@@ -62,41 +88,23 @@ def _numba_all_reduce(op: AllReduce, **_: Any) -> tuple[Any, None]:
         result = vector if in_place else vector.copy()
         if when.item():
             with numba.objmode():
-                _add_up(key, result)
+                _add_up(key, (result,))
         return result
 
     @numba.njit
     def two(when: Any, first: Any, second: Any) -> Any:
-        return one(when, first), one(when, second)
+        results = (first, second) if in_place else (first.copy(), second.copy())
+        if when.item():
+            with numba.objmode():
+                _add_up(key, results)
+        return results
 
     return (one, two)[op.count - 1], None  # There are only float32 and float64.
 
 
-_compiled: dict[int, AllReduce] = {}  # Numba would pickle an Op that its code named directly.
+# Numba would pickle an Op that its code named directly.
+_compiled: WeakValueDictionary[int, AllReduce] = WeakValueDictionary()
 
 
-def _add_up(key: int, vector: np.ndarray) -> None:
-    _compiled[key].add_up(vector)
-
-
-@cache
-def reduce_in_jax() -> None:
-    """Teach JAX mode about `AllReduce`. This imports JAX, so it waits until that mode is used."""
-    import jax
-    from jax.experimental import io_callback
-    from pytensor.link.jax.dispatch import jax_funcify
-
-    @jax_funcify.register(AllReduce)
-    def funcify(op: AllReduce, **_: Any) -> Callable[..., Any]:
-        def on_host(when: Any, *vectors: Any) -> list[np.ndarray]:
-            copies = [np.array(x) for x in vectors]
-            for x in copies if when else ():
-                op.add_up(x)
-            return copies
-
-        def all_reduce(when: Any, *vectors: Any) -> Any:
-            forms = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in vectors]
-            results = io_callback(on_host, forms, when, *vectors, ordered=True)
-            return results if op.count > 1 else results[0]
-
-        return all_reduce
+def _add_up(key: int, vectors: Sequence[np.ndarray]) -> None:
+    _compiled[key].add_up(vectors)

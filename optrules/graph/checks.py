@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import pytensor.tensor as pt
@@ -14,6 +13,14 @@ from optrules.graph import Shape, Tensor
 class Check(CheckAndRaise):
     """A `CheckAndRaise` that JAX mode keeps."""
 
+    def in_jax(self, jax: Any, value: Any, condition: Any) -> Any:
+        def require(condition: Any) -> None:
+            if not condition:
+                raise self.exc_type(self.msg)
+
+        jax.debug.callback(require, condition)
+        return value
+
 
 class ShapeCheck(CheckAndRaise):
     """Names a tensor of the wrong shape. Compilers that trace shapes find that by themselves."""
@@ -22,6 +29,14 @@ class ShapeCheck(CheckAndRaise):
 def checked(value: Tensor, condition: Tensor, error: type[Exception], message: str) -> Tensor:
     """Return `value`, which cannot be computed without raising unless the condition holds."""
     return Check(error, _harmless(message))(value, condition)
+
+
+def require(condition: Tensor, error: type[Exception], message: str) -> Tensor:
+    """A true scalar, which raises `error(message)` at a step where the scalar `condition` is false.
+
+    The step then changes nothing. It is checked only if the step uses the result.
+    """
+    return checked(condition, condition, error, message)
 
 
 def is_finite(x: Tensor) -> Tensor:
@@ -55,22 +70,3 @@ def shape_checks(expected: list[tuple[Tensor, Shape, str]]) -> Callable[[Tensor,
 def _harmless(message: str) -> str:
     # PyTensor pastes the message into C source, and a message can hold a parameter's name.
     return re.sub(r"[^A-Za-z0-9_ .,:;'=#/()\[\]-]", "_", message)
-
-
-@cache
-def keep_checks_in_jax() -> None:
-    """Teach JAX mode about `Check`. This imports JAX, so it waits until that mode is used."""
-    import jax
-    from pytensor.link.jax.dispatch import jax_funcify
-
-    @jax_funcify.register(Check)
-    def funcify(op: Check, **_: Any) -> Callable[..., Any]:
-        def require(condition: Any) -> None:
-            if not condition:
-                raise op.exc_type(op.msg)
-
-        def check(value: Any, condition: Any) -> Any:
-            jax.debug.callback(require, condition)
-            return value
-
-        return check

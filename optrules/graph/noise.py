@@ -1,7 +1,6 @@
 """Normal noise that depends only on a key and a count, so that its state is a few integers."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -30,6 +29,11 @@ class Normal(Op):
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
         output_storage[0][0] = _draw(self.stream, *inputs)
 
+    def in_jax(self, jax: Any, key: Any, count: Any, like: Any) -> Any:
+        key = jax.random.wrap_key_data(key.astype("uint32"), impl="threefry2x32")
+        key = jax.random.fold_in(jax.random.fold_in(key, np.uint32(self.stream)), count)
+        return jax.random.normal(key, like.shape, like.dtype)
+
 
 def new_key(seed: int | None) -> np.ndarray:
     # 32 bits each, which JAX keeps even without jax_enable_x64.
@@ -57,19 +61,3 @@ def _numba_normal(op: Normal, node: Apply, **_: Any) -> tuple[Any, None]:
         return result
 
     return draw, None
-
-
-@cache
-def draw_in_jax() -> None:
-    """Teach JAX mode about `Normal`. This imports JAX, so it waits until that mode is used."""
-    import jax
-    from pytensor.link.jax.dispatch import jax_funcify
-
-    @jax_funcify.register(Normal)
-    def funcify(op: Normal, **_: Any) -> Callable[..., Any]:
-        def draw(key: Any, count: Any, like: Any) -> Any:
-            key = jax.random.wrap_key_data(key.astype("uint32"), impl="threefry2x32")
-            key = jax.random.fold_in(jax.random.fold_in(key, np.uint32(op.stream)), count)
-            return jax.random.normal(key, like.shape, like.dtype)
-
-        return draw

@@ -19,6 +19,7 @@ from optrules.graph import Tensor
 from optrules.graph.precision import as_update
 
 _LOOP = "optrules_loop"
+_INHERITS_MODE = hasattr(Scan, "link_mode")
 
 
 def substituted(
@@ -80,13 +81,18 @@ def _unchanging(results: list[Tensor], carried: list[Tensor]) -> list[Tensor]:
     return list(dict.fromkeys(each for x in needed for each in behind(x)))
 
 
-def rebuild_loops(fgraph: Any, *, stop_early: bool = True, mode: Any = None) -> None:
+def rebuild_loops(fgraph: Any, *, stop_early: bool = True, in_python: bool = False) -> None:
     """Change how the loops that `repeated` made will run."""
-    for node in fgraph.toposort():
+    for node in [x for x in fgraph.apply_nodes if is_loop(x.op)]:
         op = node.op
-        if isinstance(op, Scan) and op.name == _LOOP:
-            body = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
-            outputs = body.outputs if stop_early else body.outputs[:-1]
-            loop = Scan(body.inputs, outputs, replace(op.info, as_while=stop_early), mode=mode)
-            pairs = zip(node.outputs, loop.make_node(*node.inputs).outputs, strict=True)
-            fgraph.replace_all(pairs, reason="optrules_loops")
+        body = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
+        outputs = body.outputs if stop_early else body.outputs[:-1]
+        # In older PyTensor, a loop's body is compiled to C unless it is given a mode.
+        mode = {"mode": "FAST_COMPILE"} if in_python and not _INHERITS_MODE else {}
+        loop = Scan(body.inputs, outputs, replace(op.info, as_while=stop_early), **mode)
+        pairs = zip(node.outputs, loop.make_node(*node.inputs).outputs, strict=True)
+        fgraph.replace_all(pairs, reason="optrules_loops")
+
+
+def is_loop(op: Any) -> bool:
+    return isinstance(op, Scan) and op.name == _LOOP

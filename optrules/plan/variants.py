@@ -1,4 +1,4 @@
-"""The same step for a back end that cannot raise, overwrite its inputs, or get every dtype."""
+"""The same step in other forms: with no errors, out of place, in other dtypes, or joined."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -66,3 +66,45 @@ def stored_as(flow: Dataflow, dtypes: Sequence[str]) -> Dataflow:
     )
     buffers = tuple(b._replace(dtype=x) for b, x in zip(flow.buffers, dtypes, strict=True))
     return Dataflow(buffers, tuple(build.nodes), writes, flow.requirements)
+
+
+def joined(parts: Sequence[tuple[Dataflow, Sequence[int]]]) -> Dataflow | None:
+    """Several steps as one. Each comes with its buffers' numbers among those of them all.
+
+    It is None if they expect different shapes of one buffer.
+    """
+    buffers: dict[int, Buffer] = {}
+    for flow, numbers in parts:
+        for number, buffer in zip(numbers, flow.buffers, strict=True):
+            if buffers.setdefault(number, buffer).shape != buffer.shape:
+                return None
+    build, owners = Builder(), dict[tuple[int, int], int]()
+    flows = [_renumbered(*part, build, owners, i) for i, part in enumerate(parts)]
+    return Dataflow(
+        tuple(buffers[number] for number in sorted(buffers)),
+        tuple(build.nodes),
+        tuple(write for flow in flows for write in flow.writes),
+        tuple(requirement for flow in flows for requirement in flow.requirements),
+    )
+
+
+def _renumbered(
+    flow: Dataflow,
+    numbers: Sequence[int],
+    build: Builder,
+    owners: dict[tuple[int, int], int],
+    part: int,
+) -> Dataflow:
+    def place(old: Place) -> Place:
+        return old._replace(buffer=numbers[old.buffer])
+
+    def owner(old: int | None) -> int | None:
+        return None if old is None else owners.setdefault((part, old), len(owners))
+
+    def visit(node: Node) -> int:
+        detail = place(node.detail) if node.op == "read" else node.detail
+        return build.add(node._replace(owner=owner(node.owner), detail=detail))
+
+    flow = rebuilt(flow, build, visit)
+    writes = tuple(Write(place(w.place), w.value, owner(w.owner)) for w in flow.writes)
+    return replace(flow, writes=writes)

@@ -3,22 +3,26 @@
 import json
 import os
 import shutil
+import zlib
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from optrules import released
 from optrules.config.reading import from_config
 from optrules.config.writing import to_config
+from optrules.core.entries import Entry
 from optrules.core.kinds import Flag
 from optrules.core.record import Record
 from optrules.runs.finding import named_entries, records
-from optrules.runs.snapshots import LoadReport, restore
+from optrules.runs.races import undisturbed
+from optrules.runs.snapshots import LoadReport, matched, restore
+from optrules.runs.tensor_file import TensorFile, checksums
 
 VERSION = 1
-_DTYPES = {"BOOL": "bool", "U8": "uint8", "F32": "float32", "F64": "float64"}
-_DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+_METADATA = "__metadata__"  # No entry can have this name.
 
 
 def save(path: str | os.PathLike[str], updates: Any, *, extra: Any = None) -> None:
@@ -34,8 +38,8 @@ def save(path: str | os.PathLike[str], updates: Any, *, extra: Any = None) -> No
         "optrules.version": str(VERSION),
         "optrules.rules": json.dumps([_description(record) for record in found]),
         "optrules.extra": json.dumps(extra, default=_plain),
+        "optrules.averaged": json.dumps(any(record.averaging for record in found)),
     }
-    tensors = {name: entry.read() for name, entry in named_entries(found).items()}
     # A folder with a fixed name, so that the next save clears whatever a killed one left in it.
     folder = target.with_name(f".{target.name}.saving")
     shutil.rmtree(folder, ignore_errors=True)
@@ -43,7 +47,8 @@ def save(path: str | os.PathLike[str], updates: Any, *, extra: Any = None) -> No
         folder.mkdir()
         (draft := folder / target.name).touch()
         mode = (target if target.exists() else draft).stat().st_mode
-        save_file(tensors, draft, metadata)
+        with undisturbed(found, "save"):
+            _write(draft, named_entries(found), metadata)
         draft.chmod(mode | 0o200)
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
@@ -63,23 +68,52 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
     safetensors file will do: the entries whose name, shape and dtype match are loaded.
     """
     found, strict = records(updates), Flag().clean(strict, "strict")
-    Path(path).open("rb").close()  # For Python's own error, which says what is wrong with a path.
-    try:
-        # Mapping the file instead would count as a second copy in memory.
-        with safe_open(path, "numpy", backend="pread") as file:
-            extra = _check_metadata(path, file.metadata() or {}, found, strict)
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            forms = {
-                name: (_DTYPES.get(x.get_dtype(), x.get_dtype()), tuple(x.get_shape()))
-                for name, x in slices.items()
-            }
-            report = restore(found, forms, file.get_tensor, strict, str(path))
-    except SafetensorError as error:
-        raise ValueError(
-            f"{path} is cut short or is not a safetensors file, so nothing was loaded: {error}"
-        ) from None
-    report.extra = extra
+    with Path(path).open("rb") as opened:
+        try:
+            with safe_open(path, "numpy", backend="pread"):
+                file = TensorFile(opened)
+        except SafetensorError as error:
+            raise ValueError(
+                f"{path} is cut short or is not a safetensors file, so nothing was loaded: {error}"
+            ) from None
+        saved = _checked_metadata(path, file.metadata, found, strict)
+        optional = () if saved["checksums"] else released.once_left_out(named_entries(found))
+        report = matched(found, file.forms, strict, str(path), saved["averaged"], optional)
+        if saved["checksums"]:
+            _refuse_damage(path, file, report.loaded, saved["checksums"])
+
+        def fill(name: str, entry: Entry) -> None:
+            with entry.overwritten() as array:
+                file.read_into(name, array)
+
+        restore(found, report.loaded, fill)
+    report.extra = saved["extra"]
     return report
+
+
+def _write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
+    tensors = {name: entry.read() for name, entry in entries.items()}
+    size = sum(x.nbytes for x in tensors.values())
+    sums = dict(zip(tensors, checksums(zlib.crc32, tensors.values(), size), strict=True))
+    sums[_METADATA] = _metadata_checksum(metadata)
+    save_file(tensors, path, metadata | {"optrules.checksums": json.dumps(sums)})
+
+
+def _metadata_checksum(metadata: dict[str, str]) -> int:
+    texts = (metadata.get(f"optrules.{key}", "") for key in ("rules", "extra", "averaged"))
+    return zlib.crc32("".join(texts).encode())
+
+
+def _refuse_damage(path: Any, file: TensorFile, names: list[str], saved: dict[str, int]) -> None:
+    found = checksums(file.checksum, names, os.path.getsize(path))
+    damaged = [name for name, x in zip(names, found, strict=True) if x != saved.get(name)]
+    if _metadata_checksum(file.metadata) != saved.get(_METADATA):
+        damaged.append("the metadata")
+    if damaged:
+        raise ValueError(
+            f"{path} is damaged, so nothing was loaded: the checksum fails for "
+            f"{', '.join(damaged)}. If you edited the file, remove its optrules.checksums metadata."
+        )
 
 
 def _description(record: Record) -> dict[str, Any]:
@@ -101,13 +135,15 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
-def _check_metadata(path: Any, metadata: dict[str, str], found: list[Record], strict: bool) -> Any:
-    """Return the file's `extra`."""
+def _checked_metadata(
+    path: Any, metadata: dict[str, str], found: list[Record], strict: bool
+) -> dict[str, Any]:
+    """The file's `extra`, `averaged` and `checksums`."""
     advice = "Pass strict=False to load the entries that fit."
     if "optrules.version" not in metadata:
         if strict:
             raise ValueError(f"{path} was not saved by optrules. {advice}")
-        return None
+        return {"extra": None, "averaged": False, "checksums": {}}
     if (version := metadata["optrules.version"]) != str(VERSION):
         raise ValueError(
             f"{path} has format version {version}, and this optrules reads up to {VERSION}. "
@@ -115,11 +151,15 @@ def _check_metadata(path: Any, metadata: dict[str, str], found: list[Record], st
         )
     try:
         saved = " and ".join(rule["outline"] for rule in json.loads(metadata["optrules.rules"]))
-        extra = json.loads(metadata["optrules.extra"])
+        values = {
+            "extra": json.loads(metadata["optrules.extra"]),
+            "averaged": json.loads(metadata.get("optrules.averaged", "false")),
+            "checksums": dict(json.loads(metadata.get("optrules.checksums", "{}"))),
+        }
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} has damaged metadata: {error!r}.") from None
     if strict and saved != (ours := " and ".join(record.outline for record in found)):
         raise ValueError(
             f"{path} was saved by {saved}, but these updates are from {ours}. {advice}"
         )
-    return extra
+    return values

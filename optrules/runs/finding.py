@@ -1,9 +1,10 @@
 """Finds the records behind updates, a compiled function, a `gpu.Optimizer` or a PyMC fit."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from optrules import released
 from optrules.core.entries import Entry
 from optrules.core.record import Record
 from optrules.gpu import Optimizer
@@ -11,9 +12,25 @@ from optrules.gpu import Optimizer
 
 def records(updates: Any) -> list[Record]:
     """One for each call of a rule that went into them, in the order of their parameters' names."""
+    found = _records(updates)
+    for record in found:
+        if not record.has_roles:
+            released.add_roles(record)
+    return found
+
+
+def attached(variables: Iterable[Any]) -> list[Record]:
+    tags = (variable.tag for variable in variables if hasattr(variable, "tag"))
+    found = {tag.optrules_record for tag in tags if hasattr(tag, "optrules_record")}
+    return sorted(found, key=lambda record: (sorted(record.labels), record.made_at))
+
+
+def _records(updates: Any) -> list[Record]:
     if isinstance(updates, Optimizer):
         return [updates._record]
     if hasattr(updates, "optrules_records"):  # An approximation from `optrules.fit`.
+        if not updates.optrules_records:
+            raise TypeError("This approximation was last fitted with another library's rule.")
         return updates.optrules_records
     if hasattr(updates, "refine") and updates.state:  # A PyMC inference that has been fitted.
         updates = updates.state.step
@@ -21,21 +38,21 @@ def records(updates: Any) -> list[Record]:
         updates if isinstance(updates, Mapping) else getattr(updates, "get_shared", tuple)()
     )
     held = set(variables)
-    tags = (variable.tag for variable in held if hasattr(variable, "tag"))
-    found = {tag.optrules_record for tag in tags if hasattr(tag, "optrules_record")}
+    found = attached(held)
     if not found:
         raise TypeError(
             "Give the updates that an optrules rule returned, a function compiled from them, a "
             "gpu.Optimizer, or an approximation from optrules.fit. "
             f"This {type(updates).__name__} holds no optrules state."
         )
-    for entry in (entry for record in found for entry in record.entries):
+    entries: list[Any] = [entry for record in found for entry in record.entries]
+    for entry in entries:
         if entry.slot is None and not isinstance(updates, Mapping) and entry.variable not in held:
             raise ValueError(
                 f"This function does not hold the parameter {entry.name} that its updates were "
                 "built for. After swapping variables, call the rule again."
             )
-    return sorted(found, key=lambda record: (sorted(record.labels), record.made_at))
+    return found
 
 
 def named_entries(found: list[Record]) -> dict[str, Entry]:
@@ -46,7 +63,7 @@ def named_entries(found: list[Record]) -> dict[str, Entry]:
     for entry in (entry for record in found for entry in record.entries):
         # Several rules may train one parameter.
         identity = entry if entry.slot else getattr(entry, "variable", entry)
-        if identity not in seen and not is_passing(entry):
+        if identity not in seen and entry.saved:
             seen.add(identity)
             name = entry.name
             while name in entries or name == "__metadata__":  # safetensors keeps that name.
@@ -54,8 +71,3 @@ def named_entries(found: list[Record]) -> dict[str, Entry]:
                 name = f"{entry.name}@{uses[entry.name] + 1}"
             entries[name] = entry
     return entries
-
-
-def is_passing(entry: Entry) -> bool:
-    """A guard's note of bad gradients goes by position, and does not steer any step."""
-    return entry.label is None and entry.name.endswith(".bad_gradients")

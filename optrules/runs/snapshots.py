@@ -1,6 +1,6 @@
 """A run's state as a dict of arrays."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,8 @@ from optrules.core.entries import Entry, InGenerator
 from optrules.core.kinds import Flag
 from optrules.core.record import Record
 from optrules.graph import Shape
-from optrules.runs.finding import is_passing, named_entries, records
+from optrules.runs.finding import named_entries, records
+from optrules.runs.races import require_idle, undisturbed
 
 
 @dataclass
@@ -24,9 +25,16 @@ class LoadReport:
     extra: Any = None
 
 
+class _Averaged(dict[str, np.ndarray]):
+    """A state dict whose parameters are averages."""
+
+
 def state_dict(updates: Any) -> dict[str, np.ndarray]:
     """Copies of the parameters and of the optimizer's state, one for each parameter and slot."""
-    return {name: entry.read().copy() for name, entry in named_entries(records(updates)).items()}
+    found = records(updates)
+    with undisturbed(found, "state_dict"):
+        state = {name: entry.read().copy() for name, entry in named_entries(found).items()}
+    return _Averaged(state) if any(record.averaging for record in found) else state
 
 
 def load_state_dict(updates: Any, state: Mapping[str, Any], *, strict: bool = True) -> LoadReport:
@@ -45,24 +53,36 @@ def load_state_dict(updates: Any, state: Mapping[str, Any], *, strict: bool = Tr
         if untyped and np.can_cast(values[name].dtype, entries[name].dtype, "same_kind"):
             values[name] = values[name].astype(entries[name].dtype)
     forms = {name: (str(x.dtype), x.shape) for name, x in values.items()}
-    return restore(found, forms, lambda name: values[name].copy(), strict, "The state")
+    report = matched(found, forms, strict, "The state", isinstance(state, _Averaged))
+    restore(found, report.loaded, lambda name, entry: entry.write(values[name]))
+    return report
 
 
 def reset(updates: Any) -> None:
     """Put the optimizer's state back to its start. The parameters stay as they are."""
-    _restart(entry for record in records(updates) for entry in record.entries)
+    found = records(updates)
+    require_idle(found, "reset")
+    for record in found:
+        _restart(record.entries)
+        record.restored = True
 
 
-def restore(
+def matched(
     found: list[Record],
     forms: Mapping[str, tuple[str, Shape]],
-    fetch: Callable[[str], np.ndarray],
     strict: bool,
     source: str,
+    holds_averages: bool,
+    optional: Collection[str] = (),
 ) -> LoadReport:
-    """`forms` has the dtype and shape of each value that `fetch` can give."""
+    """Compare the run's entries with `forms`, the dtype and shape of each value on offer."""
     if any(record.averaging for record in found):
         raise ValueError("Load outside `with averaged(...)`, which puts the old parameters back.")
+    if holds_averages and strict:
+        raise ValueError(
+            f"{source} was made inside `averaged`, so its parameters are the averages and training "
+            "cannot resume from it. Pass strict=False to load them for evaluation."
+        )
     entries = named_entries(found)
     report, faults = LoadReport(unexpected=[name for name in forms if name not in entries]), []
     for name, entry in entries.items():
@@ -73,24 +93,32 @@ def restore(
             faults.append(f"{name} is {_form(*forms[name])}, not {_form(entry.dtype, entry.shape)}")
         else:
             report.loaded.append(name)
-    faults += [f"{name} is missing" for name in report.missing]
+    faults += [f"{name} is missing" for name in report.missing if name not in optional]
     faults += [f"{name} is unexpected" for name in report.unexpected]
     if faults and strict:
         raise ValueError(
             f"{source} does not fit these updates, so nothing was loaded: {'; '.join(faults)}. "
             "Pass strict=False to load the entries that fit."
         )
-    # Only a generator can still refuse its value, so those go first.
-    for name in sorted(report.loaded, key=lambda name: not isinstance(entries[name], InGenerator)):
-        entries[name].write(fetch(name))
-    _restart(entry for record in found for entry in record.entries if is_passing(entry))
     return report
+
+
+def restore(found: list[Record], names: list[str], fill: Callable[[str, Entry], None]) -> None:
+    """Have `fill` write each of the named entries."""
+    require_idle(found, "a load")
+    entries = named_entries(found)
+    # Only a generator can still refuse its value, so those go first.
+    for name in sorted(names, key=lambda name: not isinstance(entries[name], InGenerator)):
+        fill(name, entries[name])
+    for record in found:
+        _restart(entry for entry in record.entries if not entry.saved)
+        record.restored = True
 
 
 def _restart(entries: Iterable[Entry]) -> None:
     for entry in entries:
         if entry.start is not None:
-            entry.write(entry.start.copy())
+            entry.write(entry.start)
 
 
 def _form(dtype: str, shape: Shape) -> str:

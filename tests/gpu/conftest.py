@@ -30,6 +30,7 @@ def fake(request, monkeypatch):
         monkeypatch.setitem(sys.modules, f"pycuda{name}", module)
     monkeypatch.setattr(driver, "_library", lambda: gpu)
     monkeypatch.setattr(driver, "shutil", SimpleNamespace(which=str))
+    monkeypatch.setattr(driver, "_nvcc_targets", lambda: ["sm_75", "sm_90"])
     monkeypatch.setattr(driver, "start", cache(driver.start.__wrapped__))
     monkeypatch.setattr(driver, "device", cache(driver.Device))
     for log in (gpu.waits, gpu.launches, gpu.compiled):

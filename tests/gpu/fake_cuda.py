@@ -80,6 +80,7 @@ class FakeGpu:
         self.streams, self.events, self.homes = defaultdict(Stream), {}, {}
         self.waits, self.launches, self.compiled = [], [], []
         self.free_bytes, self.last_blocks, self.status = 2**40, None, 0
+        self.capability = (9, 0)
         self._threads, self._handles = threading.local(), itertools.count(1)
         self.driver = SimpleNamespace(
             init=lambda: None,
@@ -145,7 +146,9 @@ class FakeGpu:
             pop=lambda: self.contexts.pop(),
             synchronize=lambda: self._wait("synchronize"),
         )
-        return SimpleNamespace(retain_primary_context=lambda: context)
+        return SimpleNamespace(
+            retain_primary_context=lambda: context, compute_capability=lambda: self.capability
+        )
 
     def _wait(self, name):
         self.waits.append((name, self.current))

@@ -9,7 +9,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from formulas import OPAQUE, from_formula
-from harness import NUMBA, PYTHON, TORCH, C, Run, assert_close, normal
+from harness import NUMBA, PYTHON, TORCH, C, Run, assert_close, assert_same_steps, normal
 from on_device import DeviceArray
 
 import optrules
@@ -35,7 +35,7 @@ def test_matches_the_plain_graph(jax_on_cuda, made):
         grads = values(seed)
         if seed % 3 == 0 and "nan_guard" in repr(made):
             grads[1][4] = np.nan
-        assert_close(on_gpu.step(*grads), plain.step(*grads), 1e-4, 1e-6)
+        assert_same_steps(on_gpu.step(*grads), plain.step(*grads), values(0))
     stays = [not isinstance(x.get_value(borrow=True), np.ndarray) for x in on_gpu.updates]
     assert all(stays)
 
@@ -70,7 +70,7 @@ def test_errors_in_a_step_change_nothing(jax_on_cuda):
     run.step([1, 1]), run.step([np.nan, 1])
     with pytest.raises(ValueError, match=r"gradient of a has shape \(1,\)"):
         run.step([1])
-    with pytest.raises(Exception, match="patience=1"):
+    with pytest.raises(FloatingPointError, match="patience=1"):
         run.step([np.nan, 1])
     assert_close(run.step([1, 1]), 0.98)
 
@@ -99,3 +99,21 @@ def test_is_a_value_and_refuses_foreign_rules():
     assert pickle.loads(pickle.dumps(made)) == made == eval(repr(made), vars(optrules))
     with pytest.raises(TypeError, match="dict is not an optrules rule"):
         gpu.fused(clip(dict))
+
+
+@pytest.mark.parametrize("around", [gpu.fused, lambda rule: rule], ids=["kernels", "plain"])
+def test_patience_does_not_rely_on_an_error_inside_xla(jax_on_cuda, monkeypatch, around):
+    """On CUDA that error would come only after the shared variables were replaced."""
+    import jax
+
+    monkeypatch.delattr(jax.debug, "callback")
+    run = Run(around(nan_guard(adam, patience=0)), [1, 1], mode="JAX")
+    for _ in range(3):  # JAX takes a faster path after the first call.
+        run.step([1, 1])
+        held = [x.get_value(borrow=True) for x in run.updates]
+        with pytest.raises(FloatingPointError, match="patience=0") as caught:
+            run.step([np.nan, 1])
+        assert isinstance(caught.value, jax.errors.JaxRuntimeError)
+        assert all(
+            x.get_value(borrow=True) is old for x, old in zip(run.updates, held, strict=True)
+        )

@@ -7,7 +7,7 @@ import reference
 import reference_wrappers
 from catalogue import PRINTABLE, build, guarded
 from formulas import FUSABLE, assert_every_operation_matches, from_formula
-from harness import Run, assert_close, normal
+from harness import Run, assert_close, assert_same_steps, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from on_device import GpuRun, shifted, sliced, transposed, whole
@@ -26,10 +26,9 @@ def ragged(seed):
     return [x.astype("float32") if i in (0, 1, 3, 6) else x for i, x in enumerate(values)]
 
 
-def assert_same(actual, wanted):
-    for a, w in zip(actual, wanted, strict=True):
-        assert a.dtype == w.dtype
-        assert_close(a, w, *((1e-4, 1e-5) if a.dtype == "float32" else (1e-6, 1e-7)))
+def assert_same(actual, wanted, start):
+    assert [x.dtype for x in actual] == [x.dtype for x in wanted]
+    assert_same_steps(actual, wanted, start)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +49,7 @@ def test_every_rule_matches_the_plain_graph(definition, stacked):
         on_gpu.step(*grads), plain.step(*grads)
         if skipped:
             assert on_gpu.bits(leaving_out=counters) == before
-    assert_same(on_gpu.values, plain.values)
+    assert_same(on_gpu.values, plain.values, ragged(0))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -83,7 +82,7 @@ def test_users_rules(name):
     on_gpu, plain = GpuRun(made, *values(0)), Run(made, *values(0), fused=False)
     for seed in (1, 2, 3):
         on_gpu.step(*values(seed)), plain.step(*values(seed))
-    assert_same(on_gpu.values, plain.values)
+    assert_same(on_gpu.values, plain.values, values(0))
 
 
 @settings(max_examples=25)
@@ -111,7 +110,7 @@ def test_tails_and_unaligned_views(dtype):
     for own, theirs in [(whole, whole), (shifted, whole), (whole, shifted), (sliced, sliced)]:
         run = GpuRun(clip(adam), *start, layouts=[own])
         run.step(*grads, layouts=[theirs]), run.step(*grads)
-        assert_close(run.values, wanted, 1e-6, 1e-6)
+        assert_same_steps(run.values, wanted, start)
 
 
 def test_results_are_the_same_bits_every_time():

@@ -345,7 +345,7 @@ def test_out_of_memory(fake, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "missing", ["needs pycuda", "no NVIDIA driver", "no GPU", "error 34", "nvcc"]
+    "missing", ["needs pycuda", "no NVIDIA driver", "no GPU", "error 34", "nvcc", "sm_61"]
 )
 def test_each_missing_piece_has_its_own_error(fake, monkeypatch, missing):
     def no_library():
@@ -357,6 +357,8 @@ def test_each_missing_piece_has_its_own_error(fake, monkeypatch, missing):
         monkeypatch.setattr(driver, "_library", no_library)
     elif missing == "nvcc":
         monkeypatch.setattr(driver.shutil, "which", lambda name: None)
+    elif missing == "sm_61":
+        monkeypatch.setattr(fake, "capability", (6, 1))
     else:
         monkeypatch.setattr(fake, "status", 100 if missing == "no GPU" else 34)
     assert gpu.available() is False
@@ -364,3 +366,35 @@ def test_each_missing_piece_has_its_own_error(fake, monkeypatch, missing):
     with pytest.raises((ImportError, RuntimeError), match=missing):
         gpu.Optimizer(adam, [w])
     assert (w.get_value() == 1).all()
+
+
+def test_a_jax_array_is_not_read_before_it_is_computed(fake, monkeypatch):
+    class Array(DeviceArray):
+        """JAX computes it on a stream that it does not name."""
+
+        def __init__(self, value):
+            super().__init__(np.full(np.shape(value), np.nan))
+            fake.write(self.address, np.asarray(value).tobytes(), stream=99)
+
+        def block_until_ready(self):
+            fake.streams[99].run()
+
+    @rule
+    def by_loss(p, g, state, t, *, loss):
+        return -loss * g
+
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(Array=Array))
+    p = ones(2)
+    optimizer = gpu.Optimizer(by_loss, [p])
+    optimizer.step([Array([1.0, 2])], loss=0.5), optimizer.synchronize()
+    optimizer.step([ones(2)], loss=Array(0.25))
+    assert p.get().tolist() == [0.25, -0.25]
+
+
+def test_shared_variables_keep_their_arrays_and_must_not_overlap():
+    array = np.ones(2)
+    a, b = (pytensor.shared(array, name, borrow=True) for name in "ab")
+    gpu.Optimizer(SGD, [a]).step([np.ones(2)])
+    assert_close(array, 0.9)
+    with pytest.raises(ValueError, match="a and b share memory"):
+        gpu.Optimizer(SGD, [a, b])

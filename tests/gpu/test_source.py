@@ -147,3 +147,8 @@ from optrules import adam, gpu
 print(gpu.available(), "__global__" in gpu.source(adam))
 """
     assert python("-c", script) == "False True\n"
+
+
+@needs_nvcc
+def test_nvcc_lists_its_targets():
+    assert {"sm_75", "sm_90"} <= set(gpu.driver._nvcc_targets())

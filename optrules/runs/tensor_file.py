@@ -1,0 +1,62 @@
+"""Reads a safetensors file piece by piece, so that it can be checked without being held."""
+
+import json
+import threading
+import zlib
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO, TypeVar
+
+import numpy as np
+
+from optrules.cpu.threads import get_num_threads
+from optrules.graph import Shape
+
+T = TypeVar("T")
+
+_DTYPES = {"BOOL": "bool", "U8": "uint8", "F32": "float32", "F64": "float64"}
+_DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+_PIECE = 2**18  # Bytes. A piece is still in the cache when its checksum is taken.
+
+
+class TensorFile:
+    """Give it a file that `safe_open` has accepted. `forms` has each entry's dtype and shape."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._lock = file, threading.Lock()
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self.forms: dict[str, tuple[str, Shape]] = {
+            name: (_DTYPES.get(x["dtype"], x["dtype"]), tuple(x["shape"]))
+            for name, x in header.items()
+        }
+        self._spans = {
+            name: [file.tell() + offset for offset in x["data_offsets"]]
+            for name, x in header.items()
+        }
+
+    def checksum(self, name: str) -> int:
+        (start, stop), total = self._spans[name], 0
+        room = np.empty(min(_PIECE, stop - start), "uint8")
+        for position in range(start, stop, _PIECE):
+            piece = room[: stop - position]
+            self._read(position, piece)
+            total = zlib.crc32(piece, total)
+        return total
+
+    def read_into(self, name: str, array: np.ndarray) -> None:
+        self._read(self._spans[name][0], array.reshape(-1).view("uint8"))
+
+    def _read(self, position: int, room: np.ndarray) -> None:
+        with self._lock:
+            self._file.seek(position)
+            if self._file.readinto(room) != room.size:  # type: ignore[attr-defined]
+                raise OSError(f"{self._file.name} was cut short while it was being read.")
+
+
+def checksums(checksum: Callable[[T], int], items: Iterable[T], size: int) -> list[int]:
+    """`checksum` of each item, on several threads if their `size` in bytes repays starting them."""
+    if size < 16 * _PIECE:
+        return list(map(checksum, items))
+    with ThreadPoolExecutor(get_num_threads()) as threads:
+        return list(threads.map(checksum, items))
