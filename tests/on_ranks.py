@@ -75,8 +75,8 @@ def compiled_modes():
     merged_rules(["FAST_RUN", "JAX"])
 
 
-def merged_rules(modes=(PYTHON, pytensor.Mode("py", "fast_run"))):
-    for mode in modes:
+def merged_rules(modes=()):
+    for mode in modes or (PYTHON, pytensor.Mode("py", "fast_run")):
         a, b, rule = pytensor.shared(0.0), pytensor.shared(0.0), data_parallel(sgd(learning_rate=1))
         updates = rule([1], [a]) | rule([10], [b])
         outputs = [updates[b if RANK else a]]

@@ -240,7 +240,7 @@ FAULTS = {
     "pickle": (lambda p: p.write_bytes(pickle.dumps({})), "not a safetensors file"),
     "newer": (lambda p: rewritten(p, version="2"), "format version 2.*Upgrade"),
     "damaged": (lambda p: rewritten(p, rules="[1]"), "damaged metadata"),
-    "flipped bit": (lambda p: flip(p, -1), r"checksum fails for adam.v\[b\]\."),
+    "flipped bit": (lambda p: flip(p, -1), r"checksum fails for b\."),
     "edited extra": (lambda p: rewritten(p, extra="7"), "checksum fails for the metadata"),
     "other rule": (
         lambda p: save(p, Run(optrules.adamw, [1, 1], 1).updates),

@@ -43,13 +43,15 @@ def awkward_gradients():
 def test_no_step_is_far_above_the_rate(text, dtype):
     start = [np.ones(SHAPE, dtype), np.ones(30, dtype)]
     run = Run(optrules.from_config(text), *start, learning_rate=RATE)
+    # Each entry of Wᵀ·u is a sum of up to 30 of the rule's steps.
+    most = 30 if "decorrelate" in text else 10
     for name, gradients in awkward_gradients().items():
         optrules.reset(run.updates)
         for t, g in enumerate(gradients):
             for p, x in zip(run.params, start, strict=True):
                 p.set_value(x)
             largest = max(abs(x - 1).max() for x in run.step(g, g.ravel()))
-            assert largest < 10 * RATE, (name, t)
+            assert largest < most * RATE, (name, t)
 
 
 def test_soap_keeps_its_second_moments_when_its_basis_changes():

@@ -38,37 +38,32 @@ class RaiseOnHost(Op):
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
         raise NotImplementedError("This Op is only for JAX mode.")
 
-    def in_jax(self, jax: Any, value: Any, *conditions: Any) -> Any:
-        return _Pending(self.checks, value, conditions)
 
+class _CheckedStorage(list[Any]):
+    """Stands for the cell in which JAX mode puts a result, before it updates shared variables."""
 
-@jax.tree_util.register_pytree_node_class
-class _Pending:
-    """`jax.jit` rebuilds its results on the host after each call, which is when this can raise."""
+    def __init__(self, cell: list[Any], checks: tuple[Check, ...]) -> None:
+        super().__init__([None])
+        self._cell, self._checks = cell, checks
 
-    def __init__(self, checks: tuple[Check, ...], value: Any, conditions: Any) -> None:
-        self.checks, self.leaves = checks, (value, *conditions)
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return self.leaves, self.checks
-
-    @classmethod
-    def tree_unflatten(cls, checks: tuple[Check, ...], leaves: Any) -> Any:
-        value, *conditions = leaves
-        if not all(isinstance(x, jax.Array) for x in leaves):  # JAX is only moving the tree about.
-            return cls(checks, value, conditions)
-        for check, condition in zip(checks, conditions, strict=True):
-            if isinstance(condition, jax.core.Tracer):
-                check.in_jax(jax, value, condition)
-            elif not condition:
+    def __setitem__(self, index: Any, result: Any) -> None:
+        value, *conditions = result
+        for check, condition in zip(self._checks, conditions, strict=True):
+            if not condition:
                 raise _also_jax_error(check.exc_type)(check.msg)
-        return value
+        self._cell[index] = value
+
+
+@jax_funcify.register(RaiseOnHost)
+def _raise_on_host(op: RaiseOnHost, node: Apply, storage_map: Any, **_: Any) -> Any:
+    storage_map[node.out] = _CheckedStorage(storage_map[node.out], op.checks)
+    return _named(lambda *values: values)
 
 
 @cache
 def _also_jax_error(error: type[Exception]) -> type[Exception]:
     """Programs catch either of the two."""
-    return type(error.__name__, (error, jax.errors.JaxRuntimeError), {})
+    return type(error.__name__, (jax.errors.JaxRuntimeError, error), {})
 
 
 def raise_on_host(fgraph: Any) -> None:
@@ -93,5 +88,5 @@ def _named(function: Any) -> Any:
     return function
 
 
-for each in (AllReduce, Check, Normal, Occasional, RaiseOnHost):
+for each in (AllReduce, Check, Normal, Occasional):
     register(each)
