@@ -4,19 +4,10 @@ The names in `__all__`, here and in the modules that it lists, are the whole pub
 """
 
 # `adam` names both a module and a rule. Importing eagerly makes the rule win in any import order.
-from optrules import compat, distributed, gpu, schedules
-from optrules.accumulation import accumulate
-from optrules.adabelief import adabelief
+from optrules import compat, distributed, gpu, schedules, toolkit
 from optrules.adadelta import adadelta
-from optrules.adafactor import adafactor
-from optrules.adagain import adagain
-from optrules.adagrad import adagrad, adagrad_window
 from optrules.adam import adam, adamw
-from optrules.adamax import adamax
-from optrules.adamdelta import adamdelta
 from optrules.adasecant import adasecant
-from optrules.advi import advi
-from optrules.averaging import ema, local_average, lookahead
 from optrules.clipping import clip, clip_adaptive, clip_each, clip_update, clip_value, normalize
 from optrules.config.files import load_config
 from optrules.config.reading import from_config, get, names
@@ -30,42 +21,62 @@ from optrules.constraints import (
     simplex,
     unit_norm,
 )
+from optrules.core.decorators import rule, wrapper
+from optrules.core.explanation import explain
 from optrules.core.kinds import Count, Fraction, Limit, NonNegative
-from optrules.core.rules import Rule, rule, wrapper
+from optrules.core.partition import partition
+from optrules.core.rules import Rule
+from optrules.core.running_average import running_average
 from optrules.cpu.threads import get_num_threads, set_num_threads
-from optrules.decorrelate import decorrelate
-from optrules.eve import eve
-from optrules.groups import freeze, partition
-from optrules.guard import nan_guard
-from optrules.lamb import lamb
-from optrules.lbfgs import lbfgs
-from optrules.line_search import line_search
-from optrules.lion import lion
-from optrules.mean_normalize import mean_normalize
-from optrules.momentum import momentum
-from optrules.muon import muon
-from optrules.nadam import nadam
-from optrules.natural_gradient import natural_gradient
-from optrules.prodigy import prodigy
-from optrules.radam import radam
-from optrules.regularization import gradient_noise, penalty, weight_decay
+from optrules.released.names import keep_old_names
 from optrules.rmsprop import graves_rmsprop, rmsprop
-from optrules.rprop import rprop
-from optrules.running_average import running_average
+from optrules.rules.adabelief import adabelief
+from optrules.rules.adafactor import adafactor
+from optrules.rules.adagain import adagain
+from optrules.rules.adagrad import adagrad, adagrad_window
+from optrules.rules.adamax import adamax
+from optrules.rules.adamdelta import adamdelta
+from optrules.rules.ademamix import ademamix
+from optrules.rules.eve import eve
+from optrules.rules.lamb import lamb
+from optrules.rules.lars import lars
+from optrules.rules.lion import lion
+from optrules.rules.muon import muon
+from optrules.rules.nadam import nadam
+from optrules.rules.prodigy import prodigy
+from optrules.rules.radam import radam
+from optrules.rules.rprop import rprop
+from optrules.rules.schedule_free import schedule_free_adamw
+from optrules.rules.smorms3 import smorms3
+from optrules.rules.soap import soap
 from optrules.runs.averaged import averaged
 from optrules.runs.checkpoints import load, save
 from optrules.runs.metrics import metrics
 from optrules.runs.snapshots import load_state_dict, reset, state_dict
-from optrules.sam import sam
-from optrules.scaling import plateau, scale_gradient, scale_update
-from optrules.schedule_free import schedule_free_adamw
 from optrules.sgd import sgd
-from optrules.smorms3 import smorms3
-from optrules.soap import soap
-from optrules.sparse_rows import sparse_rows
-from optrules.svrg import svrg
-from optrules.variance_reduction import variance_reduction
-from optrules.variational import fit
+from optrules.solvers.lbfgs import lbfgs
+from optrules.solvers.line_search import line_search
+from optrules.solvers.natural_gradient import natural_gradient
+from optrules.solvers.sam import sam
+from optrules.solvers.svrg import svrg
+from optrules.variational.advi import advi
+from optrules.variational.fitting import fit
+from optrules.wrappers.accumulation import accumulate
+from optrules.wrappers.averaging import ema, local_average, lookahead, swa
+from optrules.wrappers.cautious import cautious
+from optrules.wrappers.decorrelate import decorrelate
+from optrules.wrappers.freeze import freeze
+from optrules.wrappers.guard import nan_guard
+from optrules.wrappers.mean_normalize import mean_normalize
+from optrules.wrappers.momentum import momentum
+from optrules.wrappers.regularization import gradient_noise, penalty, weight_decay
+from optrules.wrappers.scaling import plateau, scale_gradient, scale_update
+from optrules.wrappers.sparse_rows import sparse_rows
+from optrules.wrappers.variance_reduction import variance_reduction
+
+__version__ = "0.2.0"
+
+keep_old_names()
 
 __all__ = [
     "Count",
@@ -85,9 +96,11 @@ __all__ = [
     "adamdelta",
     "adamw",
     "adasecant",
+    "ademamix",
     "advi",
     "averaged",
     "box",
+    "cautious",
     "clip",
     "clip_adaptive",
     "clip_each",
@@ -98,6 +111,7 @@ __all__ = [
     "distributed",
     "ema",
     "eve",
+    "explain",
     "fit",
     "freeze",
     "from_config",
@@ -107,6 +121,7 @@ __all__ = [
     "gradient_noise",
     "graves_rmsprop",
     "lamb",
+    "lars",
     "lbfgs",
     "line_search",
     "lion",
@@ -152,7 +167,9 @@ __all__ = [
     "sparse_rows",
     "state_dict",
     "svrg",
+    "swa",
     "to_config",
+    "toolkit",
     "unit_norm",
     "variance_reduction",
     "weight_decay",

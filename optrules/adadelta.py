@@ -2,10 +2,7 @@
 
 import pytensor.tensor as pt
 
-from optrules.core.kinds import Fraction, NonNegative
-from optrules.core.rules import rule
-from optrules.core.state import State
-from optrules.graph import Tensor
+from optrules.toolkit import Fraction, NonNegative, State, Tensor, rule
 
 
 @rule
@@ -21,7 +18,12 @@ def adadelta(
 ) -> Tensor:
     """AdaDelta (Zeiler, 2012).
 
-    G ← rho·G + (1 - rho)·g²;  x = -g·√(U + ε) / √(G + ε);  U ← rho·U + (1 - rho)·x²;  Δ = lr·x.
+    Its step is:
+
+        G ← ρ·G + (1 − ρ)·g²
+        x = −g·√(U + ε) / √(G + ε)
+        U ← ρ·U + (1 − ρ)·x²
+        Δ = lr·x
     """
     state.grad_sq = rho * state.grad_sq + (1 - rho) * g**2
     x = -g * pt.sqrt(state.step_sq + epsilon) / pt.sqrt(state.grad_sq + epsilon)

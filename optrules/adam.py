@@ -1,14 +1,10 @@
 """Adam, AMSGrad and AdamW."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import pytensor.tensor as pt
 
-from optrules.core.kinds import Fraction, NonNegative
-from optrules.core.rules import formula, rule
-from optrules.core.state import State
-from optrules.graph import Tensor
-from optrules.graph.averages import root, total_weight
+from optrules.toolkit import Fraction, NonNegative, State, Tensor, root, rule, total_weight
 
 
 @rule
@@ -28,12 +24,15 @@ def adam(
 ) -> Tensor:
     """Adam (Kingma and Ba, 2015).
 
-    m ← beta1·m + (1 - beta1)·g;  v ← beta2·v + (1 - beta2)·g²;  Δ = -lr·m̂ / (√v̂ + ε),
-    where m̂ = m / (1 - beta1^t) and v̂ = v / (1 - beta2^t).
+        m ← β1·m + (1 − β1)·g        m̂ = m / (1 − β1^t)
+        v ← β2·v + (1 − β2)·g²       v̂ = v / (1 − β2^t)
+        Δ = −lr·m̂ / (√v̂ + ε)
 
-    `amsgrad` puts the running maximum of v in place of v (Reddi et al., 2018).
-    `epsilon_in_root` divides by √(v̂ + ε). `bias_correction="rate"` corrects the learning rate
-    instead of the moments, so that ε meets √v, and `None` corrects nothing.
+    - `amsgrad=True`: The running maximum of v replaces v, before the correction, as in torch (Reddi
+      et al., 2018).
+    - `epsilon_in_root=True`: √(v̂ + ε) replaces √v̂ + ε.
+    - `bias_correction="rate"`: Δ = −lr·√(1 − β2^t)/(1 − β1^t)·m / (√v + ε), as in PyMC.
+    - `bias_correction=None`: m and v are used as they are.
     """
     m = state.m = beta1 * state.m + (1 - beta1) * g
     v = state.v = beta2 * state.v + (1 - beta2) * g**2
@@ -47,34 +46,22 @@ def adam(
     return -rate * m / root(v, epsilon, epsilon_in_root)
 
 
-@rule
+@rule(extends=adam)
 def adamw(
     p: Tensor,
     g: Tensor,
     state: State,
     t: Tensor,
     *,
-    learning_rate: NonNegative = 1e-3,
-    beta1: Fraction = 0.9,
-    beta2: Fraction = 0.999,
-    epsilon: NonNegative = 1e-8,
-    amsgrad: bool = False,
-    epsilon_in_root: bool = False,
-    bias_correction: Literal["moments", "rate", None] = "moments",
+    learning_rate: Any,
     weight_decay: NonNegative = 0.01,
+    **options: Any,
 ) -> Tensor:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
-    Δ is the step of `adam`, minus lr·weight_decay·θ.
+        Δ = adam's step − lr·weight_decay·θ
+
+    To spare biases, use `weight_decay(adam, 0.01, exclude=...)`.
     """
-    step = formula(adam)(
-        *(p, g, state, t),
-        learning_rate=learning_rate,
-        beta1=beta1,
-        beta2=beta2,
-        epsilon=epsilon,
-        amsgrad=amsgrad,
-        epsilon_in_root=epsilon_in_root,
-        bias_correction=bias_correction,
-    )
+    step = adam.formula(p, g, state, t, learning_rate=learning_rate, **options)
     return step - learning_rate * weight_decay * p

@@ -2,11 +2,7 @@
 
 import pytensor.tensor as pt
 
-from optrules.core.kinds import Count, Fraction, Limit, NonNegative
-from optrules.core.rules import rule
-from optrules.core.state import State
-from optrules.graph import Tensor
-from optrules.graph.norms import normalized
+from optrules.toolkit import Count, Fraction, Limit, NonNegative, State, Tensor, normalized, rule
 
 EPSILON = 1e-7
 
@@ -28,12 +24,30 @@ def adasecant(
 ) -> Tensor:
     """AdaSecant (Gulcehre, Moczulski and Bengio, 2014).
 
-    Each tensor's gradient is normalized, blended with its running mean to cut its variance (after
-    `warmup` steps), and scaled by a rate that each element estimates from secants. `adagrad` also
-    divides by the root of the summed squares, once that exceeds 1.
+    It estimates a rate for each element from secants. Here ε = 1e-7, ‖g‖ is the norm of one tensor,
+    and avg(old, x) = (1 − 1/τ)·old + x/τ with the τ from before this step. τ starts at 2.1·(1 + ε).
+    u, U and S start at 0, and the other slots at ε. At t = 1, n² is read for U everywhere, and n
+    for u in the line for τ.
 
-    The first step has a norm near 0.87 per tensor however small the gradient is, so do not
-    fine-tune with it.
+        n = g / (‖g‖ + ε)
+        m ← decay·m + (1 − decay)·n          q ← decay·q + (1 − decay)·n²
+        γ = min(√N / √(D + ε), gamma_clip)
+        c = (n + γ·m) / (1 + γ) if t > warmup, else n
+        α = n − p      a ← avg(a, α)         A ← avg(A, α²)
+        η = lr·(√(U + damping) / √(A + damping) − C / (A + damping)), clipped to ±rate_clip
+        Δ = −η·c; with adagrad, S ← S + c² and Δ is divided by max(1, √S)
+
+        outlier: |n − m| > 2·√max(q − m², 0)  or  |α − a| > 2·√max(A − a², 0)
+        τ ← 2.2 at an outlier, else (1 − u²/(U + ε))·τ + 1 + ε; clipped to [1.5, 1e8]
+        N ← avg(N, ((n − h)(h − m))²)        D ← avg(D, ((m − n)(h − m))²)
+        U ← avg(U, Δ²)      u ← avg(u, Δ)    C ← avg(C, Δ·α)
+        h ← c               p ← n
+
+    - Do not fine-tune with it. Its first step has a norm near 0.87 per tensor, however small the
+      gradient is.
+    - A zero gradient still moves θ by about 4e-7.
+    - `rate_clip` is what keeps a constant gradient from overflowing.
+    - RETURNN's variant is `decay=0.75, gamma_clip=2.5, adagrad=False`.
     """
     s = state
     s.declare(tau=2.1 * (1 + EPSILON), mean=EPSILON, mean_sq=EPSILON, curvature=EPSILON)

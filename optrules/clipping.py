@@ -2,19 +2,26 @@
 
 import pytensor.tensor as pt
 
-from optrules.core.inner import Inner
-from optrules.core.kinds import Axis, Limit, NonNegative, Selector
-from optrules.core.roles import Metric
-from optrules.core.rules import ignores_zeros, wrapper
-from optrules.core.state import State
-from optrules.graph import Tensor
-from optrules.graph.checks import is_finite
-from optrules.graph.norms import norm, scale_to, shrink_to, slice_axes
-from optrules.guard import nan_guard as nan_guard  # Saved pickles look for it here.
+from optrules.toolkit import (
+    Axis,
+    Inner,
+    Limit,
+    Metric,
+    NonNegative,
+    Selector,
+    State,
+    Tensor,
+    is_finite,
+    norm,
+    require_whole,
+    scale_to,
+    shrink_to,
+    slice_axes,
+    wrapper,
+)
 
 
-@ignores_zeros
-@wrapper
+@wrapper(ignores_zeros=True)
 def clip(
     inner: Inner,
     params: list[Tensor],
@@ -33,8 +40,7 @@ def clip(
     return inner(shrink_to(grads, size, max_norm), follow=True)
 
 
-@ignores_zeros
-@wrapper
+@wrapper(ignores_zeros=True)
 def clip_each(
     inner: Inner,
     params: list[Tensor],
@@ -56,8 +62,7 @@ def clip_each(
     return inner(list(map(clipped, params, grads)))
 
 
-@ignores_zeros
-@wrapper
+@wrapper(ignores_zeros=True)
 def clip_value(
     inner: Inner,
     params: list[Tensor],
@@ -73,8 +78,7 @@ def clip_value(
     return inner([_within(g, limit) for g in grads])
 
 
-@ignores_zeros
-@wrapper
+@wrapper(ignores_zeros=True)
 def clip_update(
     inner: Inner,
     params: list[Tensor],
@@ -112,15 +116,14 @@ def clip_adaptive(
 
     def clipped(p: Tensor, g: Tensor) -> Tensor:
         axes = slice_axes(p, axis)
-        inner._needs_whole(p, axes=axes)
+        require_whole(p, axes=axes)
         limit = ratio * pt.maximum(norm(p, axes=axes).value, epsilon)
         return shrink_to([g], norm(g, axes=axes), limit)[0]
 
     return inner(list(map(clipped, params, grads)))
 
 
-@ignores_zeros
-@wrapper
+@wrapper(ignores_zeros=True)
 def normalize(
     inner: Inner,
     params: list[Tensor],

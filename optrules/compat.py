@@ -15,10 +15,7 @@ import pytensor
 import pytensor.tensor as pt
 
 from optrules.adadelta import adadelta as _adadelta
-from optrules.adagrad import adagrad as _adagrad
-from optrules.adagrad import adagrad_window as _adagrad_window
 from optrules.adam import adam as _adam
-from optrules.adamax import adamax as _adamax
 from optrules.core.arguments import as_list, labelled, read_arguments, shared_parameters
 from optrules.core.presets import stands_for_a_rule
 from optrules.core.rules import Rule
@@ -26,6 +23,9 @@ from optrules.core.updates import Updates
 from optrules.graph import Tensor
 from optrules.graph.norms import slice_axes
 from optrules.rmsprop import rmsprop as _rmsprop
+from optrules.rules.adagrad import adagrad as _adagrad
+from optrules.rules.adagrad import adagrad_window as _adagrad_window
+from optrules.rules.adamax import adamax as _adamax
 from optrules.sgd import sgd as _sgd
 
 __all__ = [

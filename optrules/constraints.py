@@ -10,24 +10,28 @@ from typing import Annotated, Any
 import numpy as np
 import pytensor.tensor as pt
 
-from optrules.core.inner import Inner
-from optrules.core.kinds import (
+from optrules.toolkit import (
+    AnyFunction,
     Axis,
-    Function,
+    Inner,
     Limit,
     Number,
     Selector,
+    State,
+    Tensor,
+    conformed,
+    is_finite,
+    norm,
+    require_whole,
+    scale_to,
+    settle,
+    shrink_to,
+    slice_axes,
+    wrapper,
 )
-from optrules.core.rules import traits, wrapper
-from optrules.core.state import State, conformed
-from optrules.graph import Tensor
-from optrules.graph.checks import is_finite
-from optrules.graph.norms import norm, scale_to, shrink_to, slice_axes
-from optrules.graph.precision import settle
 
 
-@traits(projects=True)
-@wrapper
+@wrapper(projects=True)
 def max_norm(
     inner: Inner,
     params: list[Tensor],
@@ -49,7 +53,7 @@ def max_norm(
     def constrained(p: Tensor, step: Tensor) -> Tensor:
         if 0 in p.type.shape or (p.ndim < 2 and only is None):
             return step
-        inner._needs_whole(p, axes=(axes := slice_axes(p, axis)))
+        require_whole(p, axes=(axes := slice_axes(p, axis)))
         new = p + step
         size = norm(new, axes=axes)
         (shrunk,) = shrink_to([new], size, limit)
@@ -58,8 +62,7 @@ def max_norm(
     return list(map(constrained, params, inner(grads)))
 
 
-@traits(projects=True)
-@wrapper
+@wrapper(projects=True)
 def unit_norm(
     inner: Inner,
     params: list[Tensor],
@@ -77,7 +80,7 @@ def unit_norm(
     """
 
     def constrained(p: Tensor, step: Tensor) -> Tensor:
-        inner._needs_whole(p, axes=(axes := slice_axes(p, axis)))
+        require_whole(p, axes=(axes := slice_axes(p, axis)))
         new = p + step
         size = norm(new, axes=axes)
         off = (size.root > 0) & (abs(size.value - 1) > _rounding(p, axes))
@@ -86,8 +89,7 @@ def unit_norm(
     return _for_rank(1, constrained, params, inner(grads), only)
 
 
-@traits(projects=True)
-@wrapper
+@wrapper(projects=True)
 def box(
     inner: Inner,
     params: list[Tensor],
@@ -100,14 +102,13 @@ def box(
     only: Selector = None,
     exclude: Selector = None,
 ) -> list[Tensor]:
-    """After each step, bring every entry into [low, high]."""
+    """After each step, bring every entry into [low, high]. Either may be infinite."""
     if isinstance(low, float) and isinstance(high, float) and low > high:
         raise ValueError(f"box's low must not be above its high, but {low} > {high}.")
     return [_into(p, step, low, high) for p, step in zip(params, inner(grads), strict=True)]
 
 
-@traits(projects=True)
-@wrapper
+@wrapper(projects=True)
 def non_negative(
     inner: Inner,
     params: list[Tensor],
@@ -122,8 +123,7 @@ def non_negative(
     return [_into(p, step, 0, np.inf) for p, step in zip(params, inner(grads), strict=True)]
 
 
-@traits(projects=True)
-@wrapper
+@wrapper(projects=True)
 def lower_triangular(
     inner: Inner,
     params: list[Tensor],
@@ -140,7 +140,7 @@ def lower_triangular(
     """
 
     def constrained(p: Tensor, step: Tensor) -> Tensor:
-        inner._needs_whole(p, axes=(p.ndim - 2,))
+        require_whole(p, axes=(p.ndim - 2,))
         row, column = np.indices(p.type.shape[-2:], "int32", sparse=True)
         padding = (1,) * (p.ndim - 2)
         above = pt.constant(column.reshape(padding + column.shape)) > row.reshape(
@@ -151,8 +151,7 @@ def lower_triangular(
     return _for_rank(2, constrained, params, inner(grads), only)
 
 
-@traits(projects=True)
-@wrapper
+@wrapper(projects=True)
 def simplex(
     inner: Inner,
     params: list[Tensor],
@@ -171,7 +170,7 @@ def simplex(
     """
 
     def constrained(p: Tensor, step: Tensor) -> Tensor:
-        inner._needs_whole(p, axes=(axes := slice_axes(p, axis)))
+        require_whole(p, axes=(axes := slice_axes(p, axis)))
         over = {"axis": axes, "keepdims": True}
         new = settle(p + step).astype("float64")
         off = (new < 0).any(**over) | (abs(new.sum(**over) - 1) > _rounding(p, axes))
@@ -185,20 +184,19 @@ def simplex(
     return _for_rank(1, constrained, params, inner(grads), only)
 
 
-@traits(projects=True)
-@wrapper
+@wrapper(projects=True)
 def project(
     inner: Inner,
     params: list[Tensor],
     grads: list[Tensor],
     state: State,
     t: Tensor,
-    function: Annotated[Any, Function()],
+    function: Annotated[Any, AnyFunction()],
     *,
     only: Selector = None,
     exclude: Selector = None,
 ) -> list[Tensor]:
-    """After each step, replace each parameter θ by `function(θ)`, built of PyTensor operations."""
+    """After each step, replace each parameter θ by `function(θ)`, which must keep its shape."""
     steps = zip(params, inner(grads), strict=True)
     return [
         conformed(function(settle(p + u)), p, f"project's value for {p.name}") - p for p, u in steps

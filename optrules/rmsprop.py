@@ -1,13 +1,10 @@
 """RMSProp."""
 
+from typing import Any
+
 import pytensor.tensor as pt
 
-from optrules.core.kinds import Fraction, NonNegative
-from optrules.core.rules import formula, rule
-from optrules.core.state import State
-from optrules.graph import Tensor
-from optrules.graph.averages import root
-from optrules.momentum import with_momentum
+from optrules.toolkit import Fraction, NonNegative, State, Tensor, root, rule, with_momentum
 
 
 @rule
@@ -27,10 +24,11 @@ def rmsprop(
 ) -> Tensor:
     """RMSProp (Tieleman and Hinton, 2012).
 
-    v ← rho·v + (1 - rho)·g²;  u = -lr·g / √(v + ε);  then momentum on u, as in `sgd`.
+        v ← ρ·v + (1 − ρ)·g²
+        u = −lr·g / √(v + ε), then momentum on u as in sgd
 
-    `centered` keeps a ← rho·a + (1 - rho)·g and puts max(v - a², 0) in place of v (Graves, 2013).
-    Without `epsilon_in_root` it divides by √v + ε.
+    `centered` also keeps a ← ρ·a + (1 − ρ)·g, and divides by √(max(v − a², 0) + ε).
+    `epsilon_in_root=False` adds ε after the root.
     """
     v = state.v = rho * state.v + (1 - rho) * g**2
     if centered:
@@ -40,29 +38,20 @@ def rmsprop(
     return with_momentum(step, state, momentum, nesterov)
 
 
-@rule
+@rule(extends=rmsprop)
 def graves_rmsprop(
     p: Tensor,
     g: Tensor,
     state: State,
     t: Tensor,
     *,
-    learning_rate: NonNegative = 1e-4,
-    rho: Fraction = 0.95,
-    epsilon: NonNegative = 1e-4,
-    centered: bool = True,
-    momentum: Fraction = 0.9,
-    nesterov: bool = False,
-    epsilon_in_root: bool = True,
+    learning_rate: Any = 1e-4,
+    rho: Any = 0.95,
+    epsilon: Any = 1e-4,
+    centered: Any = True,
+    momentum: Any = 0.9,
+    **options: Any,
 ) -> Tensor:
     """`rmsprop` with the settings of Graves (2013): centered, and with momentum."""
-    return formula(rmsprop)(
-        *(p, g, state, t),
-        learning_rate=learning_rate,
-        rho=rho,
-        epsilon=epsilon,
-        centered=centered,
-        momentum=momentum,
-        nesterov=nesterov,
-        epsilon_in_root=epsilon_in_root,
-    )
+    options |= {"rho": rho, "epsilon": epsilon, "centered": centered, "momentum": momentum}
+    return rmsprop.formula(p, g, state, t, learning_rate=learning_rate, **options)

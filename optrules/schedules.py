@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from optrules.core.kinds import (
+from optrules.toolkit import (
     AtLeastOne,
+    Boundaries,
     Count,
     NonNegative,
     Number,
+    Part,
+    Parts,
     Positive,
     PositiveCount,
     Share,
+    schedule,
 )
-from optrules.core.schedule import Boundaries, Part, Parts
-from optrules.core.schedule import schedule as _schedule
 
 __all__ = [
     "constant",
@@ -36,19 +38,19 @@ __all__ = [
 ]
 
 
-@_schedule
+@schedule
 def constant(k: Any, xp: Any, value: Number) -> Any:
     """Always `value`."""
     return value
 
 
-@_schedule
+@schedule
 def linear(k: Any, xp: Any, start: Number, end: Number, steps: PositiveCount) -> Any:
     """A straight line from `start` at k = 0 to `end` at k = `steps`."""
     return _blend(start, end, 1 - _progress(k, xp, steps))
 
 
-@_schedule
+@schedule
 def polynomial(
     k: Any, xp: Any, start: Number, end: Number, steps: PositiveCount, power: Positive = 2
 ) -> Any:
@@ -56,37 +58,37 @@ def polynomial(
     return _blend(start, end, (1 - _progress(k, xp, steps)) ** power)
 
 
-@_schedule
+@schedule
 def cosine(k: Any, xp: Any, peak: Number, steps: PositiveCount, end: Number = 0) -> Any:
     """Half a cosine wave from `peak` at k = 0 to `end` at k = `steps`, and `end` after that."""
     return _blend(peak, end, _wave(k, xp, steps))
 
 
-@_schedule
+@schedule
 def exponential(k: Any, xp: Any, start: Number, rate: Positive, steps: PositiveCount) -> Any:
     """start·rate^(k/steps)."""
     return start * rate ** (k / steps)
 
 
-@_schedule
+@schedule
 def step(k: Any, xp: Any, start: Number, factor: NonNegative, every: PositiveCount) -> Any:
     """start·factor^⌊k/every⌋."""
     return start * factor ** (k // every)
 
 
-@_schedule
+@schedule
 def inverse(k: Any, xp: Any, start: Number, gamma: NonNegative, power: NonNegative) -> Any:
     """start·(1 + gamma·k)^-power."""
     return start * (1 + gamma * k) ** -power
 
 
-@_schedule
+@schedule
 def episodic(k: Any, xp: Any, start: Number, every: PositiveCount) -> Any:
     """start / (⌊k/every⌋ + 1)."""
     return start / (k // every + 1)
 
 
-@_schedule
+@schedule
 def one_cycle(
     k: Any,
     xp: Any,
@@ -107,7 +109,7 @@ def one_cycle(
     return xp.where(k < rise, up, down)
 
 
-@_schedule
+@schedule
 def piecewise(k: Any, xp: Any, boundaries: Boundaries, values: Parts) -> Any:
     """`values[0]` at first, and `values[i + 1]` from k = `boundaries[i]`."""
     result = values[0](k)
@@ -116,22 +118,22 @@ def piecewise(k: Any, xp: Any, boundaries: Boundaries, values: Parts) -> Any:
     return result
 
 
-@_schedule
+@schedule
 def join(k: Any, xp: Any, schedules: Parts, boundaries: Boundaries) -> Any:
     """`schedules[0]` at first, and from k = `boundaries[i]` the next, counting from 0 again."""
     result = schedules[0](k)
-    for boundary, schedule in zip(boundaries, schedules[1:], strict=True):
-        result = xp.where(k < boundary, result, schedule(xp.maximum(k - boundary, 0)))
+    for boundary, later in zip(boundaries, schedules[1:], strict=True):
+        result = xp.where(k < boundary, result, later(xp.maximum(k - boundary, 0)))
     return result
 
 
-@_schedule
+@schedule
 def warmup(k: Any, xp: Any, schedule: Part, steps: Count) -> Any:
     """A straight line from 0 to the schedule's first value at k = `steps`, where it then starts."""
     return xp.where(k < steps, k / xp.maximum(steps, 1), 1) * schedule(xp.maximum(k - steps, 0))
 
 
-@_schedule
+@schedule
 def restarts(
     k: Any,
     xp: Any,

@@ -1,10 +1,6 @@
 """Stochastic gradient descent."""
 
-from optrules.core.kinds import Fraction, NonNegative
-from optrules.core.rules import rule
-from optrules.core.state import State
-from optrules.graph import Tensor
-from optrules.momentum import with_momentum
+from optrules.toolkit import Fraction, NonNegative, State, Tensor, rule, with_momentum
 
 
 @rule
@@ -20,6 +16,10 @@ def sgd(
 ) -> Tensor:
     """Gradient descent, with optional momentum (Polyak, 1964; Sutskever et al., 2013).
 
-    u = -lr·g;  b ← momentum·b + u;  Δ = b, or u + momentum·b with `nesterov`.
+        u = −lr·g
+        b ← momentum·b + u
+        Δ = b, or u + momentum·b with nesterov
+
+    The velocity holds steps, not gradients, so a change of rate reaches only new contributions.
     """
     return with_momentum(-learning_rate * g, state, momentum, nesterov)

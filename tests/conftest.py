@@ -1,5 +1,6 @@
 import os
 import re
+from pathlib import Path
 
 import pytensor
 import pytest
@@ -12,6 +13,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 pytensor.config.on_opt_error = "raise"  # Or else a rewrite that fails is only logged.
+# For the tests that start another interpreter.
+_paths = [str(Path(__file__).parent / "helpers"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 # PyTorch mode then runs the same graph eagerly, in seconds instead of minutes.
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 

@@ -8,7 +8,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from harness import Run, assert_close, fused_steps, normal
-from test_trajectories import GRADIENTS, START, final
+from trajectories import GRADIENTS, START, final
 
 import optrules
 from optrules import compat

@@ -21,23 +21,25 @@ from catalogue import (
     sample,
 )
 from harness import (
+    IN_PLACE,
     JAX,
     NUMBA,
+    SHAPES,
     TORCH,
     C,
     Late,
     Run,
     assert_close,
     assert_same_steps,
+    finish,
     fused_steps,
+    mixed,
     normal,
 )
 
 import optrules
 
-SHAPES = [(3, 4), (4,), (), (0, 2), (1,), (2, 1, 3)]
 NOT_IN_TORCH = ["gradient_noise", "sparse_rows", "soap"]
-IN_PLACE = pytensor.Mode("py", "fast_run")  # Every rewrite, and no compiler to wait for.
 
 
 @pytest.fixture(params=DEFINITIONS, ids=lambda definition: definition.name)
@@ -50,19 +52,8 @@ def rule(definition):
     return build(definition)
 
 
-def mixed(seed):
-    values = normal(seed, SHAPES)
-    return [x.astype("float32") if i % 2 else x for i, x in enumerate(values)]
-
-
 def doubles(seed):
     return normal(seed, SHAPES[:2])
-
-
-def finish(run, make=mixed, steps=5):
-    for seed in range(1, steps + 1):
-        run.step(*make(seed))
-    return run.values
 
 
 def numeric_options(definition):

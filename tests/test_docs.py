@@ -4,13 +4,12 @@ import inspect
 import os
 import re
 from pathlib import Path
+from typing import Annotated, get_origin
 
 import pytest
-from catalogue import PUBLIC
 from harness import python
 
 import optrules
-from optrules.core.definition import RULES_AND_WRAPPERS
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -27,38 +26,21 @@ def test_code_blocks_run(page, tmp_path):
     assert python("-c", script, cwd=tmp_path, env=os.environ | quick).endswith("done\n")
 
 
-@pytest.mark.parametrize(
-    "name", [*(x.name for x in RULES_AND_WRAPPERS.values()), "running_average"]
-)
-def test_the_reference_gives_the_real_defaults(name):
-    (heading,) = re.findall(rf"^### `{name}\((.*)\)`$", "\n".join(PAGES.values()), re.MULTILINE)
-    documented = inspect.signature(eval(f"lambda {heading}: None")).parameters
-    real = inspect.signature(PUBLIC[name]).parameters
-    assert {key: x.default for key, x in documented.items()} == {
-        key: x.default
-        for key, x in real.items()
-        if key not in ("loss_or_grads", "params", "loss", "fused")
-    }
-
-
-@pytest.mark.parametrize("name", optrules.schedules.__all__)
-def test_the_reference_gives_each_schedule(name):
-    assert (
-        f"| `{name}{inspect.signature(getattr(optrules.schedules, name))}` |"
-        in PAGES["schedules.md"]
-    )
-
-
-def test_the_api_reference_lists_the_public_names_and_no_others():
-    top, modules = PAGES["api.md"].split("## Its modules")
-    listed = dict(re.findall(r"^\| \[`(\w+)`\].*?\|(.*)\|$", modules, re.MULTILINE))
-    rows = "".join(re.findall(r"^\|.*", top, re.MULTILINE))
-    assert sorted([*re.findall(r"`(\w+)`", rows), *listed]) == sorted(optrules.__all__)
-    for module, names in listed.items():
-        assert sorted(re.findall(r"`(\w+)`", names)) == getattr(optrules, module).__all__
-
-
-def test_the_site_builds_with_no_broken_link(tmp_path):
+def test_the_site_builds_and_has_every_public_name(tmp_path):
     pytest.importorskip("mkdocs")
     python("-m", "mkdocs", "build", "--site-dir", tmp_path, cwd=ROOT)
-    assert "natural_gradient" in (tmp_path / "second-order" / "index.html").read_text("utf-8")
+    pages = "".join(x.read_text("utf-8") for x in tmp_path.glob("reference/*/index.html"))
+    values = [getattr(optrules, name) for name in optrules.__all__]
+    values += [getattr(x, name) for x in values if inspect.ismodule(x) for name in x.__all__]
+    for x in values:
+        if getattr(x, "__module__", "").startswith("optrules"):
+            assert f'id="{x.__module__}.{x.__name__}"' in pages
+    text = re.sub(r"<.*?>|\s", "", pages)
+    assert "adamw(loss_or_grads=None,params=None,learning_rate=0.001,*,beta1=0.9," in text
+    assert "clip(rule,max_norm=1.0)" in text
+
+
+def test_the_manual_names_every_annotation():
+    for name in optrules.toolkit.__all__:
+        if get_origin(getattr(optrules.toolkit, name)) is Annotated:
+            assert f"`{name}`" in PAGES["writing-rules.md"]

@@ -1,18 +1,72 @@
-"""Imports point down the table in docs/fusion.md."""
+"""Imports point down the table in docs/architecture.md, and the catalogue uses only the toolkit."""
 
+import ast
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-FOLDERS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/fusion.md").read_text("utf-8"), re.MULTILINE)
+import pytest
+from catalogue import DEFINITIONS
+from harness import ROOT, python
+
+import optrules
+
+PACKAGE = ROOT / "optrules"
+PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
+FOLDERS = re.findall(r"^\| `(\w+)/` \|", PAGE, re.MULTILINE)
+ENGINE = FOLDERS[FOLDERS.index("runs") :]
+# `partition` is the engine's own: it is how a stack branches.
+MODULES = {x.function.__module__ for x in DEFINITIONS if x.role != "partition"}
+MODULES |= {"optrules.schedules", "optrules.variational.advi"}
+
+
+def nodes(file):
+    return list(ast.walk(ast.parse(file.read_text("utf-8"))))
+
+
+def imports(file):
+    found = [x.module for x in nodes(file) if isinstance(x, ast.ImportFrom)]
+    found += [x.name for node in nodes(file) if isinstance(node, ast.Import) for x in node.names]
+    return {x for x in found if x.startswith("optrules")}
 
 
 def test_imports_point_one_way():
-    package = ROOT / "optrules"
-    assert sorted(FOLDERS) == sorted(x.parent.name for x in package.glob("*/__init__.py"))
-    for level, folder in enumerate(FOLDERS):
-        for file in (package / folder).glob("*.py"):
-            imported = re.findall(
-                r"^ *(?:from|import) optrules\b\.?(\w*)", file.read_text("utf-8"), re.MULTILINE
-            )
-            assert set(imported) <= set(FOLDERS[level:]), file
+    assert sorted(FOLDERS) == sorted(x.parent.name for x in PACKAGE.glob("*/__init__.py"))
+    for level, folder in enumerate(ENGINE):
+        for file in (PACKAGE / folder).glob("*.py"):
+            assert {f"{x}.".split(".")[1] for x in imports(file)} <= set(ENGINE[level:]), file
+
+
+@pytest.mark.parametrize("module", sorted(MODULES))
+def test_built_in_rules_use_only_what_a_users_can(module):
+    file = ROOT / f"{module.replace('.', '/')}.py"
+    assert imports(file) <= MODULES | {"optrules.toolkit"}
+    for node in nodes(file):
+        if isinstance(node, ast.ImportFrom) and node.module == "optrules.toolkit":
+            assert {x.name for x in node.names} <= set(optrules.toolkit.__all__)
+        if isinstance(node, ast.Attribute) and re.match(r"_[a-z]", node.attr):
+            assert ast.unparse(node.value) == "self", ast.unparse(node)
+
+
+def test_the_engine_knows_no_rule_wrapper_or_slot_by_name():
+    names = {x.name for x in DEFINITIONS} - {"partition", "clip"}  # "clip" is also an operation.
+    names |= {"average", "weight", "bad_gradients", "grad_norm", "skipped", "in_a_row", "scale"}
+    for folder in set(ENGINE) - {"released", "config"}:
+        for file in (PACKAGE / folder).glob("*.py"):
+            compared = [x for x in nodes(file) if isinstance(x, ast.Compare | ast.Subscript)]
+            texts = {y.value for x in compared for y in ast.walk(x) if isinstance(y, ast.Constant)}
+            assert not texts & names, file
+
+
+def test_importing_changes_nothing_for_other_graphs():
+    script = """
+import pytensor, pytensor.link.numba.dispatch.basic as dispatch, pytensor.tensor as pt
+
+def seen():
+    x = pt.matrix("x")
+    graph = pytensor.function([x], pt.grad(pt.exp(x @ x).sum(), x), mode="NUMBA").dprint(file="str")
+    return graph, dict(vars(dispatch)), type(pytensor.config)
+
+before = seen()
+import optrules
+print(seen() == before)
+"""
+    assert python("-c", script) == "True\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from harness import assert_close
-from test_trajectories import final, with_optax, with_torch
+from trajectories import final, with_optax, with_torch
 
 import optrules
 

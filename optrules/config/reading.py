@@ -9,7 +9,7 @@ from optrules.config.expression import Call, parse
 from optrules.core.definition import PRESETS, RULES_AND_WRAPPERS, SCHEDULES, Definition
 from optrules.core.kinds import Pairs
 from optrules.core.presets import as_rule
-from optrules.core.rules import MAX_DEPTH, Rule, Wrapper
+from optrules.core.rules import MAX_DEPTH, Rule, wrapper_of
 from optrules.core.schedule import Schedule
 from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
 
@@ -92,7 +92,7 @@ def _rule(config: Any, inner: Any = None) -> Any:
             )
         with _at("rule"):
             inner = _rule(wrapped[0])
-        result = Wrapper(definition)(inner, *_positional(definition, args), **options)
+        result = wrapper_of(definition)(inner, *_positional(definition, args), **options)
     for i, each in reversed(list(enumerate(wrappers if _is_list(wrappers) else [wrappers]))):
         with _at("wrappers", i):
             result = _rule(each, result)

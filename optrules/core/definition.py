@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypedDict, Union, get_args, get_origin
 
 from optrules.core import kinds
 from optrules.core.spelling import canonical, suggestion
@@ -36,26 +36,75 @@ SCHEDULES: dict[str, "Definition"] = {}
 _by_function: dict[Callable[..., Any], "Definition"] = {}
 
 
-class Definition:
-    freezes = False  # Whether the parameters that it selects are taken out of the whole stack.
-    ignores_zeros = False  # Whether it is the same on a gradient's rows of zeros as without them.
-    runs_first = 0  # Above 0 if it makes the gradient anew. The highest goes outside all others.
-    searches = False  # Whether it judges steps by the loss of one call, as the user gave it.
-    changes_loss = False  # Whether its gradients are those of some other loss.
-    projects = False  # Whether its steps end in a set that they must not leave.
-    joint = False  # Whether it is a rule that takes all the parameters at once.
-    one_process = False  # Whether its state holds what one process has seen of the data.
-    default_rule: Any = None  # What a wrapper wraps when it is given no rule.
+class Declarations(TypedDict, total=False):
+    """What `rule` and `wrapper` can be told about a function, as in `@wrapper(projects=True)`.
 
-    def __init__(self, function: Callable[..., Any], role: Role) -> None:
+    Attributes:
+        joint: The rule takes lists of all parameters and gradients, and returns a list of steps.
+            Its `state` is like a wrapper's.
+        extends: Another rule, whose options this one also takes. The function gets those that it
+            does not name in `**options`. One that it names keeps its annotation and default,
+            unless it gives its own.
+        default_rule: The wrapper can also be called as a rule is, and then wraps this one.
+        ignores_zeros: A gradient's rows of zeros change nothing for the wrapper, so `sparse_rows`
+            may spare it those rows. That saves time, and the numbers are the same.
+        runs_first: Above 0 if the wrapper makes the gradient anew. It then runs outside all others,
+            wherever it stands, and the highest is outermost.
+        freezes: The parameters that the wrapper selects are taken out of the whole stack.
+        guards: The name of a whole-model slot that is above 0 after a call with a bad batch.
+        searches: It judges steps by the loss of one call, as the user gave it.
+        changes_loss: Its gradients are those of another loss, so a search is refused.
+        projects: Its steps end in a set that they must not leave, so a search outside is refused.
+        one_process: Its state holds what one process has seen of the data, so MPI is refused.
+    """
+
+    joint: bool
+    extends: Any
+    default_rule: Any
+    ignores_zeros: bool
+    runs_first: int
+    freezes: bool
+    guards: str
+    searches: bool
+    changes_loss: bool
+    projects: bool
+    one_process: bool
+
+
+_ONLY_FOR = {"joint": "rule", "extends": "rule"} | dict.fromkeys(
+    ["default_rule", "ignores_zeros", "runs_first", "freezes", "guards"], "wrapper"
+)
+
+
+class Supplied:
+    """The base of annotations that ask the engine for a value, and so declare no option."""
+
+
+class Definition:
+    # See `Declarations`.
+    joint = ignores_zeros = freezes = searches = changes_loss = projects = one_process = False
+    runs_first = 0
+    extends: Any = None
+    default_rule: Any = None
+    guards: str | None = None
+
+    decorated: Any = None  # What the decorator returned.
+
+    def __init__(self, function: Callable[..., Any], role: Role, **declared: Any) -> None:
         self.function, self.role, self.name = function, role, function.__name__
+        self._declare(declared)
         leading = _LEADING_ARGUMENTS[role]
         parameters = list(inspect.signature(function, eval_str=True).parameters.values())
         if len([x for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]) < len(leading):
             raise TypeError(f"The {role} {self.name} must start with ({', '.join(leading)}).")
         options = {x.name: x for x in parameters[len(leading) :]}
+        if self.extends is not None:
+            options = _extended(self.extends, options)
+        self.declared_options = dict(options)
         self.needs_loss = options.pop("loss", None) is not None
-        self.needs_objective = options.pop("_objective", None) is not None
+        self.objectives = [name for name, x in options.items() if _is_supplied(x.annotation)]
+        self.needs_objective = bool(self.objectives)
+        options = {name: x for name, x in options.items() if name not in self.objectives}
         for name, option in options.items():
             if name in _RESERVED or option.kind in (option.VAR_POSITIONAL, option.VAR_KEYWORD):
                 raise TypeError(f"The {role} {self.name} cannot declare {option}. Rename it.")
@@ -75,10 +124,10 @@ class Definition:
     def registry(self) -> dict[str, "Definition"]:
         return {"schedule": SCHEDULES, "preset": PRESETS}.get(self.role, RULES_AND_WRAPPERS)
 
-    def tables(self, options: Mapping[str, Any]) -> list[Any]:
-        """The variables of which it steps only some rows."""
+    def tables(self, options: Mapping[str, Any]) -> dict[Any, Any]:
+        """The variables of which it steps only some rows, with their indices."""
         chosen = [options[x] for x, kind in self.kinds.items() if isinstance(kind, kinds.Tables)]
-        return [table for pairs in chosen for table, _ in pairs]
+        return {table: indices for pairs in chosen for table, indices in pairs}
 
     def clean(self, options: Mapping[str, Any]) -> dict[str, Any]:
         for name in options:
@@ -103,14 +152,28 @@ class Definition:
     def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """All the options, checked, from the arguments of a call."""
         positional = dict(self.named(args))
-        for name in positional.keys() & keywords.keys():
-            raise TypeError(f"{self.name}'s {name} is given twice, by position and by name.")
+        if twice := positional.keys() & keywords.keys():
+            raise TypeError(f"{self.name}'s {min(twice)} is given twice, by position and by name.")
         return self.complete(self.defaults | self.clean({**positional, **keywords}))
 
     def complete(self, options: dict[str, Any]) -> dict[str, Any]:
         if missing := [name for name in self.kinds if name not in options]:
             raise TypeError(f"{self.name} needs a value for {' and '.join(missing)}.")
         return options
+
+    def _declare(self, declared: dict[str, Any]) -> None:
+        known = [
+            x for x in Declarations.__annotations__ if _ONLY_FOR.get(x, self.role) == self.role
+        ]
+        for name in declared:
+            if name not in known:
+                raise TypeError(f"A {self.role} cannot declare {name}. {suggestion(name, known)}")
+        self._declared = declared
+        vars(self).update(declared)
+        if self.extends is not None:
+            base = getattr(self.extends, "_definition", None)
+            if base is None or base.role != "rule" or self.extends._options != base.defaults:
+                raise TypeError(f"extends needs a bare rule, such as adam, not {self.extends!r}.")
 
     def _register(self) -> None:
         module = self.function.__module__
@@ -125,7 +188,7 @@ class Definition:
         _by_function[self.function] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _definition_of, (self.function, self.role)
+        return _definition_of, (self.function, self.role, self._declared)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -169,9 +232,30 @@ def _expression(value: Any, kind: kinds.Kind | None = None) -> str:
     return value.__name__ if inspect.isfunction(value) else repr(value)
 
 
-def _definition_of(function: Callable[..., Any], role: Role) -> Definition:
+def _definition_of(function: Callable[..., Any], role: Role, declared: Any = ()) -> Definition:
     # cloudpickle can deliver a function that this process has not seen.
-    return _by_function.get(function) or Definition(function, role)
+    return _by_function.get(function) or Definition(function, role, **dict(declared))
+
+
+def _extended(base: Any, own: dict[str, inspect.Parameter]) -> dict[str, inspect.Parameter]:
+    """The base rule's options, changed and followed by a function's own."""
+    if not any(x.kind is x.VAR_KEYWORD for x in own.values()):
+        raise TypeError(f"A rule that extends {base!r} must take its options, as **options.")
+    options = dict(base._definition.declared_options)
+    for name, x in own.items():
+        if name in options:
+            inherited = options[name]
+            options[name] = x.replace(
+                default=inherited.default if x.default is x.empty else x.default,
+                annotation=inherited.annotation if x.annotation in (x.empty, Any) else x.annotation,
+            )
+        elif x.kind is not x.VAR_KEYWORD:
+            options[name] = x
+    return {name: x.replace(kind=x.KEYWORD_ONLY) for name, x in options.items()}
+
+
+def _is_supplied(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Supplied)
 
 
 def _kind(option: inspect.Parameter) -> kinds.Kind:

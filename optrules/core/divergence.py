@@ -20,17 +20,17 @@ class Handed(NamedTuple):
     steps: list[Tensor]
 
 
-def require_together(step: Any, rule: Any, slots: Iterable[Slot]) -> None:
-    """`step` has one or more sums over ranks."""
-    layer = step.exchanges[0].layer
-    if fault := _declared_fault(step, rule, layer) or _traced_fault(step, list(slots), layer):
+def require_together(traced: Any, rule: Any, slots: Iterable[Slot]) -> None:
+    """`traced` has one or more sums over ranks."""
+    layer = traced.exchanges[0].layer
+    if fault := _declared_fault(traced, rule, layer) or _traced_fault(traced, list(slots), layer):
         raise ValueError(f"{layer.rule._definition.name} cannot keep the ranks together: {fault}.")
 
 
-def _declared_fault(step: Any, rule: Any, layer: Layer) -> str | None:
-    if any(x.layer is not layer for x in step.exchanges) or layer.rule not in chain(rule):
+def _declared_fault(traced: Any, rule: Any, layer: Layer) -> str | None:
+    if any(x.layer is not layer for x in traced.exchanges) or layer.rule not in chain(rule):
         return "use one wrapper that sums over ranks, once, and outside any partition"
-    identical = step.exchanges[0].ranks.identical
+    identical = traced.exchanges[0].ranks.identical
     layers = [x for x in walk(rule) if isinstance(x, Configured)]
     for i, other in enumerate(layers):
         definition, outside = other._definition, i < layers.index(layer.rule)
@@ -43,10 +43,10 @@ def _declared_fault(step: Any, rule: Any, layer: Layer) -> str | None:
     return None
 
 
-def _traced_fault(step: Any, slots: list[Slot], layer: Layer) -> str | None:
-    identical, own = step.exchanges[0].ranks.identical, _own_values(step, slots)
+def _traced_fault(traced: Any, slots: list[Slot], layer: Layer) -> str | None:
+    identical, own = traced.exchanges[0].ranks.identical, _own_values(traced, slots)
     inside = list(walk(layer.rule._inner))
-    for handed in step.handed:
+    for handed in traced.handed:
         is_inside = any(handed.layer.rule is x for x in inside)
         if identical:
             watched = handed.conditions + handed.steps + (handed.gradients if is_inside else [])
@@ -60,17 +60,17 @@ def _traced_fault(step: Any, slots: list[Slot], layer: Layer) -> str | None:
     return None
 
 
-def _own_values(step: Any, slots: list[Slot]) -> set[Tensor]:
+def _own_values(traced: Any, slots: list[Slot]) -> set[Tensor]:
     """All that depends on this rank's batch, at this step or through state from an earlier one."""
 
     def inputs(x: Tensor) -> list[Tensor]:
         # A check passes on nothing but the fact that it held.
-        ends = x in step.regions or x.owner is None or isinstance(x.owner.op, Check)
+        ends = x in traced.regions or x.owner is None or isinstance(x.owner.op, Check)
         return [] if ends else x.owner.inputs
 
-    roots = [x for each in step.handed for values in each[1:] for x in values]
+    roots = [x for each in traced.handed for values in each[1:] for x in values]
     order = list(postorder(roots + [slot.new for slot in slots], inputs))
-    own = set(step.from_batch)
+    own = set(traced.from_batch)
     while True:
         for x in order:
             if not own.isdisjoint(inputs(x)):

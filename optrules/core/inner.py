@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from optrules.core.ranks import Ranks
 from optrules.core.rows import Rows
 from optrules.core.stack import Layer, walk
 from optrules.core.state import Slot
-from optrules.graph import Tensor
+from optrules.graph import Shape, Tensor
+from optrules.graph.precision import settle
 
 Tensors = dict[Parameter, Tensor]
 Condition = Tensor | None  # A boolean scalar. None is always true.
@@ -41,9 +42,10 @@ class Setting:
 
 @dataclass(frozen=True)
 class Outcome:
-    """For each parameter: its step, whether its rule stepped at this call, and at what rate."""
+    """For each parameter: its step, its rule's gradient, whether that stepped, and at what rate."""
 
     steps: Tensors
+    gradients: Tensors
     stepped: dict[Parameter, Condition]
     rates: dict[Parameter, Any]
 
@@ -57,8 +59,24 @@ def either(conditions: Sequence[Condition]) -> Condition:
     return None if None in distinct else reduce(pt.or_, distinct)
 
 
+def narrowed(outcome: Outcome, when: Condition) -> Outcome:
+    conditions = {x: both(x, when) for x in set(outcome.stepped.values())}
+    return replace(outcome, stepped={p: conditions[x] for p, x in outcome.stepped.items()})
+
+
+class Steps(list[Tensor]):
+    """The list that `inner(grads)` returns, with a step for each parameter.
+
+    Attributes:
+        gradients: For each parameter, the gradient that the innermost rule used. It has been
+            through the wrappers inside, so around `accumulate` it is the mean of the micro-batches.
+    """
+
+    gradients: list[Tensor]
+
+
 class Inner:
-    """The rule inside a wrapper."""
+    """The rule inside a wrapper. Call it once, with the gradients."""
 
     def __init__(
         self, trace: Any, layers: Sequence[Layer], setting: Setting, grads: Tensors
@@ -68,7 +86,7 @@ class Inner:
         self._params = {setting.tensors[p]: p for p in self._layer.chosen}
         self._outcome: Outcome | None = None
         self._follows = False
-        self._released: Condition = None
+        self._moves: Condition = None
 
     def __call__(
         self,
@@ -79,13 +97,18 @@ class Inner:
         rate_factor: Tensor | None = None,
         loss: Tensor | None = None,
         rows: Mapping[Tensor, Tensor] | None = None,
-    ) -> list[Tensor]:
+    ) -> Steps:
         """Return the rule's steps for these gradients.
 
-        On a call where the scalar `when` is false, the steps are zero, and the rule's state and
-        the step count keep their bits. With `follow`, the wrapper itself does nothing on a call
-        that the rule skips or only accumulates. `rate_factor` multiplies the learning rate, `loss`
-        replaces the loss, and `rows` maps parameters to the indices of the only rows to step.
+        Args:
+            grads: One for each of the wrapper's parameters.
+            when: A scalar. On a call where it is false, the steps are zero, and the rule's state
+                and the step count keep their bits.
+            follow: Whether the wrapper itself does nothing on a call that the rule skips or only
+                accumulates. Its state then keeps its bits, and its steps are the rule's.
+            rate_factor: A scalar that multiplies the learning rate.
+            loss: A scalar that replaces the loss.
+            rows: For some parameters, the indices of the only rows to step.
         """
         trace, setting, layer = self._trace, self._setting, self._layer
         if self._outcome is not None:
@@ -93,9 +116,12 @@ class Inner:
         if when is not None and getattr(when, "ndim", None) != 0:
             raise TypeError(f"when must be a symbolic scalar, not {when!r}.")
         given = trace.per_parameter(grads, layer.chosen, setting, f"{layer.scope}'s gradient")
+        conditions, losses, factors = ([] if x is None else [x] for x in (when, loss, rate_factor))
+        trace.check_rows(setting, [*given.values(), *conditions, *losses, *factors])
         for p in given.keys() & setting.rows.keys():
             if given[p] is not self._grads[p]:
                 given[p] = setting.rows[p].padded(given[p])
+                trace.row_mixing.note(given[p], p.label, absent=0)
         if loss is not None:
             setting = replace(setting, loss=loss)
         if rate_factor is not None:
@@ -105,19 +131,15 @@ class Inner:
             setting = replace(setting, rate_factor=earlier * rate_factor)
         run: Callable[..., Outcome] = trace.steps
         if when is not None:
-            when = when if when.dtype == "bool" else pt.neq(when, 0)
-            run = lambda *args: trace.steps_when(when, *args)  # noqa: E731
-        conditions, losses, factors = ([x] * (x is not None) for x in (when, loss, rate_factor))
-        trace.handed.append(Handed(layer, conditions, [*given.values(), *losses], factors))
+            run = partial(trace.steps_when, when if when.dtype == "bool" else pt.neq(when, 0))
         if rows:
-            indices = {self._params[p]: x for p, x in rows.items()}
-            self._outcome = trace.steps_of_rows(
-                indices, run, self._inside, setting, self._grads | given
-            )
-        else:
-            self._outcome = run(self._inside, setting, self._grads | given)
+            run = partial(trace.steps_of_rows, {self._params[p]: x for p, x in rows.items()}, run)
+        trace.handed.append(Handed(layer, conditions, [*given.values(), *losses], factors))
+        self._outcome = outcome = run(self._inside, setting, self._grads | given)
         self._follows = follow
-        return [self._outcome.steps[p] for p in layer.chosen]
+        steps = Steps(outcome.steps[p] for p in layer.chosen)
+        steps.gradients = [outcome.gradients[p] for p in layer.chosen]
+        return steps
 
     @property
     def learning_rate(self) -> Any:
@@ -144,30 +166,32 @@ class Inner:
             raise TypeError(f"{self._layer.scope} needs an optrules rule that has a learning_rate.")
         return rate
 
-    # The rest is for the built-in wrappers.
+    @property
+    def active(self) -> Tensor:
+        """A scalar that is false on calls whose work a wrapper outside will discard."""
+        return np.True_ if self._setting.active is None else self._setting.active
 
     @property
-    def _active(self) -> Condition:
-        """Whether the wrappers outside let this call count."""
-        return self._setting.active
-
-    @property
-    def _loss(self) -> Tensor | None:
-        """The loss, if something inside needs it."""
-        inside = walk(self._inside[0].rule)
-        needed = any(isinstance(x, Configured) and x._definition.needs_loss for x in inside)
+    def loss(self) -> Tensor | None:
+        """The loss if something inside needs it, or else None. Pass a new one on with `loss=`."""
+        needed = any(x._definition.needs_loss for x in self._layers_inside())
         return self._setting.loss if needed else None
 
-    def _release(self, when: Tensor) -> None:
-        """Tell the wrappers outside that the parameters move only on calls where `when` holds."""
-        self._released = when
+    @property
+    def steps_rows(self) -> bool:
+        """Whether something inside steps only some rows of a table."""
+        return any(x._definition.tables(x._options) for x in self._layers_inside())
 
-    def _seen_as(self, variable: Tensor) -> Tensor | None:
-        """What the wrapper is given for a user's shared variable, or None if that is frozen."""
+    def moves_only(self, when: Tensor) -> None:
+        """Tell the wrappers outside that the parameters move only on calls where `when` holds."""
+        self._moves = when
+
+    def parameter(self, variable: Tensor) -> Tensor | None:
+        """Which of the wrapper's `params` a shared variable is. It is None if that is frozen."""
         return self._trace.seen_as(variable, self._layer, self._setting)
 
-    def _given(self, value: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """Take in a tensor of the user's graph."""
+    def from_model(self, value: Tensor, shape: Shape) -> Tensor:
+        """Take in a tensor of the user's graph, such as a layer's input, as it was built."""
         return self._trace.given(value, shape)
 
     def sum_over_ranks(
@@ -185,18 +209,26 @@ class Inner:
         self._trace.regions.update(exchange.regions)
         return exchange.results
 
-    def _needs_whole(self, *params: Tensor, axes: tuple[int, ...] | None = None) -> None:
-        """Refuse to work on some rows alone, unless the work runs over `axes` and not over 0."""
-        for p in map(self._params.__getitem__, params):
-            if p in self._setting.rows and (axes is None or 0 in axes):
-                raise ValueError(
-                    f"{self._layer.scope} needs the whole of {p.label} at every call, but inside "
-                    "sparse_rows it would get only some rows. Keep it from the table with "
-                    "exclude= or partition."
-                )
+    def _layers_inside(self) -> list[Configured]:
+        return [x for x in walk(self._inside[0].rule) if isinstance(x, Configured)]
 
-    @property
-    def _has_tables(self) -> bool:
-        """Whether something inside steps only some rows."""
-        inside = (x for x in walk(self._inside[0].rule) if isinstance(x, Configured))
-        return any(x._definition.tables(x._options) for x in inside)
+
+def run_wrapper(trace: Any, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
+    """Run the first of the layers, and through it the rest."""
+    layer, inner = layers[0], Inner(trace, layers, setting, grads)
+    steps = layer.rule._definition.function(
+        inner, *trace.together(layer, setting, grads), **trace.options(layer, setting)
+    )
+    if (outcome := inner._outcome) is None:
+        raise ValueError(
+            f"{layer.scope} must call inner(grads) to get the steps of the rule it wraps."
+        )
+    steps = trace.finished(layer, setting, steps)
+    if inner._follows:
+        anything = either([outcome.stepped[p] for p in layer.chosen])
+        for slot in trace.store.within(layer.scope):
+            slot.keep_unless(outcome.stepped[slot.param] if slot.param else anything, slot.old)
+        for p in layer.chosen:
+            if outcome.stepped[p] is not None and steps[p] is not outcome.steps[p]:
+                steps[p] = settle(pt.switch(outcome.stepped[p], steps[p], outcome.steps[p]))
+    return narrowed(replace(outcome, steps=outcome.steps | steps), inner._moves)

@@ -197,7 +197,7 @@ class Selection(Kind):
         )
 
 
-class Function(Kind):
+class AnyFunction(Kind):
     def clean(self, value: Any, where: str) -> Any:
         if not callable(value):
             raise TypeError(f"{where} must be a function, not {value!r}.")

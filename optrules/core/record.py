@@ -21,7 +21,7 @@ from optrules.graph.precision import wide_literals
 from optrules.plan.dataflow import postorder
 
 
-class Place(NamedTuple):
+class LayerRecord(NamedTuple):
     """A layer of the stack. `group` is the start of its scope, and `labels` what it acts on."""
 
     group: str
@@ -41,7 +41,7 @@ class Record:
     entries: list[Entry]
     text: str
     outline: str
-    places: list[Place] = field(default_factory=list)
+    places: list[LayerRecord] = field(default_factory=list)
     rates: dict[str, Any] = field(default_factory=dict)
     k: Tensor = None
     made_at: int = field(default_factory=time.time_ns)
@@ -71,9 +71,9 @@ def record_of(rule: Any, stack: Stack, entries: list[Entry]) -> Record:
     for each in _stacks(stack):
         base = each.layers[-1]
         group = base.scope[: base.scope.rfind(".") + 1]
-        for layer in each.layers:
+        for layer in (x for x in each.layers if not x.drops_rows):
             labels = [p.label for p in layer.chosen]
-            record.places.append(Place(group, layer.scope, _name(layer.rule), labels))
+            record.places.append(LayerRecord(group, layer.scope, _name(layer.rule), labels))
         if not base.groups:
             record.rates[group] = _rate(base.rule, record.k)
     return record

@@ -1,5 +1,7 @@
 """Lets rules step some rows of a table as if they were a small tensor."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
@@ -8,7 +10,7 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from optrules.graph import Tensor
-from optrules.graph.precision import as_given, operands, settle
+from optrules.graph.precision import as_given, loosened, operands, settle
 
 # The indices of a lookup, and the gradient of what it returned.
 Lookup = tuple[Tensor, Tensor]
@@ -22,7 +24,8 @@ class Rows:
 
     def __init__(self, indices: Tensor, length: int) -> None:
         self._length = length
-        self._indices = as_given(pt.sort(self._from_start(indices)))
+        # The unknown length is what marks a tensor as rows, even if the batch has a fixed size.
+        self._indices = as_given(loosened(pt.sort(self._from_start(indices)), pt.lvector))
         self._first = as_given(pt.searchsorted(self._indices, self._indices))
         self._real = as_given(pt.eq(self._first, pt.arange(self._indices.shape[0])))
 
@@ -53,6 +56,14 @@ class Rows:
     def _from_start(self, indices: Tensor) -> Tensor:
         flat = indices.ravel().astype("int64")
         return pt.switch((flat < 0) & (flat >= -self._length), flat + self._length, flat)
+
+
+def only_rows(table: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """The table with zeros in all other rows."""
+    chosen = pt.zeros(table.type.shape[:1], "bool")
+    for each in indices:
+        chosen = chosen[each.ravel()].set(np.True_)
+    return settle(_where(as_given(pt.specify_shape(chosen, table.type.shape[:1])), table))
 
 
 def lookups_behind(grad: Tensor) -> list[Lookup] | None:

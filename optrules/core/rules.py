@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from functools import partial
+from typing import Any, Generic, ParamSpec, Self, overload
 
 from optrules.core import pytensor_ml
 from optrules.core.arguments import (
@@ -20,10 +21,8 @@ from optrules.core.spelling import suggestion
 from optrules.core.stack import members, resolve, walk
 from optrules.core.updates import Updates, build_updates
 from optrules.fusion.op import FusedStep
-from optrules.graph import Tensor
 
 Options = ParamSpec("Options")
-Made = TypeVar("Made")
 
 MAX_DEPTH = 32
 
@@ -75,6 +74,17 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
     ) -> Any:
         return self._call(FusedStep, loss_or_grads, params, args, options)
 
+    @property
+    def formula(self) -> Callable[..., Any]:
+        """The rule's own function, for building another on: `adam.formula(p, g, state, t)`.
+
+        Options that it is not given have their defaults.
+        """
+        definition = self._definition
+        if definition.role != "rule" or self._options != definition.defaults:
+            raise AttributeError(f"Only a bare rule, such as adam, has a formula, not {self!r}.")
+        return partial(definition.function, **definition.defaults)
+
     def _call(
         self, op: Any, loss_or_grads: Any, params: Any, args: Any, options: dict[str, Any]
     ) -> Any:
@@ -86,8 +96,10 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
                 )
             options["learning_rate"] = args[0]
         if loss_or_grads is None and params is None:
-            for name in options.keys() & {"fused", "loss"}:
-                raise TypeError(f"Give {name}= in the call that gives {self!r} its parameters.")
+            if early := options.keys() & {"fused", "loss"}:
+                raise TypeError(
+                    f"Give {min(early)}= in the call that gives {self!r} its parameters."
+                )
             return self._configured(options)
         fused = Flag().clean(options.pop("fused", True), "fused")
         loss = options.pop("loss", None)
@@ -113,7 +125,9 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
         if inner is None:
             return Rule(definition, self._options | definition.clean(options))
         if isinstance(base := self._layers[-1], Rule) and not members(base):
-            for name in options.keys() & definition.kinds.keys() - base._definition.kinds.keys():
+            wrappers_own = definition.kinds.keys() - base._definition.kinds.keys()
+            if misplaced := options.keys() & wrappers_own:
+                name = min(misplaced)
                 raise TypeError(
                     f"Options in a call go to {base.__name__}, which has no {name}. "
                     f"Write {definition.name}(rule, {name}=...)."
@@ -138,7 +152,8 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
                 return rule and WithOptions(rule, options)
             return rule._configured({x: options[x] for x in options if x in known(rule)})
 
-        for name in options.keys() - known(self):
+        if unknown := options.keys() - known(self):
+            name = min(unknown)
             raise TypeError(
                 f"No rule in the partition has an option {name!r}. {suggestion(name, known(self))}"
             )
@@ -176,17 +191,11 @@ class Wrapper(_LikeFunction, Generic[Options]):
         return hash(self._definition)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._definition,)
+        return wrapper_of, (self._definition,)
 
 
 class WrapperOrRule(Wrapper[...]):
-    """A wrapper that is also called as a rule is, and then wraps its subclass's `default`."""
-
-    default: Rule[...]
-
-    @classmethod
-    def of(cls, function: Callable[..., Any]) -> Self:
-        return traits(default_rule=cls.default)(cls(Definition(function, "wrapper")))
+    """A wrapper that is also called as a rule is, and then wraps its `default_rule`."""
 
     @property
     def _builds_rule(self) -> Self:
@@ -196,7 +205,14 @@ class WrapperOrRule(Wrapper[...]):
         # A symbolic loss is not callable.
         if "rule" in options or (args and callable(args[0])):
             return super().__call__(*args, **options)
-        return super().__call__(self.default)(*args, **options)
+        return super().__call__(self._definition.default_rule)(*args, **options)
+
+
+def wrapper_of(definition: Definition) -> Wrapper[...]:
+    """There is one for each definition, so a pickle brings back what was set on it."""
+    if definition.decorated is None:
+        definition.decorated = (WrapperOrRule if definition.default_rule else Wrapper)(definition)
+    return definition.decorated
 
 
 def is_rule(value: Any) -> bool:
@@ -204,54 +220,6 @@ def is_rule(value: Any) -> bool:
     return isinstance(value, Rule) or (
         callable(value) and not isinstance(value, Configured | Wrapper)
     )
-
-
-def traits(**values: Any) -> Callable[[Made], Made]:
-    """A decorator that sets some of the flags that `Definition` lists."""
-
-    def mark(made: Any) -> Any:
-        vars(made._definition).update(values)
-        return made
-
-    return mark
-
-
-def ignores_zeros(made: Made) -> Made:
-    """Mark a wrapper to which rows of zeros are nothing. `sparse_rows` may move outside it."""
-    return traits(ignores_zeros=True)(made)
-
-
-def formula(rule: Rule[Any]) -> Callable[..., Tensor]:
-    """The function that a rule was made from, for building another rule on."""
-    return rule._definition.function
-
-
-def rule(function: Callable[Concatenate[Any, Any, Any, Any, Options], Tensor]) -> Rule[Options]:
-    """Make a rule of `function(p, g, state, t, *, options...)`, which returns one tensor's step.
-
-    `p` is the parameter, `g` its gradient, `state` its slots and `t` the step, counted from 1.
-    """
-    definition = Definition(function, "rule")
-    return Rule(definition, definition.defaults)
-
-
-def joint_rule(function: Callable[Concatenate[Any, Any, Any, Any, Options], Any]) -> Rule[Options]:
-    """Make a rule of `function(params, grads, state, t, *, options...)`, which returns all steps.
-
-    Its `state` is like a wrapper's.
-    """
-    return traits(joint=True)(rule(function))
-
-
-def wrapper(
-    function: Callable[Concatenate[Any, Any, Any, Any, Any, Options], Any],
-) -> Wrapper[Options]:
-    """Make a wrapper of `function(inner, params, grads, state, t, options...)`.
-
-    It calls `inner(grads)` once for the wrapped rule's steps, and returns a step per parameter.
-    If it declares `only` and `exclude`, it is given just the parameters that they select.
-    """
-    return Wrapper(Definition(function, "wrapper"))
 
 
 def _call_parameters(base: Any) -> list[_Parameter]:

@@ -5,7 +5,7 @@ partition into further stacks.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from optrules.core.arguments import Parameter
@@ -21,6 +21,8 @@ class Layer:
     scope: str
     chosen: list[Parameter]
     groups: list["Stack"] = field(default_factory=list)
+    # A stand-in at the top of the stack, which only drops the gradients of the other rows.
+    drops_rows: bool = False
 
 
 @dataclass
@@ -65,28 +67,33 @@ def resolve(rule: Any, params: list[Parameter]) -> Stack:
 def _refuse_misled_searches(stack: Stack, outside: list[Any]) -> None:
     path = outside + [x.rule._definition for x in stack.layers if isinstance(x.rule, Configured)]
     for i, search in enumerate(path):
-        for other in (x for x in path[i:] if search.searches and x.projects):
+        if not search.searches:
+            continue
+        if names := [x.name for x in path[i:] if x.projects]:
             raise ValueError(
-                f"{search.name} would stretch a step past {other.name}. Put {other.name} outside."
+                f"{search.name} would stretch a step past {names[0]}. Put {names[0]} outside."
             )
-        for other in (x for x in path if search.searches and x.changes_loss):
+        if names := [x.name for x in path if x.changes_loss]:
             raise ValueError(
-                f"{search.name} judges a step by the loss of one call, but {other.name} gives the "
-                f"gradients of another loss. Build that loss yourself, and leave {other.name} out."
+                f"{search.name} judges a step by the loss of one call, but {names[0]} gives the "
+                f"gradients of another loss. Build that loss yourself, and leave {names[0]} out."
             )
     for group in stack.layers[-1].groups:
         _refuse_misled_searches(group, path)
 
 
 def _take_gradient_makers(stack: Stack) -> list[Layer]:
-    """Take out the likes of `sam`, which would discard the work of any wrapper outside them."""
+    """Take out those that make the gradient anew, and so discard the work of any outside them."""
     taken = [x for x in stack.layers[:-1] if x.rule._definition.runs_first]
     stack.layers = [x for x in stack.layers if x not in taken]
     return taken + [x for group in stack.layers[-1].groups for x in _take_gradient_makers(group)]
 
 
 def _take_row_choosers(stack: Stack, outside: list[Layer], taken: list[Layer]) -> None:
-    """Take out each `sparse_rows` that can run first, to spare outer wrappers the whole table."""
+    """Take out each wrapper that chooses rows, if it can run first and spare others the table.
+
+    If it cannot, those others must still not see the gradient of any other row.
+    """
     kept: list[Layer] = []
     for layer in stack.layers[:-1]:
         variables = set(layer.rule._definition.tables(layer.rule._options))
@@ -94,6 +101,8 @@ def _take_row_choosers(stack: Stack, outside: list[Layer], taken: list[Layer]) -
         around = (x for x in outside + kept if tables.intersection(x.chosen))
         movable = tables and all(x.rule._definition.ignores_zeros for x in around)
         (taken if movable else kept).append(layer)
+        if tables and not movable:
+            taken.append(replace(layer, drops_rows=True))
     stack.layers[:-1] = kept
     for group in stack.layers[-1].groups:
         _take_row_choosers(group, outside + kept, taken)

@@ -203,6 +203,11 @@ class State:
                 )
             self._slot(name, start).role = role
 
+    @property
+    def shape_of_parameter(self) -> Shape:
+        """For declaring slots. Under `sparse_rows` it is the table's, where `p` is only rows."""
+        return self._blank.shape
+
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -216,15 +221,6 @@ class State:
             wanted = "one of its params" if self._param is None else '"model" or t'
             raise ValueError(f"state[...] in {self._scope} needs {wanted}, not {key!r}.")
         return self._others[key]
-
-    def _needs_whole(self) -> None:
-        """For a rule whose step for one row depends on the others."""
-        if self._param in self._store._rows:
-            raise ValueError(
-                f"{self._scope} needs the whole of {self._param and self._param.label}, but inside "
-                "sparse_rows it would get only some rows. Give the table another rule with "
-                "partition."
-            )
 
     def _slot(self, name: str, start: Any = 0) -> Slot:
         name, param = f"{self._scope}.{name}", self._param

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor import config
 from pytensor.graph.basic import Variable
 
 from optrules.core.arguments import Arguments, Parameter
@@ -15,21 +14,31 @@ from optrules.core.definition import Configured
 from optrules.core.divergence import Handed
 from optrules.core.exchange import Exchange
 from optrules.core.foreign import foreign_updates
-from optrules.core.inner import Inner, Outcome, Setting, Tensors, both, either
+from optrules.core.inner import (
+    Outcome,
+    Setting,
+    Tensors,
+    both,
+    either,
+    narrowed,
+    run_wrapper,
+)
 from optrules.core.kinds import Kind
 from optrules.core.objective import Objective
-from optrules.core.rows import Lookup, Rows, lookups_behind
+from optrules.core.row_mixing import NeedsWholeTable, RowMixing, require_whole
+from optrules.core.rows import Lookup, Rows, lookups_behind, only_rows
 from optrules.core.schedule import value_of
 from optrules.core.stack import Layer, Stack
 from optrules.core.state import Slot, State, Store, conformed
 from optrules.graph import Shape, Tensor
 from optrules.graph.checks import shape_checks
 from optrules.graph.precision import as_given, operands, settle, wide_literals
+from optrules.graph.tracing_flags import tracing_flags
 from optrules.plan.lifting import Region
 
 
 @dataclass
-class Step:
+class Traced:
     """One step as a plain graph. It does not write frozen parameters.
 
     `regions` holds the tensors that it starts from. `parts` names what each schedule, rule and
@@ -45,10 +54,9 @@ class Step:
     from_batch: set[Tensor]
 
 
-def trace(stack: Stack, arguments: Arguments, store: Store) -> Step:
+def trace(stack: Stack, arguments: Arguments, store: Store) -> Traced:
     run = _Trace(arguments, store)
-    # Recording where each of thousands of nodes was made would take longer than making them.
-    with wide_literals(), config.change_flags(traceback__limit=0):
+    with wide_literals():
         tensors, grads = run.read_inputs(stack.trained)
         loss = None if arguments.loss is None else run.given(arguments.loss, ()).astype("float64")
         setting = Setting(tensors, *run.clock(stack.layers[-1]), loss)
@@ -56,7 +64,7 @@ def trace(stack: Stack, arguments: Arguments, store: Store) -> Step:
         writes = [(run.regions[x], settle(x + steps[p])) for p, x in tensors.items()]
     store.allocate()
     slots = store.slots.values()
-    return Step(
+    return Traced(
         writes + [(slot.region, slot.new) for slot in slots],
         run.regions | {slot.old: slot.region for slot in slots},
         run.foreign_state,
@@ -76,7 +84,7 @@ class _Trace:
         self.exchanges: list[Exchange] = []
         self.handed: list[Handed] = []
         self.from_batch: set[Tensor] = set()
-        self.users_flags = {"floatX": config.floatX, "cast_policy": config.cast_policy}
+        self.row_mixing = RowMixing()
 
     def read_inputs(self, trained: list[Parameter]) -> tuple[Tensors, Tensors]:
         """The parameters and the gradients, with static shapes."""
@@ -104,8 +112,20 @@ class _Trace:
 
     def steps(self, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
         """Run the first of the layers, and through it the rest."""
-        if len(layers) > 1:
-            return self._wrapper(layers, setting, grads)
+        if layers[0].drops_rows:
+            return self.steps(layers[1:], setting, self._without_other_rows(layers[0], grads))
+        try:
+            if len(layers) > 1:
+                return run_wrapper(self, layers, setting, grads)
+            return self._innermost(layers, setting, grads)
+        except NeedsWholeTable as error:
+            raise ValueError(
+                f"{layers[0].scope} needs the whole of {error} at every call, but inside "
+                "sparse_rows it would get only some rows. Keep it from the table with "
+                "exclude= or partition."
+            ) from None
+
+    def _innermost(self, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
         if layers[0].groups:
             return self._partition(layers[0], setting, grads)
         base, rate = layers[0], None
@@ -117,10 +137,8 @@ class _Trace:
         if rate is None and setting.rate_factor is not None:
             scaled = [setting.rate_factor * step for step in steps.values()]
             steps = self.per_parameter(scaled, base.chosen, setting, f"{base.scope}'s step")
-        if isinstance(base.rule, Configured):
-            self.handed.append(Handed(base, [], [], list(steps.values())))
         setting.clock.assign(setting.t)
-        return Outcome(steps, dict.fromkeys(steps), dict.fromkeys(steps, rate))
+        return Outcome(steps, dict(grads), dict.fromkeys(steps), dict.fromkeys(steps, rate))
 
     def steps_when(
         self, when: Tensor, layers: Sequence[Layer], setting: Setting, grads: Tensors
@@ -139,7 +157,7 @@ class _Trace:
             p: settle(pt.switch(when, outcome.steps[p], pt.zeros_like(x)))
             for p, x in setting.tensors.items()
         }
-        return _narrowed(replace(outcome, steps=steps), when)
+        return narrowed(replace(outcome, steps=steps), when)
 
     def steps_of_rows(
         self,
@@ -155,17 +173,20 @@ class _Trace:
         for p, chosen in rows.items():
             tensors[p] = chosen.padded(chosen.of(tensors[p]))
             tensors[p].name = p.label
-            self.parts.append(("sparse_rows's lookup", tensors[p]))
+            self.parts.append(("The lookup of rows", tensors[p]))
             if (lookups := self._lookups(grads[p])) is None:
                 grads[p] = chosen.padded(chosen.of(grads[p]))
             else:
                 grads[p] = chosen.gradient(lookups, tensors[p])
+            self.row_mixing.note(tensors[p], p.label)
+            self.row_mixing.note(grads[p], p.label, absent=0)
         with self.store.by_rows(rows):
             inside = replace(setting, tensors=tensors, rows={**setting.rows, **rows})
             outcome = run(layers, inside, grads)
         for p, chosen in rows.items():
             table = setting.tensors[p]
             outcome.steps[p] = chosen.into(table, tensors[p] + outcome.steps[p]) - table
+            outcome.gradients[p] = chosen.into(pt.zeros_like(table), outcome.gradients[p])
         return outcome
 
     def options(self, layer: Layer, setting: Setting) -> dict[str, Any]:
@@ -189,9 +210,7 @@ class _Trace:
                     "or pass loss= beside the gradients. For PyMC, use optrules.fit."
                 )
             options["loss"] = setting.loss
-        if definition.needs_objective:
-            options["_objective"] = Objective(self, layer)
-        return options
+        return options | {name: Objective(self, layer) for name in definition.objectives}
 
     def per_parameter(
         self, values: Any, params: list[Parameter], setting: Setting, what: str
@@ -221,35 +240,35 @@ class _Trace:
                 return setting.tensors[p] if p in layer.chosen else None
         raise ValueError(f"{layer.scope} was given {variable}, which is not one of the parameters.")
 
-    def _wrapper(self, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
-        layer, inner = layers[0], Inner(self, layers, setting, grads)
-        chosen, scope = layer.chosen, layer.scope
-        steps = layer.rule._definition.function(
-            inner, *self._together(layer, setting, grads), **self.options(layer, setting)
-        )
-        if (outcome := inner._outcome) is None:
-            raise ValueError(
-                f"{scope} must call inner(grads) to get the steps of the rule it wraps."
-            )
-        steps = self.per_parameter(steps, chosen, setting, f"{scope}'s step")
+    def finished(self, layer: Layer, setting: Setting, steps: Any) -> Tensors:
+        """The steps that a layer's function returned, checked."""
+        steps = self.per_parameter(steps, layer.chosen, setting, f"{layer.scope}'s step")
         self.handed.append(Handed(layer, [], [], list(steps.values())))
-        if inner._follows:
-            anything = either([outcome.stepped[p] for p in chosen])
-            for slot in self.store.within(scope):
-                slot.keep_unless(outcome.stepped[slot.param] if slot.param else anything, slot.old)
-            for p in chosen:
-                if outcome.stepped[p] is not None and steps[p] is not outcome.steps[p]:
-                    steps[p] = settle(pt.switch(outcome.stepped[p], steps[p], outcome.steps[p]))
-        return _narrowed(replace(outcome, steps=outcome.steps | steps), inner._released)
+        if setting.rows:
+            slots = self.store.within(layer.scope)
+            self.check_rows(setting, [*steps.values(), *(slot.new for slot in slots)])
+        return steps
 
-    def _together(self, layer: Layer, setting: Setting, grads: Tensors) -> tuple[Any, ...]:
+    def check_rows(self, setting: Setting, values: list[Tensor]) -> None:
+        if setting.rows:
+            for slot in self.store.slots.values():
+                if slot.param and None in slot.old.type.shape:
+                    self.row_mixing.note(slot.old, slot.param.label)
+            self.row_mixing.check(values)
+
+    def _without_other_rows(self, layer: Layer, grads: Tensors) -> Tensors:
+        indices = layer.rule._definition.tables(layer.rule._options)
+        tables = [p for p in layer.chosen if p.variable in indices]
+        return grads | {p: only_rows(grads[p], indices[p.variable]) for p in tables}
+
+    def together(self, layer: Layer, setting: Setting, grads: Tensors) -> tuple[Any, ...]:
         """The `params`, `grads`, `state` and `t` of a function that takes lists."""
         states = {setting.tensors[p]: State(self.store, layer.scope, p) for p in layer.chosen}
         state = State(self.store, layer.scope, None, states)
         return list(states), [grads[p] for p in layer.chosen], state, setting.t
 
     def _partition(self, layer: Layer, setting: Setting, grads: Tensors) -> Outcome:
-        whole = Outcome({}, {}, {})
+        whole = Outcome({}, {}, {}, {})
         for group in layer.groups:
             clock, t = self.clock(group.layers[-1])
             tensors, own = ({p: x[p] for p in group.trained} for x in (setting.tensors, grads))
@@ -264,10 +283,9 @@ class _Trace:
     def _rule(self, base: Layer, options: Any, setting: Setting, grads: Tensors) -> Tensors:
         store, scope, function = self.store, base.scope, base.rule._definition.function
         if base.rule._definition.joint:
-            for p in base.chosen:
-                State(store, scope, p)._needs_whole()
-            joint = function(*self._together(base, setting, grads), **options)
-            return self.per_parameter(joint, base.chosen, setting, f"{scope}'s step")
+            require_whole(*setting.tensors.values())
+            joint = function(*self.together(base, setting, grads), **options)
+            return self.finished(base, setting, joint)
         model, steps = State(store, scope, None, redeclares=True), []
         assigned: dict[Slot, Tensor] = {}
         for p in base.chosen:
@@ -285,15 +303,15 @@ class _Trace:
                     assigned[slot], slot.new = slot.new, slot.old
         for slot, value in assigned.items():
             slot.new = value
-        return self.per_parameter(steps, base.chosen, setting, f"{scope}'s step")
+        return self.finished(base, setting, steps)
 
     def _foreign(self, base: Layer, setting: Setting, grads: Tensors) -> Tensors:
-        for p in setting.rows.keys() & base.chosen:
+        if tables := [p for p in base.chosen if p in setting.rows]:
             raise TypeError(
-                f"sparse_rows needs an optrules rule for {p.label}, since another library's rule "
-                "keeps state for the whole table."
+                f"sparse_rows needs an optrules rule for {tables[0].label}, since another "
+                "library's rule keeps state for the whole table."
             )
-        with config.change_flags(**self.users_flags):
+        with tracing_flags(on=False):
             updates = foreign_updates(base.rule, [grads[p] for p in base.chosen], base.chosen)
         steps = {
             p: conformed(updates.pop(p.variable, x), x, f"The update of {p.label}") - x
@@ -315,8 +333,3 @@ class _Trace:
         if isinstance(value, Variable):
             self.parts.append((where, value))
         return value
-
-
-def _narrowed(outcome: Outcome, when: Tensor | None) -> Outcome:
-    conditions = {x: both(x, when) for x in set(outcome.stepped.values())}
-    return replace(outcome, stepped={p: conditions[x] for p, x in outcome.stepped.items()})

@@ -16,7 +16,7 @@ from optrules.core.ranks import require_alike
 from optrules.core.record import record_of, shared_entries
 from optrules.core.stack import Stack
 from optrules.core.state import Store
-from optrules.core.tracing import Step, trace
+from optrules.core.tracing import Traced, trace
 from optrules.fusion.fuse import fuse
 from optrules.graph import Tensor
 from optrules.graph.precision import as_update
@@ -28,41 +28,41 @@ Updates = OrderedDict[Tensor, Tensor]
 def build_updates(rule: Any, stack: Stack, arguments: Arguments, op: Any) -> Updates:
     """`op` is the class of Op that runs a dataflow, or None for a plain graph."""
     store = Store(op.alignment if op else None)
-    step = trace(stack, arguments, store)
+    traced = trace(stack, arguments, store)
     store.fill()
     if op:
-        values = fuse(step.writes, step.regions, op)
+        values = fuse(traced.writes, traced.regions, op)
     else:
-        values = {region.variable: value for region, value in step.writes}
+        values = {region.variable: value for region, value in traced.writes}
     updates = OrderedDict((p.variable, p.variable) for p in arguments.params)
-    for variable in dict.fromkeys(region.variable for region, _ in step.writes):
+    for variable in dict.fromkeys(region.variable for region, _ in traced.writes):
         updates[variable] = as_update(variable, values[variable])
-    updates.update(step.foreign_state)
-    for exchange in reversed(step.exchanges):
-        updates.update(exchange.connect(updates, step.regions, op))
-    entries = shared_entries(arguments.params, store) + _other_entries(step, arguments.params)
+    updates.update(traced.foreign_state)
+    for exchange in reversed(traced.exchanges):
+        updates.update(exchange.connect(updates, traced.regions, op))
+    entries = shared_entries(arguments.params, store) + _other_entries(traced, arguments.params)
     record = record_of(rule, stack, entries)
     record.attach(next(iter(store.slots.values())).region.variable)
-    for exchange in step.exchanges:
+    for exchange in traced.exchanges:
         require_alike(exchange.ranks.comm, rule, record)
-        require_together(step, rule, store.slots.values())
+        require_together(traced, rule, store.slots.values())
         exchange.ranks.start(record)
     return updates
 
 
-def _other_entries(step: Step, params: list[Parameter]) -> list[Entry]:
+def _other_entries(traced: Traced, params: list[Parameter]) -> list[Entry]:
     """State with no slot, by position: a foreign rule's, and generators that a rule draws on."""
 
     def inputs(x: Tensor) -> list[Tensor]:
-        return x.owner.inputs if x.owner and x not in step.regions else []
+        return x.owner.inputs if x.owner and x not in traced.regions else []
 
-    results = [*(value for _, value in step.writes), *step.foreign_state.values()]
+    results = [*(value for _, value in traced.writes), *traced.foreign_state.values()]
     shared = [x for x in postorder(results, inputs) if isinstance(x, SharedVariable)]
     generators = [x for x in shared if isinstance(x.type, RandomType)]
     found: list[Entry] = [InGenerator(f"random.{i}", None, x) for i, x in enumerate(generators)]
     # Nothing says whose state is whose, so it fits only the same parameters in the same order.
     order = zlib.crc32("\n".join(p.label for p in params).encode())
-    for i, x in enumerate(x for x in step.foreign_state if isinstance(x.type, DenseTensorType)):
+    for i, x in enumerate(x for x in traced.foreign_state if isinstance(x.type, DenseTensorType)):
         start = np.asarray(x.get_value(borrow=True))
         kept = start.copy() if start.any() else np.zeros((), x.dtype)
         found.append(InVariable(f"foreign-{order:08x}.{i}", None, x.dtype, start.shape, kept, x))

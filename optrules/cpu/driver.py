@@ -25,15 +25,15 @@ def _run(address: int, arguments: int) -> int:
         if given[program.buffer_count + i] != pointer(program.lengths, int64)[i]:
             call_python(program.complain, WRONG_SHAPE, arguments)
             return 1
-    workspace = system.allocate(program.preset_size + program.scratch_size)
+    workspace = system.allocate(program.initial_size + program.scratch_size)
     if not workspace:
         call_python(program.complain, NO_MEMORY, arguments)
         return 1
-    copy_bytes(workspace, program.preset, program.preset_size)
+    copy_bytes(workspace, program.initial, program.initial_size)
     table = stack_words(2 + program.buffer_count) + 16
     copy_bytes(table, arguments, 8 * program.buffer_count)
     buffers = pointer(table, int64)
-    buffers[-1], buffers[-2] = workspace, workspace + program.preset_size  # PRESET, SCRATCH
+    buffers[-1], buffers[-2] = workspace, workspace + program.initial_size  # INITIAL, SCRATCH
     room = stack_words(program.most_operands)
 
     for number in range(program.stage_count):

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from optrules.plan.dataflow import COMPARISONS, FOLDS, OPERATORS
+from optrules.plan.dataflow import COMPARISONS, FOLDS, IN_LIBM, OPERATORS
 
 BIT = ir.IntType(1)
 TYPES = {"bool": BIT, "float32": ir.FloatType(), "float64": ir.DoubleType()}
 TYPES |= {f"int{bits}": ir.IntType(bits) for bits in (8, 16, 32, 64)}
 
-_INTRINSICS = ("sqrt", "exp", "log", "sin", "cos", "pow", "floor", "ceil")
-_FROM_LIBM = ("expm1", "log1p", "tanh")
+# LLVM knows these functions of libm, and can do most of them on vectors.
+_INTRINSICS = ("sqrt", "exp", "log", "sin", "cos", "pow", "floor", "ceil", "trunc", "rint", "round")
 _ON_FLOATS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "true_div": "fdiv", "neg": "fneg"}
 _ON_INTEGERS = {x: x for x in ("add", "sub", "mul", "neg", "and_", "or_", "xor")} | {
     "invert": "not_"
@@ -38,17 +38,9 @@ class Operations:
             on_floats = builder.fcmp_unordered if op == "neq" else builder.fcmp_ordered
             compare = {"f": on_floats, "i": builder.icmp_signed, "b": builder.icmp_unsigned}
             return compare[self._kind](OPERATORS[op], *args)
-        if op in _INTRINSICS and floats:
-            return self._intrinsic(op, *args)
-        if op in _FROM_LIBM and floats:
-            name, kind = (
-                op + "f" * (self._dtype == "float32"),
-                ir.FunctionType(self._type, [self._type]),
-            )
-            return builder.call(
-                builder.module.globals.get(name) or ir.Function(builder.module, kind, name), args
-            )
-        if op in (*_INTRINSICS, *_FROM_LIBM, "true_div", "reciprocal") and not floats:
+        if op in IN_LIBM and floats:
+            return self._from_libm(IN_LIBM[op], *args)
+        if op in (*IN_LIBM, "true_div", "reciprocal", "sigmoid") and not floats:
             wide = Operations(builder, "float64")
             return wide.cast(wide(op, *(self.cast(x, "float64") for x in args)), self._dtype)
         method: Callable[..., Any] = getattr(self, f"_{op}")
@@ -83,6 +75,16 @@ class Operations:
         kind = ir.FunctionType(self._type, [self._type] * len(args))
         function = self._builder.module.declare_intrinsic(f"llvm.{name}", [self._type], kind)
         return self._builder.call(function, args, **flags)
+
+    def _from_libm(self, name: str, *args: Any) -> Any:
+        if name in _INTRINSICS:
+            return self._intrinsic(name, *args)
+        name += "f" if self._dtype == "float32" else ""
+        module, kind = self._builder.module, ir.FunctionType(self._type, [self._type] * len(args))
+        return self._builder.call(module.globals.get(name) or ir.Function(module, kind, name), args)
+
+    def _sigmoid(self, x: Any) -> Any:
+        return self._reciprocal(self("add", self._type(1), self("exp", self("neg", x))))
 
     def _switch(self, condition: Any, if_true: Any, if_false: Any) -> Any:
         return self._builder.select(condition, if_true, if_false)

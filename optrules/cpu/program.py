@@ -42,7 +42,7 @@ class Program:
             stages.append([tasks for tasks, _ in splits])
             if gathers := [unsplit(loop) for _, loops in splits for loop in loops]:
                 stages.append(gathers)
-        preset = planned.workspace.preset
+        initial = planned.workspace.initial
         self.address = self._record(
             tables.PROGRAM,
             stages=self._table([self._stage(stage) for stage in stages], tables.STAGE),
@@ -52,8 +52,8 @@ class Program:
             buffer_count=len(flow.buffers),
             flags=self._table([(f.buffer, f.offset, 0) for f in planned.flags], tables.OPERAND),
             flag_count=len(planned.flags),
-            preset=self._table(preset, "uint8"),
-            preset_size=len(preset),
+            initial=self._table(initial, "uint8"),
+            initial_size=len(initial),
             scratch_size=planned.workspace.scratch_size,
             most_operands=max((len(s.loop.operands) for each in stages for s in each), default=0),
             pool=threads.pool.ctypes.data,

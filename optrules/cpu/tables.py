@@ -9,7 +9,7 @@ def _record(fields: str) -> np.dtype:
 
 PROGRAM = _record(
     "stages stage_count lengths length_count buffer_count flags flag_count "
-    "preset preset_size scratch_size most_operands pool helper_main complain"
+    "initial initial_size scratch_size most_operands pool helper_main complain"
 )
 STAGE = _record("tasks task_count most_threads")
 # Elements `start` to `stop` of a loop, which make up its `part`-th task.

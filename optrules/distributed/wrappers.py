@@ -6,13 +6,17 @@ from typing import Annotated, Any
 import numpy as np
 import pytensor.tensor as pt
 
-from optrules.core.counting import count_to
-from optrules.core.inner import Inner
-from optrules.core.kinds import Kind, Numeric, PositiveCount
-from optrules.core.rules import wrapper
-from optrules.core.state import State
-from optrules.graph import Tensor
-from optrules.graph.precision import settle
+from optrules.toolkit import (
+    Inner,
+    Kind,
+    Numeric,
+    PositiveCount,
+    State,
+    Tensor,
+    count_to,
+    settle,
+    wrapper,
+)
 
 
 class _Communicator(Kind):
@@ -52,7 +56,7 @@ def data_parallel(
         return inner(grads, when=None if weight is None else pt.gt(weight, 0))
     # Scalars travel with the gradients, which spares them an all-reduce of their own.
     dtype = np.result_type(*(g.dtype for g in grads)).name
-    values = grads if inner._loss is None else [*grads, inner._loss.astype(dtype)]
+    values = grads if inner.loss is None else [*grads, inner.loss.astype(dtype)]
     if weight is None:
         shares = [_scaled(x, 1 / comm.size) for x in values]
         means, when = inner.sum_over_ranks(shares, comm), None
@@ -60,7 +64,7 @@ def data_parallel(
         shares = [_scaled(x, weight) for x in values]
         *sums, total = inner.sum_over_ranks([*shares, pt.cast(weight, dtype)], comm)
         means, when = [x * (1 / total.astype("float64")) for x in sums], total > 0
-    loss = None if inner._loss is None else means[-1].astype("float64")
+    loss = None if inner.loss is None else means[-1].astype("float64")
     return inner(means[: len(grads)], when=when, loss=loss)
 
 

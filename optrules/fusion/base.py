@@ -1,5 +1,8 @@
 """What the Ops that run a dataflow have in common, whatever they run it on."""
 
+import pickle
+import zlib
+from functools import lru_cache
 from typing import Any
 
 from pytensor.graph.basic import Apply
@@ -15,7 +18,17 @@ class DataflowOp(Op):
     alignment = 1  # Packed slots should start at multiples of this many elements.
 
     def __init__(self, flow: Dataflow) -> None:
-        self.flow = flow
+        # PyTensor's rewriters keep every Op that they have seen for good, so it must be small.
+        self._packed, self._digest = zlib.compress(pickle.dumps(flow), 1), flow.digest
+
+    @property
+    def flow(self) -> Dataflow:
+        return _unpacked(self._packed)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "flow" in state:  # From release 1819164.
+            DataflowOp.__init__(self, state.pop("flow"))
+        self.__dict__.update(state)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self._key() == other._key()
@@ -24,7 +37,7 @@ class DataflowOp(Op):
         return hash(self._key())
 
     def _key(self) -> Any:
-        return self.flow.digest
+        return self._digest
 
     def make_node(self, *inputs: Tensor) -> Apply:
         return Apply(self, inputs, [inputs[index].type() for index in self.flow.written])
@@ -40,3 +53,8 @@ class DataflowOp(Op):
         raise TypeError("A fused step has no gradient. Call the rule with fused=False.")
 
     L_op = pullback
+
+
+@lru_cache(maxsize=8)
+def _unpacked(packed: bytes) -> Dataflow:
+    return pickle.loads(zlib.decompress(packed))

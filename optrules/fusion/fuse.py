@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 
 from optrules.graph import Tensor
 from optrules.plan.dataflow import postorder
-from optrules.plan.lifting import Region, arguments, expressible, lift
+from optrules.plan.lifting import Region, arguments, expressible, lift, why_not_expressible
 
 
 def fuse(
@@ -45,6 +45,24 @@ def fuse(
     }
     rest = [(region, value) for region, value in writes if region.variable not in direct]
     return direct | (_step(rest, known, replaced, op) if rest else {})
+
+
+def left_out(
+    parts: Sequence[tuple[str, Tensor]], regions: Mapping[Tensor, Region]
+) -> Iterator[tuple[str, str]]:
+    """Each node that kernels cannot express: the first of the named parts to use it, and why."""
+    seen = set(regions)
+
+    def inputs(value: Tensor) -> list[Tensor]:
+        if value in seen or value.owner is None:
+            return []
+        return arguments(value) if expressible(value) else value.owner.inputs
+
+    for part, result in parts:
+        for value in postorder([result], inputs):
+            if value not in seen and value.owner and (reason := why_not_expressible(value)):
+                yield part, reason
+            seen.add(value)
 
 
 def _step(

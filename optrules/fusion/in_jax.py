@@ -11,10 +11,8 @@ from pytensor.graph.op import Op
 from pytensor.link.jax.dispatch import jax_funcify
 
 from optrules.graph import Tensor
-from optrules.graph.all_reduce import AllReduce
 from optrules.graph.checks import Check
-from optrules.graph.noise import Normal
-from optrules.graph.occasional import Occasional
+from optrules.graph.portable import PortableOp
 
 
 class NeedsJax(Feature):
@@ -88,5 +86,5 @@ def _named(function: Any) -> Any:
     return function
 
 
-for each in (AllReduce, Check, Normal, Occasional):
+for each in (Check, PortableOp):
     register(each)

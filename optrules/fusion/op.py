@@ -1,8 +1,10 @@
 """The PyTensor Op that updates all tensors at once on the CPU."""
 
-from collections.abc import Sequence
-from functools import cache, cached_property, wraps
+import copy
+from collections.abc import Iterable, Sequence
+from functools import cache, wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pytensor.graph.basic import Apply
 from pytensor.link.c.op import COp
@@ -13,7 +15,6 @@ from optrules.cpu import c_entry, numba_entry, python_entry
 from optrules.cpu.compiling import cache_key
 from optrules.cpu.program import Program, program_for
 from optrules.fusion.base import DataflowOp
-from optrules.plan.dataflow import Dataflow
 
 
 class FusedStep(DataflowOp, COp):
@@ -21,31 +22,27 @@ class FusedStep(DataflowOp, COp):
 
     params_type: Any = Generic()
 
-    def __init__(self, flow: Dataflow, in_place: frozenset[int] = frozenset()) -> None:
-        self.flow, self.in_place = flow, in_place
-        self.destroy_map = {out: [i] for out, i in enumerate(flow.written) if i in in_place}
+    in_place: frozenset[int] = frozenset()
+
+    def overwriting(self, inputs: Iterable[int]) -> "FusedStep":
+        op = copy.copy(self)
+        op.in_place = self.in_place.union(inputs)
+        op.destroy_map = {out: [i] for out, i in enumerate(self.flow.written) if i in op.in_place}
+        return op
 
     def __str__(self) -> str:
         return f"FusedStep{{{len(self.in_place)} of {len(self.flow.written)} in place}}"
 
-    @cached_property
-    def program(self) -> Program:
-        """Compiled functions hold its address, and this Op holds it for as long as they live."""
-        return program_for(self.flow)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "program"}
-
     def _key(self) -> tuple[str, frozenset[int]]:
-        return self.flow.digest, self.in_place
+        return self._digest, self.in_place
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
-        results = python_entry.run_step(self.program, self.in_place, inputs)
+        results = python_entry.run_step(program_of(node), self.in_place, inputs)
         for storage, result in zip(output_storage, results, strict=True):
             storage[0] = result
 
     def get_params(self, node: Apply) -> Any:
-        return c_entry.addresses(self.program)
+        return c_entry.addresses(program_of(node))
 
     def c_support_code(self, **_: Any) -> str:
         return c_entry.SUPPORT_CODE
@@ -59,9 +56,22 @@ class FusedStep(DataflowOp, COp):
         return (int(cache_key("")[:8], 16),)
 
 
+# Compiled code holds only a program's address, so the node holds the program.
+_programs: WeakKeyDictionary[Apply, Program] = WeakKeyDictionary()
+_in_inner_graphs: set[Program] = set()
+
+
+def program_of(node: Apply) -> Program:
+    if node not in _programs:
+        _programs[node] = program_for(node.op.flow)
+    return _programs[node]
+
+
 @numba_dispatch.register_funcify_and_cache_key(FusedStep)
-def _numba_step(op: FusedStep, **_: Any) -> tuple[Any, str]:
-    return numba_entry.step_function(op.flow, op.program, op.in_place)
+def _numba_step(op: FusedStep, node: Apply, storage_map: Any = None, **_: Any) -> tuple[Any, str]:
+    if node.outputs[0] not in (storage_map or ()):  # The body of a Scan outlives its nodes.
+        _in_inner_graphs.add(program_of(node))
+    return numba_entry.step_function(op.flow, program_of(node), op.in_place)
 
 
 @cache
@@ -76,7 +86,7 @@ def skip_numba_wrapper() -> None:
 
     @wraps(with_wrapper)
     def funcify(op: Any, *args: Any, **kwargs: Any) -> Any:
-        return _numba_step(op) if isinstance(op, FusedStep) else with_wrapper(op, *args, **kwargs)
+        return (_numba_step if isinstance(op, FusedStep) else with_wrapper)(op, *args, **kwargs)
 
     if with_wrapper is not None:
         numba_dispatch.numba_funcify_ensure_cache = funcify

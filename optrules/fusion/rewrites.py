@@ -22,13 +22,12 @@ from optrules.fusion.base import DataflowOp
 from optrules.fusion.op import FusedStep, skip_numba_wrapper
 from optrules.graph.all_reduce import AllReduce
 from optrules.graph.checks import Check, ShapeCheck
-from optrules.graph.noise import Normal
-from optrules.graph.occasional import Occasional
 from optrules.graph.overlaps import overlapping
+from optrules.graph.portable import PortableOp
 from optrules.graph.repeating import is_loop, rebuild_loops
 from optrules.plan.replay import replay
 
-_OURS = (DataflowOp, Check, ShapeCheck, AllReduce, Normal, Occasional)
+_OURS = (DataflowOp, Check, ShapeCheck, PortableOp)
 _EVERY_MODE = ("fast_run", "fast_compile", "minimum_compile")
 _IN_PLACE_MODES = ("fast_run", "inplace")
 
@@ -99,8 +98,7 @@ def _in_place(fgraph: Any, linker: Any) -> None:
         groups = [[i for i in node.op.flow.written if node.inputs[i] not in aliased]]
         while groups:
             group = groups.pop()
-            wider = FusedStep(node.op.flow, node.op.in_place.union(group))
-            if (new := _replaced(fgraph, node, wider)) is not None:
+            if (new := _replaced(fgraph, node, node.op.overwriting(group))) is not None:
                 node = new
             elif half := len(group) // 2:
                 groups += [group[half:], group[:half]]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrules.gpu.kernels import Function, module_source
+from optrules.gpu.kernels import DeviceFunction, module_source
 from optrules.graph import Shape
 from optrules.plan.dataflow import Dataflow
 from optrules.plan.loops import Layouts, axes, in_parts
@@ -74,7 +74,7 @@ def lay_out(flow: Dataflow, layouts: Layouts) -> Grid:
     words: list[int] = []
     functions, launches = [], []
     for stage in stages:
-        numbers: dict[Function, int] = {}
+        numbers: dict[DeviceFunction, int] = {}
         loop_of_block: list[int] = []
         for work in stage:
             number = numbers.setdefault(_function(work.loop), len(numbers))
@@ -115,8 +115,8 @@ def _work(loop: Loop, per_thread: int | None) -> _Work:
     return _Work(loop, kept, tiling, [0] * len(loop.operands))
 
 
-def _function(loop: Loop) -> Function:
-    return Function(loop.kernel, tuple(bool(place.shape) for place in loop.operands))
+def _function(loop: Loop) -> DeviceFunction:
+    return DeviceFunction(loop.kernel, tuple(bool(place.shape) for place in loop.operands))
 
 
 def _record(work: _Work, layouts: Layouts) -> list[int]:

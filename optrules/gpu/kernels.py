@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrules.plan.dataflow import FOLDS, OPERATORS
+from optrules.plan.dataflow import FOLDS, IN_LIBM, OPERATORS
 from optrules.plan.stages import Kernel, identity
 
 TYPES = {"bool": "bool", "int8": "signed char", "int16": "short", "int32": "int", "int64": "Word"}
 TYPES |= {"float32": "float", "float64": "double"}
 
-_MATH = ["pow", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "floor", "ceil"]
 _EXPRESSIONS = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in OPERATORS.items()},
-    **{name: f"{name}({{all}})" for name in [*_MATH, "sign", "maximum", "minimum"]},
+    **{name: f"{function}({{all}})" for name, function in IN_LIBM.items()},
+    **{name: f"{name}({{all}})" for name in ["sign", "maximum", "minimum"]},
+    "sigmoid": "1 / (1 + exp(-{0}))",
     "cast": "{0}",
     "neg": "-{0}",
     "abs": "fabs({0})",
@@ -30,7 +31,8 @@ _EXPRESSIONS = {
     "clip": "{0} < {1} ? {1} : {0} > {2} ? {2} : {0}",
 }
 _ON_INTEGERS = _EXPRESSIONS | {
-    **dict.fromkeys(["floor", "ceil"], "{0}"),
+    **dict.fromkeys(["floor", "ceil", "trunc"], "{0}"),
+    **dict.fromkeys(["round_half_to_even", "round_half_away_from_zero"], "{0}"),
     **dict.fromkeys(["isnan", "isinf"], "false"),
     "abs": "{0} < 0 ? -{0} : {0}",
     "invert": "~{0}",
@@ -51,14 +53,14 @@ _KERNEL = """extern "C" __global__ void __launch_bounds__(THREADS, 1)
 stage_{}(const Word* tables, const Word* loop_of_block, const Word* buffers)"""
 
 
-class Function(NamedTuple):
+class DeviceFunction(NamedTuple):
     """A kernel, and which of its operands move with the element. The others are scalars."""
 
     kernel: Kernel
     moving: tuple[bool, ...]
 
 
-def module_source(stages: Sequence[Sequence[Function]]) -> str:
+def module_source(stages: Sequence[Sequence[DeviceFunction]]) -> str:
     """The kernels `stage_0`, `stage_1` and so on. Each block runs one of its stage's functions."""
     pieces = [files(__package__).joinpath("prelude.cuh").read_text("utf-8")]
     for stage, functions in enumerate(stages):
@@ -85,7 +87,7 @@ def _scalar_body(kernel: Kernel) -> list[str]:
     return lines
 
 
-def _array_body(function: Function) -> list[str]:
+def _array_body(function: DeviceFunction) -> list[str]:
     kernel, moving = function
     before, loads, element, stores, after = (list[str]() for _ in range(5))
     scalars = before if len(moving) <= _OPERANDS_IN_REGISTERS else element

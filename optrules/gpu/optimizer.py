@@ -60,7 +60,7 @@ class Optimizer:
                 self._addresses[-1] = self._fault_memory.address
         for x, address in (self._resident.addresses | self._followed.addresses).items():
             self._addresses[step.indices[x]] = address
-        self._record = record_of(rule, step.stack, self._entries())
+        self.optrules_records = [record_of(rule, step.stack, self._entries())]
 
     def step(
         self, grads: Any, *, loss: Any = None, learning_rate: Any = None, stream: int | None = None
@@ -135,7 +135,8 @@ class Optimizer:
             if (key := p.variable if p.variable in left else p.label) not in left:
                 raise ValueError(f"There is no gradient for parameter {p.label}.")
             found.append(left.pop(key))
-        for key in left:
+        if left:
+            key = next(iter(left))
             raise ValueError(f"There is a gradient for {key}, which is not one of the parameters.")
         return found
 

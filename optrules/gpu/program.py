@@ -36,18 +36,18 @@ class Program:
     def __init__(self, device: Device, flow: Dataflow, layouts: Layouts) -> None:
         grid = lay_out(flow, layouts)
         self.deliver = device.kernel(grid.source, "deliver", f"Pq{_PARCEL_SIZE}s")
-        # Reductions overwrite their places here, so the preset is sent only once.
-        preset = np.frombuffer(grid.workspace.preset, "uint8")
-        sizes = (grid.tables.nbytes, grid.workspace.scratch_size, preset.size)
+        # Reductions overwrite their places here, so the initial values are sent only once.
+        initial = np.frombuffer(grid.workspace.initial, "uint8")
+        sizes = (grid.tables.nbytes, grid.workspace.scratch_size, initial.size)
         self._memory = [device.allocate(size) for size in sizes]
         tables, *self._workspace = (memory.address for memory in self._memory)
         device.upload(tables, grid.tables)
-        device.upload(self._workspace[-1], preset)
+        device.upload(self._workspace[-1], initial)
         self._buffers = Mirror(device, self.deliver, 8 * (2 + len(flow.buffers)))
         self._launches = [
             (
                 device.kernel(grid.source, f"stage_{number}", "PPP"),
-                # The buffers SCRATCH and PRESET are -2 and -1.
+                # The buffers SCRATCH and INITIAL are -2 and -1.
                 (blocks, tables, tables + 8 * first_word, self._buffers.address + 16),
             )
             for number, (first_word, blocks) in enumerate(grid.launches)

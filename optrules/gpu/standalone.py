@@ -6,17 +6,18 @@ from typing import Any
 
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Constant
 
 from optrules.core.arguments import Arguments, Parameter
 from optrules.core.presets import as_rule
 from optrules.core.rules import Rule
 from optrules.core.stack import Stack, resolve, walk
 from optrules.core.state import Store
-from optrules.core.tracing import Step, trace
+from optrules.core.tracing import Traced, trace
+from optrules.fusion.fuse import left_out
 from optrules.graph import Tensor
-from optrules.plan.dataflow import Buffer, Dataflow, postorder
-from optrules.plan.lifting import arguments, expressible, lift
+from optrules.plan.dataflow import Buffer, Dataflow
+from optrules.plan.lifting import lift
 
 ALIGNMENT = 4  # Elements. Each tensor's state can then be read 16 bytes at a time.
 
@@ -80,18 +81,9 @@ def standalone(rule: Rule[Any], params: list[Parameter]) -> Standalone:
     return Standalone(flow, indices, tensors, losses, learning_rate, store, stack)
 
 
-def _refuse_unprintable(step: Step) -> None:
-    seen: set[Variable] = set(step.regions)
-
-    def children(value: Tensor) -> list[Tensor]:
-        return arguments(value) if value not in seen and expressible(value) else []
-
-    for part, result in step.parts:
-        for value in postorder([result], children):
-            if value not in seen and value.owner is not None and not expressible(value):
-                raise ValueError(
-                    f"{part} cannot be printed as CUDA: it uses {value.owner.op} to make a "
-                    f"{value.type}. Kernels hold only per-element work and reductions, on tensors "
-                    "of known shape. gpu.fused leaves other work to JAX."
-                )
-            seen.add(value)
+def _refuse_unprintable(step: Traced) -> None:
+    if first := next(left_out(step.parts, step.regions), None):
+        part, reason = first
+        raise ValueError(
+            f"{part} cannot be printed as CUDA: {reason}. gpu.fused leaves such work to JAX."
+        )

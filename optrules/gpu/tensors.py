@@ -19,7 +19,7 @@ from optrules.gpu.arrays import (
 from optrules.graph.checks import shape_message
 
 
-class Tensors:
+class Operands:
     """The parameters and then the gradients. `find(grads)` sets the attributes for one step.
 
     `unordered` numbers the gradients whose memory could be reused out of order with the step.
@@ -51,7 +51,7 @@ class Tensors:
             raise ValueError(shape_message(label, p.shape, shape))
 
 
-class OnDevice(Tensors):
+class OnDevice(Operands):
     """The user's own device arrays. Only those that have changed are checked again."""
 
     def __init__(self, params: list[Parameter], arrays: list[Any]) -> None:
@@ -98,7 +98,7 @@ class OnDevice(Tensors):
         return view
 
 
-class OnHost(Tensors):
+class OnHost(Operands):
     """Shared variables and NumPy gradients, copied to the first GPU and back at each step."""
 
     def __init__(self, params: list[Parameter]) -> None:

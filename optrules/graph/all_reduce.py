@@ -9,10 +9,10 @@ from weakref import WeakValueDictionary
 import numba
 import numpy as np
 from pytensor.graph.basic import Apply
-from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.graph import Tensor
+from optrules.graph.portable import PortableOp
 
 _SLICE_BYTES = 2**30  # Open MPI counts in 32 bits.
 
@@ -23,7 +23,7 @@ def slices(array: np.ndarray) -> list[np.ndarray]:
     return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
-class AllReduce(Op):
+class AllReduce(PortableOp):
     """Sums each vector over the ranks, on calls where the scalar `when` holds.
 
     One node takes all the vectors, so that every rank sends them in the same order. `meet` is

@@ -40,6 +40,7 @@ def require(condition: Tensor, error: type[Exception], message: str) -> Tensor:
 
 
 def is_finite(x: Tensor) -> Tensor:
+    """Whether each entry is neither NaN nor infinite."""
     return ~(pt.isnan(x) | pt.isinf(x))  # These two survive every back end's fast-math.
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import numba
 import numpy as np
 from pytensor.graph.basic import Apply
-from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.graph import Tensor
+from optrules.graph.portable import PortableOp
 
 
-class Normal(Op):
+class Normal(PortableOp):
     """Takes a key, a count and a tensor to match. Each `stream` is independent."""
 
     __props__ = ("stream",)
@@ -36,11 +36,13 @@ class Normal(Op):
 
 
 def new_key(seed: int | None) -> np.ndarray:
+    """A key for `normal`, to start a slot with. With no seed, it differs each time."""
     # 32 bits each, which JAX keeps even without jax_enable_x64.
     return np.random.SeedSequence(seed).generate_state(2).view("int32")
 
 
 def normal(key: Tensor, count: Tensor, stream: int, like: Tensor) -> Tensor:
+    """Standard normal noise like `like`. It is the same for the same key, count and stream."""
     return Normal(stream)(key, count, like)
 
 

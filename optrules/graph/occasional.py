@@ -6,10 +6,10 @@ from typing import Any
 import numba
 import numpy as np
 from pytensor.graph.basic import Apply
-from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.graph import Tensor
+from optrules.graph.portable import PortableOp
 from optrules.graph.precision import settle
 
 
@@ -24,7 +24,7 @@ def only_when(
     return Occasional(function)(*map(settle, (condition, value, *others)))
 
 
-class Occasional(Op):
+class Occasional(PortableOp):
     __props__ = ("function",)
 
     def __init__(self, function: Callable[..., Any]) -> None:

@@ -4,33 +4,41 @@ Scalars are computed in float64, and PyTensor would promote every float32 tensor
 `settle` rebuilds an expression so that they adapt to the tensor, as Python numbers do in NumPy.
 """
 
-from contextlib import AbstractContextManager
-from weakref import WeakKeyDictionary, WeakSet
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor import config
 from pytensor.graph.basic import Apply, Constant
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Shape, SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 
 from optrules.graph import Tensor
+from optrules.graph.tracing_flags import tracing_flags
 
-# Rules reuse subexpressions, so each is settled once. Entries go when their variables do.
-_final: WeakSet[Tensor] = WeakSet()
-_rebuilt: WeakKeyDictionary[Tensor, Tensor] = WeakKeyDictionary()
+# Rules reuse subexpressions, so each is settled once in a trace.
+_settled: ContextVar[dict[Tensor, Tensor]] = ContextVar("settled")
 
 
-def wide_literals() -> AbstractContextManager[None]:
-    """Make Python numbers float64 and int64 in new expressions, whatever `floatX` is."""
-    return config.change_flags(floatX="float64", cast_policy="numpy+floatX")
+@contextmanager
+def wide_literals() -> Iterator[None]:
+    """Build a step's graph inside this. Python numbers are float64, whatever `floatX` is."""
+    token = _settled.set(_settled.get({}))
+    try:
+        with tracing_flags():
+            yield
+    finally:
+        _settled.reset(token)
 
 
 def as_given(value: Tensor) -> Tensor:
     """Tell `settle` to leave `value`, and the graph behind it, alone."""
-    _final.add(value)
+    _settled.get({})[value] = value
     return value
 
 
@@ -38,26 +46,33 @@ def as_update(variable: Tensor, value: Tensor) -> Tensor:
     """PyTensor refuses an update that is known to have length 1 where its variable is not."""
     if getattr(value, "broadcastable", None) == getattr(variable, "broadcastable", None):
         return value
-    # No Op forgets a static shape, so build a harmless node by hand with the looser type.
+    return loosened(value, variable.type)
+
+
+def loosened(value: Tensor, kind: Any) -> Tensor:
+    """`value` with a type that knows less of its shape. No Op does that, so the node is by hand."""
     node = SpecifyShape().make_node(value, *value.type.shape)
-    return Apply(node.op, node.inputs, [variable.type()]).outputs[0]
+    return Apply(node.op, node.inputs, [kind()]).outputs[0]
 
 
 def settle(value: Tensor) -> Tensor:
-    """Return `value` with scalars narrowed to the tensors they meet, and known shapes folded."""
-    pending = [value]
+    """`value` with its final dtype: each scalar in it is narrowed to the tensor that it meets.
+
+    Steps and slots are settled for you. Call this before you read a `dtype`, or before you hand a
+    value to an Op that keeps the dtype of its input.
+    """
+    known, pending = _settled.get({}), [value]
     while pending:
         top = pending[-1]
-        if _is_settled(top):
+        if top.owner is None or top in known:
             pending.pop()
-        elif waiting := [x for x in top.owner.inputs if not _is_settled(x)]:
+        elif waiting := [x for x in top.owner.inputs if x.owner and x not in known]:
             pending += waiting
         else:
-            for old, new in zip(top.owner.outputs, _rebuild(top.owner), strict=True):
-                _final.add(new)
-                if new is not old:
-                    _rebuilt[old] = new
-    return _rebuilt.get(value, value)
+            inputs = [known.get(x, x) for x in top.owner.inputs]
+            for old, new in zip(top.owner.outputs, _rebuild(top.owner, inputs), strict=True):
+                known[old] = known[new] = new
+    return known.get(value, value)
 
 
 def operands(value: Tensor, operation: type) -> list[Tensor]:
@@ -75,15 +90,11 @@ def scalar_behind(value: Tensor) -> Tensor | None:
     return None if value.ndim else value
 
 
-def _is_settled(value: Tensor) -> bool:
-    return value.owner is None or value in _final or value in _rebuilt
-
-
-def _rebuild(node: Apply) -> list[Tensor]:
+def _rebuild(node: Apply, inputs: list[Tensor]) -> list[Tensor]:
     op: Tensor = node.op
-    inputs = [_rebuilt.get(x, x) for x in node.inputs]
-    if (folded := _fold_shape(node, inputs)) is not None:
-        return [folded]
+    for simplify in (_fold_shape, _inner_product):
+        if (simpler := simplify(node, inputs)) is not None:
+            return [simpler]
     if isinstance(op, Elemwise):
         if isinstance(op.scalar_op, ps.Add) and len(inputs) == 2:
             landing = _landing(inputs[0], inputs[1], {})
@@ -113,6 +124,29 @@ def _fold_shape(node: Apply, inputs: list[Tensor]) -> Tensor | None:
         node.op.perform(node, [x.data for x in inputs], result)
         return pt.constant(np.asarray(result[0][0], node.out.dtype))
     return None
+
+
+def _inner_product(node: Apply, inputs: list[Tensor]) -> Tensor | None:
+    """Write a product of two flattened tensors, as in `pt.linalg.norm`, as a sum that can fuse."""
+    if not isinstance(getattr(node.op, "core_op", node.op), Dot) or set(node.out.type.shape) - {1}:
+        return None
+    left, right = map(_unflattened, inputs)
+    if left.type.shape != right.type.shape or (left is not right and None in left.type.shape):
+        return None
+    return pt.shape_padleft((left * right).sum(), node.out.ndim)
+
+
+def _unflattened(value: Tensor) -> Tensor:
+    """The tensor that `value` shows in another shape, with its elements in the same order."""
+    while value.owner:
+        op, source = value.owner.op, value.owner.inputs[0]
+        is_flat = sum(n != 1 for n in source.type.shape) <= 1
+        # JoinDims is only in newer PyTensor.
+        if type(op).__name__ in ("Reshape", "JoinDims") or (isinstance(op, DimShuffle) and is_flat):
+            value = source
+        else:
+            break
+    return value
 
 
 def _landing(start: Tensor, step: Tensor, known: dict[Tensor, Tensor]) -> Tensor | None:

@@ -13,11 +13,30 @@ from optrules.graph import Shape
 
 # Named after PyTensor's scalar operations. Every back end prints all of these, and "cast".
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "neq", "isnan", "isinf")
+# Those that C's mathematics library has, with their names there.
+IN_LIBM = {
+    **{x: x for x in ("sqrt", "pow", "exp", "expm1", "exp2", "log", "log1p", "log2", "log10")},
+    **{x: x for x in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "erf", "erfc")},
+    **{"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2"},
+    **{"floor": "floor", "ceil": "ceil", "trunc": "trunc"},
+    **{"round_half_to_even": "rint", "round_half_away_from_zero": "round"},
+}
 ELEMENTWISE = (
     *COMPARISONS,
-    *("add", "sub", "mul", "true_div", "int_div", "mod", "pow", "neg", "abs", "sign"),
-    *("sqr", "sqrt", "reciprocal", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"),
-    *("floor", "ceil", "maximum", "minimum", "clip", "switch", "and_", "or_", "xor", "invert"),
+    *IN_LIBM,
+    *("add", "sub", "mul", "true_div", "int_div", "mod", "neg", "abs", "sign", "sqr"),
+    *(
+        "reciprocal",
+        "sigmoid",
+        "maximum",
+        "minimum",
+        "clip",
+        "switch",
+        "and_",
+        "or_",
+        "xor",
+        "invert",
+    ),
 )
 # Those that are operators in C++.
 OPERATORS = {

@@ -29,7 +29,7 @@ from optrules.plan.dataflow import (
 )
 
 _ELEMENTWISE = {type(getattr(ps, name)): name for name in ELEMENTWISE}
-_ELEMENTWISE |= dict.fromkeys([ps.Cast, ps.Identity, ps.Second], "cast")
+_ELEMENTWISE |= dict.fromkeys([ps.Cast, ps.Identity, ps.Real, ps.Second], "cast")
 _REDUCTIONS = {ps.Add: "sum", type(ps.maximum): "max", type(ps.minimum): "min"}
 _BOOLEAN_REDUCTIONS = {ps.OR: "max", ps.AND: "min"}
 
@@ -62,6 +62,19 @@ def expressible(value: Tensor) -> bool:
     if isinstance(op, CAReduce):
         return _reduction_name(value) is not None
     return isinstance(op, MakeVector | NormOp) and bool(inputs)
+
+
+def why_not_expressible(value: Tensor) -> str | None:
+    if expressible(value):
+        return None
+    op = value.owner.op
+    if _is_dense(value) and not all(
+        map(_is_sized, filter(_is_dense, [value, *value.owner.inputs]))
+    ):
+        return "it works on a tensor whose shape is known only when the step runs"
+    if isinstance(op, Elemwise):
+        return f"it uses {op}, which kernels do not have for {value.dtype}"
+    return f"it uses {op}, which is neither per-element work nor a reduction"
 
 
 def arguments(value: Tensor) -> list[Tensor]:

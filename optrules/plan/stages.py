@@ -16,8 +16,8 @@ from optrules.graph import Shape
 from optrules.plan.dataflow import REDUCTIONS, Dataflow, Place, postorder
 from optrules.plan.one_pass_norms import with_norms_as_sums
 
-# The plan's own two buffers. PRESET starts each step as `Plan.preset`, SCRATCH as anything.
-PRESET, SCRATCH = -1, -2
+# The plan's own two buffers. INITIAL starts each step as `Plan.initial`, SCRATCH as anything.
+INITIAL, SCRATCH = -1, -2
 
 
 class Instruction(NamedTuple):
@@ -52,15 +52,15 @@ class Loop(NamedTuple):
 
 
 class Workspace:
-    """Hands out places in PRESET and SCRATCH."""
+    """Hands out places in INITIAL and SCRATCH."""
 
     def __init__(self) -> None:
-        self.preset = bytearray()
+        self.initial = bytearray()
         self.scratch_size = 0
 
     def holding(self, data: bytes, dtype: str, shape: Shape) -> Place:
-        place = Place(PRESET, len(self.preset), dtype, shape)
-        self.preset += data + bytes(-len(data) % 8)
+        place = Place(INITIAL, len(self.initial), dtype, shape)
+        self.initial += data + bytes(-len(data) % 8)
         return place
 
     def accumulator(self, reduction: str, dtype: str, shape: Shape) -> Place:

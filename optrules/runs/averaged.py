@@ -15,12 +15,15 @@ from optrules.runs.races import counters
 def averaged(updates: Any) -> Iterator[None]:
     """Inside this block, the parameters are the averages that the rule keeps.
 
-    `ema`, `lookahead` and `schedule_free_adamw` keep them. Do not train inside it.
+    They are the slots that are declared as an `Average`, and the outermost if there are several.
+    Before the first step it changes nothing. Do not train or load inside it.
     """
     rules = records(updates)
     found = [each for record in rules for each in _averages(record)]
     if not found:
-        raise ValueError("These updates keep no average. Wrap the rule in ema or lookahead.")
+        raise ValueError(
+            "These updates keep no average. Wrap the rule in one that does, such as ema."
+        )
     # An average is not yet set while its weight is 0.
     swaps = [(p, average, p.read().copy()) for p, average, weight in found if weight.read() > 0]
     before, counted = [record.averaging for record in rules], counters(rules)

@@ -10,12 +10,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from optrules import released
 from optrules.config.reading import from_config
 from optrules.config.writing import to_config
 from optrules.core.entries import Entry
 from optrules.core.kinds import Flag
 from optrules.core.record import Record
+from optrules.released.roles import once_left_out
 from optrules.runs.finding import named_entries, records
 from optrules.runs.races import undisturbed
 from optrules.runs.snapshots import LoadReport, matched, restore
@@ -77,7 +77,7 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
                 f"{path} is cut short or is not a safetensors file, so nothing was loaded: {error}"
             ) from None
         saved = _checked_metadata(path, file.metadata, found, strict)
-        optional = () if saved["checksums"] else released.once_left_out(named_entries(found))
+        optional = () if saved["checksums"] else once_left_out(named_entries(found))
         report = matched(found, file.forms, strict, str(path), saved["averaged"], optional)
         if saved["checksums"]:
             _refuse_damage(path, file, report.loaded, saved["checksums"])

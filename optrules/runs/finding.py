@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from optrules import released
 from optrules.core.entries import Entry
 from optrules.core.record import Record
-from optrules.gpu import Optimizer
+from optrules.released.roles import add_roles
 
 
 def records(updates: Any) -> list[Record]:
@@ -15,7 +14,7 @@ def records(updates: Any) -> list[Record]:
     found = _records(updates)
     for record in found:
         if not record.has_roles:
-            released.add_roles(record)
+            add_roles(record)
     return found
 
 
@@ -26,9 +25,7 @@ def attached(variables: Iterable[Any]) -> list[Record]:
 
 
 def _records(updates: Any) -> list[Record]:
-    if isinstance(updates, Optimizer):
-        return [updates._record]
-    if hasattr(updates, "optrules_records"):  # An approximation from `optrules.fit`.
+    if hasattr(updates, "optrules_records"):  # An optimizer, or an approximation from `fit`.
         if not updates.optrules_records:
             raise TypeError("This approximation was last fitted with another library's rule.")
         return updates.optrules_records

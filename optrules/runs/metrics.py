@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from optrules.core.record import Place, Record
+from optrules.core.record import LayerRecord, Record
 from optrules.core.roles import Metric
 from optrules.runs.finding import records
 
@@ -10,8 +10,8 @@ from optrules.runs.finding import records
 def metrics(updates: Any) -> dict[str, Any]:
     """`step`, the number of steps taken, and `learning_rate`, the rate for the next.
 
-    Each slot that a rule or wrapper declares as a `Metric` adds a key, such as `clip`'s `grad_norm`
-    and `nan_guard`'s `skipped`. Where two have one key, the outermost is shown.
+    Each slot that a rule or wrapper declares as a `Metric` adds a key. Where two have one key, the
+    outermost is shown.
     """
     found = [record for record in records(updates) if record.places]
     if len(found) != 1:
@@ -35,7 +35,7 @@ def metrics(updates: Any) -> dict[str, Any]:
     return result
 
 
-def _reported(record: Record, place: Place) -> dict[str, Any]:
+def _reported(record: Record, place: LayerRecord) -> dict[str, Any]:
     shown: dict[str, Any] = {}
     for entry in record.within(place.scope):
         if not isinstance(entry.role, Metric):

@@ -109,7 +109,7 @@ def test_what_cannot_be_printed_is_refused_by_name():
 
     @wrapper
     def counting(inner, params, grads, state, t):
-        state.calls = pt.erf(state.calls)
+        state.calls = pt.i0(state.calls)
         return inner(grads)
 
     def theano_rule(grads, params, rate=0.1):
@@ -118,8 +118,8 @@ def test_what_cannot_be_printed_is_refused_by_name():
     for made, fault in [
         (clip(momentum(from_formula(OPAQUE["sort"]))), "^custom's step .* uses Sort"),
         (clip(sorting(adam)), "^sorting's gradient .* uses Sort"),
-        (clip(counting(adam)), "^counting.calls .* uses Erf"),
-        (clip(adam(beta1=lambda k: pt.erf(k) / 2)), "^adam's beta1 .* uses Erf"),
+        (clip(counting(adam)), "^counting.calls .* uses I0"),
+        (clip(adam(beta1=lambda k: pt.i0(k) / 2)), "^adam's beta1 .* uses I0"),
         (clip(theano_rule)(rate=0.5), "^theano_rule is not an optrules rule"),
         (clip, "^clip is not an optrules rule"),
         ("adam", "^'adam' is not an optrules rule"),

@@ -1,0 +1,10 @@
+"""The base of Ops that JAX mode can run, without this package importing JAX."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pytensor.graph.op import Op
+
+
+class PortableOp(Op):
+    in_jax: Callable[..., Any]  # Takes the `jax` module and the inputs, and returns the outputs.

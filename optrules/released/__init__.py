@@ -1,0 +1,1 @@
+"""What keeps the pickles, files and imports of earlier releases working."""

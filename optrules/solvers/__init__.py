@@ -1,0 +1,1 @@
+"""Rules and wrappers that evaluate the loss again."""

@@ -1,0 +1,1 @@
+"""Variational inference for PyMC models. It imports without PyMC."""

@@ -1,0 +1,1 @@
+"""The wrappers beyond clipping and constraints."""

@@ -1,0 +1,83 @@
+"""Wrappers that scale gradients, steps or the learning rate."""
+
+import numpy as np
+import pytensor.tensor as pt
+
+from optrules.toolkit import (
+    Fraction,
+    Inner,
+    NonNegative,
+    PositiveCount,
+    Selector,
+    State,
+    Tensor,
+    is_finite,
+    wrapper,
+)
+
+
+@wrapper(ignores_zeros=True)
+def scale_gradient(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    factor: NonNegative,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """Multiply the gradients by `factor`."""
+    return inner([factor * g for g in grads])
+
+
+@wrapper(ignores_zeros=True)
+def scale_update(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    factor: NonNegative,
+    *,
+    only: Selector = None,
+    exclude: Selector = None,
+) -> list[Tensor]:
+    """Multiply the rule's steps by `factor`."""
+    return [factor * step for step in inner(grads)]
+
+
+@wrapper(ignores_zeros=True)
+def plateau(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    factor: Fraction = 0.5,
+    patience: PositiveCount = 10,
+    window: PositiveCount = 100,
+    threshold: NonNegative = 1e-4,
+    min_scale: NonNegative = 0,
+    *,
+    loss: Tensor,
+) -> list[Tensor]:
+    """Multiply the learning rate by `factor` when the loss stops falling.
+
+    The loss is averaged over windows of `window` steps. The rate drops after `patience` windows in
+    a row that fail to beat the best by `threshold`, relative to their mean. It never drops below
+    `min_scale` times the rule's own. A loss that is not finite is left out. For a rule with no
+    `learning_rate`, it scales the steps.
+    """
+    state.declare(scale=1, best=np.inf, count=np.array(0, "int64"), stale=np.array(0, "int64"))
+    usable = is_finite(loss)
+    total, count = state.total + pt.switch(usable, loss, 0), state.count + usable
+    full, mean = count >= window, total / pt.maximum(count, 1)
+    better = full & (state.best - mean > threshold * abs(mean))
+    stale = pt.switch(better, 0, state.stale + full)
+    drop = stale >= patience
+    state.scale = pt.switch(drop, pt.maximum(state.scale * factor, min_scale), state.scale)
+    state.best, state.stale = pt.switch(better, mean, state.best), pt.switch(drop, 0, stale)
+    state.total, state.count = pt.switch(full, 0, total), pt.switch(full, 0, count)
+    return inner(grads, follow=True, rate_factor=state.scale)

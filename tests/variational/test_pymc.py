@@ -1,0 +1,158 @@
+"""Real fits, on whichever PyMC is installed."""
+
+import sys
+
+import numpy as np
+import pytest
+from harness import ROOT, assert_close, python
+
+import optrules
+from optrules import adam, advi, clip, metrics, nan_guard, plateau, state_dict
+from optrules.schedules import cosine
+
+pm = pytest.importorskip("pymc")
+sys.path.append(str(ROOT / "benchmarks"))
+from posteriors import PROBLEMS  # noqa: E402
+
+DATA = np.linspace(1, 3, 10)
+QUIET = {"progressbar": False, "random_seed": 0}
+SHORT = QUIET | {"compile_kwargs": {"mode": "FAST_COMPILE"}}
+
+
+@pytest.fixture
+def one_mean():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), 1, observed=DATA)
+        yield model
+
+
+def assert_near_the_posterior(approx, slack=0.1):
+    assert_close(approx.mean.eval(mode="FAST_COMPILE"), DATA.sum() / 11, 0, slack * 11**-0.5)
+    assert_close(approx.std.eval(mode="FAST_COMPILE"), 11**-0.5, slack)
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("diabetes", 2000),
+        ("diabetes, raw inputs", 10_000),
+        ("diabetes, minibatches of 32", 10_000),
+        ("diabetes, full rank", 10_000),
+    ],
+)
+def test_advi_needs_no_tuning(name, steps):
+    problem = PROBLEMS[name]()
+    approx = pm.fit(steps, problem.method, problem.model, obj_optimizer=advi(steps), **QUIET)
+    assert 0 < problem.score(approx) < 0.5
+
+
+def test_refine_carries_the_state_and_the_schedule_on(one_mean):
+    inference = pm.ADVI(random_seed=0)
+    rule = clip(nan_guard(adam(learning_rate=cosine(0.05, 4000))), 100)
+    inference.fit(2000, obj_optimizer=rule, progressbar=False)
+    assert_close(metrics(inference)["learning_rate"], 0.025)
+    inference.refine(2000, progressbar=False)
+    assert metrics(inference)["step"] == 4000
+    assert_near_the_posterior(inference.approx, 0.2)
+
+
+def test_svgd(one_mean):
+    np.random.seed(0)  # Where PyMC draws its particles.
+    options = {"inf_kwargs": {"n_particles": 30}, **SHORT}
+    assert_near_the_posterior(pm.fit(300, "svgd", obj_optimizer=advi(300), **options))
+    assert_near_the_posterior(optrules.fit(300, "SVGD", **options))
+
+
+def test_fit_gives_plateau_the_loss_and_callbacks_the_metrics(one_mean):
+    rule = plateau(adam(learning_rate=0.1), patience=1, window=20)
+    with pytest.raises(TypeError, match=r"use optrules\.fit"):
+        pm.fit(1, obj_optimizer=rule)
+    seen = []
+    callbacks = [lambda approx, losses, i: seen.append((i, len(losses), metrics(approx)["step"]))]
+    approx = optrules.fit(200, obj_optimizer=rule, callbacks=callbacks, **SHORT)
+    assert seen == [(i, i, i) for i in range(1, 201)]
+    means = approx.hist.reshape(-1, 20).mean(axis=1)
+    drops = np.sum(means[1:] > np.minimum.accumulate(means)[:-1])
+    assert drops > 0
+    assert_close(metrics(approx)["learning_rate"], 0.1 * 0.5**drops)
+
+
+def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path):
+    def crash(approx, losses, i):
+        if i == 47:
+            raise MemoryError
+
+    def fit(**options):
+        with pm.Model():
+            batch = pm.Minibatch(DATA, batch_size=3)
+            pm.Normal("y", pm.Normal("mu", shape=3), 1, observed=batch, total_size=10)
+            return optrules.fit(60, every=20, **SHORT, **options)
+
+    wanted, path = state_dict(fit()), tmp_path / "fit.safetensors"
+    with pytest.raises(MemoryError):
+        fit(checkpoint=path, callbacks=[crash])
+    for steps_left in (20, 0):
+        approx = fit(checkpoint=path)
+        assert len(approx.hist) == steps_left
+        for name, value in state_dict(approx).items():
+            assert value.tobytes() == wanted[name].tobytes()
+    with pytest.raises(ValueError, match="was saved by nan_guard"):
+        fit(checkpoint=path, obj_optimizer="adam")
+
+
+def test_another_models_checkpoint_is_refused(tmp_path):
+    def fit(names):
+        with pm.Model():
+            [pm.Normal(name) for name in names]
+            optrules.fit(2, obj_optimizer="lbfgs", checkpoint=tmp_path / "fit", **SHORT)
+
+    fit("ab")
+    with pytest.raises(ValueError, match=r"a fit of a\[\], b\[\], but this model has b\[\], a"):
+        fit("ba")
+
+
+def test_fit_draws_afresh_without_a_score(one_mean):
+    fits = [optrules.fit(30, obj_optimizer="sgd", score=x, **SHORT) for x in (False, False)]
+    assert_close(*(x.params[0].get_value() for x in fits), 0)
+    inference, seen = pm.ADVI(), []
+    still = clip(optrules.sgd(learning_rate=0))
+    note = [lambda approx, *_: seen.append(metrics(approx)["grad_norm"])]
+    optrules.fit(5, inference, obj_optimizer=still, score=False, callbacks=note, **SHORT)
+    assert len(set(seen)) == 5
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_guarded_fit_outlives_a_nan_loss():
+    with pm.Model():
+        pm.Potential("root", pm.math.sqrt(pm.Normal("x") + 0.5))
+        approx = optrules.fit(100, **SHORT)
+    assert 0 < metrics(approx)["skipped"] == np.isinf(approx.hist).sum()
+    with pm.Model(), pytest.raises(FloatingPointError, match="skipped every step"):
+        pm.Potential("missing", pm.Normal("x") * np.nan)
+        optrules.fit(5, **SHORT)
+
+
+def test_fit_refuses_bad_input(one_mean, tmp_path):
+    for options, message in [
+        ({"obj_optimizer": pm.adam}, "optrules.compat"),
+        ({"method": "adv"}, "Did you mean 'advi'"),
+        ({"checkpoint": tmp_path / "none" / "file"}, "no folder"),
+        ({"every": 0}, "every must be 1 or more"),
+    ]:
+        with pytest.raises((TypeError, ValueError, OSError), match=message):
+            optrules.fit(**options)
+
+
+def test_pymc_is_optional():
+    script = "import sys, optrules; optrules.advi(); print('pymc' in sys.modules)"
+    assert python("-c", script) == "False\n"
+
+
+def test_an_approximation_reports_the_rule_that_ran_last(one_mean):
+    inference, plain = pm.ADVI(), {"progressbar": False, "compile_kwargs": {"mode": "FAST_COMPILE"}}
+    approx = optrules.fit(3, inference, obj_optimizer="sgd", **plain)
+    inference.fit(5, obj_optimizer=adam, **plain)
+    assert metrics(approx) == metrics(inference) == {"step": 5, "learning_rate": 0.001}
+    inference.fit(1, obj_optimizer=pm.adam, **plain)
+    with pytest.raises(TypeError, match="last fitted with another library's rule"):
+        metrics(approx)
