@@ -52,6 +52,7 @@ from optrules.rules.soap import soap
 from optrules.runs.averaged import averaged
 from optrules.runs.checkpoints import load, save
 from optrules.runs.metrics import metrics
+from optrules.runs.model_state import guarded
 from optrules.runs.snapshots import load_state_dict, reset, state_dict
 from optrules.sgd import sgd
 from optrules.solvers.lbfgs import lbfgs
@@ -70,8 +71,9 @@ from optrules.wrappers.guard import nan_guard
 from optrules.wrappers.mean_normalize import mean_normalize
 from optrules.wrappers.momentum import momentum
 from optrules.wrappers.regularization import gradient_noise, penalty, weight_decay
-from optrules.wrappers.scaling import plateau, scale_gradient, scale_update
+from optrules.wrappers.scaling import plateau, scale_gradient, scale_rate, scale_update
 from optrules.wrappers.sparse_rows import sparse_rows
+from optrules.wrappers.tracking import track_norms
 from optrules.wrappers.variance_reduction import variance_reduction
 
 __version__ = "0.2.0"
@@ -120,6 +122,7 @@ __all__ = [
     "gpu",
     "gradient_noise",
     "graves_rmsprop",
+    "guarded",
     "lamb",
     "lars",
     "lbfgs",
@@ -156,6 +159,7 @@ __all__ = [
     "sam",
     "save",
     "scale_gradient",
+    "scale_rate",
     "scale_update",
     "schedule_free_adamw",
     "schedules",
@@ -170,6 +174,7 @@ __all__ = [
     "swa",
     "to_config",
     "toolkit",
+    "track_norms",
     "unit_norm",
     "variance_reduction",
     "weight_decay",

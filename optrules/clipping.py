@@ -21,7 +21,7 @@ from optrules.toolkit import (
 )
 
 
-@wrapper(ignores_zeros=True)
+@wrapper(alike=True, ignores_zeros=True)
 def clip(
     inner: Inner,
     params: list[Tensor],
@@ -40,7 +40,7 @@ def clip(
     return inner(shrink_to(grads, size, max_norm), follow=True)
 
 
-@wrapper(ignores_zeros=True)
+@wrapper(alike=True, ignores_zeros=True)
 def clip_each(
     inner: Inner,
     params: list[Tensor],
@@ -62,7 +62,7 @@ def clip_each(
     return inner(list(map(clipped, params, grads)))
 
 
-@wrapper(ignores_zeros=True)
+@wrapper(alike=True, ignores_zeros=True)
 def clip_value(
     inner: Inner,
     params: list[Tensor],
@@ -78,7 +78,7 @@ def clip_value(
     return inner([_within(g, limit) for g in grads])
 
 
-@wrapper(ignores_zeros=True)
+@wrapper(alike=True, ignores_zeros=True)
 def clip_update(
     inner: Inner,
     params: list[Tensor],
@@ -94,7 +94,7 @@ def clip_update(
     return [_within(step, limit) for step in inner(grads)]
 
 
-@wrapper
+@wrapper(alike=True)
 def clip_adaptive(
     inner: Inner,
     params: list[Tensor],
@@ -123,7 +123,7 @@ def clip_adaptive(
     return inner(list(map(clipped, params, grads)))
 
 
-@wrapper(ignores_zeros=True)
+@wrapper(alike=True, ignores_zeros=True)
 def normalize(
     inner: Inner,
     params: list[Tensor],

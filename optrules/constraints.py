@@ -31,7 +31,7 @@ from optrules.toolkit import (
 )
 
 
-@wrapper(projects=True)
+@wrapper(alike=True, projects=True)
 def max_norm(
     inner: Inner,
     params: list[Tensor],
@@ -62,7 +62,7 @@ def max_norm(
     return list(map(constrained, params, inner(grads)))
 
 
-@wrapper(projects=True)
+@wrapper(alike=True, projects=True)
 def unit_norm(
     inner: Inner,
     params: list[Tensor],
@@ -89,7 +89,7 @@ def unit_norm(
     return _for_rank(1, constrained, params, inner(grads), only)
 
 
-@wrapper(projects=True)
+@wrapper(alike=True, projects=True)
 def box(
     inner: Inner,
     params: list[Tensor],
@@ -108,7 +108,7 @@ def box(
     return [_into(p, step, low, high) for p, step in zip(params, inner(grads), strict=True)]
 
 
-@wrapper(projects=True)
+@wrapper(alike=True, projects=True)
 def non_negative(
     inner: Inner,
     params: list[Tensor],

@@ -18,9 +18,11 @@ from optrules.core.kinds import (
     NonNegative,
     Number,
     Numeric,
+    PerParameter,
     Positive,
     PositiveCount,
     PositiveInt,
+    Rate,
     Seed,
     Selector,
     Share,
@@ -34,12 +36,12 @@ from optrules.core.rules import Rule
 from optrules.core.schedule import Boundaries, Part, Parts, schedule
 from optrules.core.state import State, conformed
 from optrules.graph import Tensor
+from optrules.graph.array_functions import product, with_arrays
 from optrules.graph.averages import root, total_weight, with_momentum
 from optrules.graph.checks import is_finite, require
 from optrules.graph.noise import new_key, normal
 from optrules.graph.norms import Norm, norm, normalized, peak, scale_to, shrink_to, slice_axes
 from optrules.graph.occasional import only_when
-from optrules.graph.ordinary import ordinary, product
 from optrules.graph.precision import settle
 from optrules.graph.repeating import repeated
 from optrules.runs.editing import edit_state
@@ -64,9 +66,11 @@ __all__ = [
     "Objective",
     "Part",
     "Parts",
+    "PerParameter",
     "Positive",
     "PositiveCount",
     "PositiveInt",
+    "Rate",
     "Rule",
     "Seed",
     "Selector",
@@ -84,7 +88,6 @@ __all__ = [
     "normal",
     "normalized",
     "only_when",
-    "ordinary",
     "peak",
     "preset",
     "product",
@@ -99,6 +102,7 @@ __all__ = [
     "shrink_to",
     "slice_axes",
     "total_weight",
+    "with_arrays",
     "with_momentum",
     "wrapper",
 ]

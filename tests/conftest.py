@@ -51,3 +51,19 @@ def _forget_rules_that_a_test_defines():
     yield
     definition.RULES_AND_WRAPPERS.clear()
     definition.RULES_AND_WRAPPERS.update(before)
+
+
+@pytest.fixture
+def native_jax(monkeypatch):
+    """JAX mode calls the kernels for a step of any size, as it does for a large one."""
+    pytest.importorskip("jax")
+    monkeypatch.setattr("optrules.fusion.in_jax.SMALL_NODES", 0)
+
+
+@pytest.fixture(autouse=True)
+def _no_cxx_unless_asked_for(request):
+    """From a cold cache, g++ would spend minutes on folding constants and on loops' bodies."""
+    asked = "CVM" in request.node.name or request.node.get_closest_marker("uses_cxx")
+    is_the_default = pytensor.__version__.startswith("2.")
+    with pytensor.config.change_flags(**{} if asked or is_the_default else {"cxx": ""}):
+        yield

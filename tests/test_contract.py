@@ -289,3 +289,11 @@ def test_a_wrong_shape_at_run_time_is_named_and_changes_nothing(definition, rule
     with pytest.raises(ValueError, match=r"Parameter a .* shape \(3, 4\)" + in_the_loss):
         run.step(*mixed(1))
     assert run.bits() == before
+
+
+def test_jax_mode_agrees_when_it_calls_the_kernels(definition, rule, native_jax):
+    if definition.name == "gradient_noise" or definition.searches:
+        pytest.skip("JAX draws other noise, and a search has little in its kernels")
+    runs = [Run(rule, *mixed(0)[:2], mode=mode) for mode in ("JAX", "FAST_COMPILE")]
+    assert fused_steps(runs[0].function)
+    assert_same_steps(*(finish(x, lambda seed: mixed(seed)[:2]) for x in runs), mixed(0)[:2])

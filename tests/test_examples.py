@@ -128,3 +128,18 @@ def test_the_posterior_is_plotted(example):
     default, ours = numbers(r"KL (\S+)", example("posterior", "--steps", "2000"))
     assert default > 1000
     assert ours < 0.5
+
+
+def test_finetune_learns_and_resumes(tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "tokenizer.json")
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+
+    def run(batches):
+        return python(EXAMPLES / "finetune.py", "--layers=1", f"--batches={batches}", cwd=tmp_path)
+
+    first, second = run(2), run(40)
+    assert "Resuming after batch 2." in second
+    assert numbers(r"accuracy: (\S+)%", first)[0] < 30 < numbers(r"accuracy: (\S+)%", second)[0]

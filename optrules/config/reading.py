@@ -163,6 +163,8 @@ def _value(definition: Definition, name: str, value: Any) -> Any:
         value = kind.from_text(value)
     if getattr(kind, "kind", kind).holds_rules:
         return _groups(value) if isinstance(kind, Pairs) else value and _rule(value)
+    if isinstance(kind, Pairs):
+        return value
     described = isinstance(value, Mapping) or (isinstance(value, str) and "(" in value)
     if isinstance(value, Call) or (described and kind.numeric):
         schedule, args, pairs = _call(value)

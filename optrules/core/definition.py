@@ -48,6 +48,10 @@ class Declarations(TypedDict, total=False):
         default_rule: The wrapper can also be called as a rule is, and then wraps this one.
         ignores_zeros: A gradient's rows of zeros change nothing for the wrapper, so `sparse_rows`
             may spare it those rows. That saves time, and the numbers are the same.
+        alike: The wrapper or joint rule does the same for all tensors of one shape and dtype,
+            however many there are, and combines them only by `norm` or by reducing a `pt.stack`
+            of one scalar from each. Only two of each kind are then traced, which is much faster
+            for a large model.
         runs_first: Above 0 if the wrapper makes the gradient anew. It then runs outside all others,
             wherever it stands, and the highest is outermost.
         freezes: The parameters that the wrapper selects are taken out of the whole stack.
@@ -62,6 +66,7 @@ class Declarations(TypedDict, total=False):
     extends: Any
     default_rule: Any
     ignores_zeros: bool
+    alike: bool
     runs_first: int
     freezes: bool
     guards: str
@@ -83,6 +88,7 @@ class Supplied:
 class Definition:
     # See `Declarations`.
     joint = ignores_zeros = freezes = searches = changes_loss = projects = one_process = False
+    alike = False
     runs_first = 0
     extends: Any = None
     default_rule: Any = None
@@ -225,7 +231,7 @@ class Configured:
 
 
 def _expression(value: Any, kind: kinds.Kind | None = None) -> str:
-    if isinstance(kind, kinds.Pairs):
+    if isinstance(kind, kinds.Pairs) and not callable(value):
         return "{" + ", ".join(f"{key!r}: {_expression(item)}" for key, item in value) + "}"
     if isinstance(value, float) and math.isinf(value):
         return "1e999" if value > 0 else "-1e999"  # Python has no literal named `inf`.

@@ -31,6 +31,7 @@ class Entry:
     start: np.ndarray | None
     role: Role | None = field(default=None, kw_only=True)
     scales_rate: bool = field(default=False, kw_only=True)
+    flags_a_bad_batch: bool = field(default=False, kw_only=True)
 
     @property
     def saved(self) -> bool:
@@ -123,12 +124,17 @@ class InGenerator(Entry):
         self.start = self.read()
 
     def read(self) -> np.ndarray:
-        state = self.variable.get_value(borrow=True).bit_generator.state
+        return self.encoded(self.variable.get_value(borrow=True).bit_generator.state)
+
+    @staticmethod
+    def encoded(state: Any) -> np.ndarray:
         text = json.dumps(state, default=np.ndarray.tolist).ljust(_GENERATOR_BYTES)
         return np.frombuffer(text.encode(), "uint8")
 
     def write(self, value: np.ndarray) -> None:
-        self.variable.get_value(borrow=True).bit_generator.state = json.loads(value.tobytes())
+        state = json.loads(value.tobytes())
+        if "jax_state" not in state:  # JAX mode has keys of its own, which draw other numbers.
+            self.variable.get_value(borrow=True).bit_generator.state = state
 
 
 def overwrite(variable: Tensor, value: np.ndarray) -> None:

@@ -37,6 +37,8 @@ class Exchange:
             dtype: pytensor.shared(np.zeros(size, dtype), f"{name}.buffer.{dtype}", borrow=True)
             for dtype, size in sizes.items()
         }
+        for buffer in self.buffers.values():
+            buffer.tag.optrules_scratch = True
         # Until `connect`, the buffers stand for the changed vectors.
         self.regions: dict[Tensor, Region] = {}
         for owner, (x, offset) in enumerate(zip(self.tensors, offsets, strict=True)):

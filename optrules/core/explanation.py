@@ -11,8 +11,8 @@ import pytensor.tensor as pt
 from optrules.core.arguments import Arguments, labelled, shared_parameters
 from optrules.core.presets import as_rule
 from optrules.core.rules import Rule
-from optrules.core.samples import sample_parameters
 from optrules.core.stack import resolve, walk
+from optrules.core.stand_ins import sample_parameters
 from optrules.core.state import Store
 from optrules.core.tracing import trace
 from optrules.fusion.fuse import fuse, left_out

@@ -1,8 +1,9 @@
 """What passes between the layers of a stack, and the `inner` that a wrapper is given."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class Setting:
     clock: Slot
     t: Tensor
     loss: Tensor | None
-    rate_factor: Tensor | None = None
+    rate_factors: Mapping[Parameter, Any] = field(default_factory=dict)
     active: Condition = None
     rows: Mapping[Parameter, Rows] = field(default_factory=dict)
 
@@ -57,6 +58,14 @@ def both(first: Condition, second: Condition) -> Condition:
 def either(conditions: Sequence[Condition]) -> Condition:
     distinct = list(dict.fromkeys(conditions))
     return None if None in distinct else reduce(pt.or_, distinct)
+
+
+def with_rates_scaled(base: Layer, options: dict[str, Any], factor: Any) -> dict[str, Any]:
+    kinds = base.rule._definition.kinds
+    rates = [name for name, kind in kinds.items() if name == "learning_rate" or kind.is_rate]
+    if factor is None or options.get("learning_rate") is None:
+        return options
+    return options | {x: options[x] * factor for x in rates if options[x] is not None}
 
 
 def narrowed(outcome: Outcome, when: Condition) -> Outcome:
@@ -94,7 +103,7 @@ class Inner:
         when: Condition = None,
         *,
         follow: bool = False,
-        rate_factor: Tensor | None = None,
+        rate_factor: Tensor | list[Tensor] | None = None,
         loss: Tensor | None = None,
         rows: Mapping[Tensor, Tensor] | None = None,
     ) -> Steps:
@@ -106,7 +115,8 @@ class Inner:
                 and the step count keep their bits.
             follow: Whether the wrapper itself does nothing on a call that the rule skips or only
                 accumulates. Its state then keeps its bits, and its steps are the rule's.
-            rate_factor: A scalar that multiplies the learning rate.
+            rate_factor: A scalar that multiplies the learning rate, or a list with one for each
+                parameter.
             loss: A scalar that replaces the loss.
             rows: For some parameters, the indices of the only rows to step.
         """
@@ -116,7 +126,9 @@ class Inner:
         if when is not None and getattr(when, "ndim", None) != 0:
             raise TypeError(f"when must be a symbolic scalar, not {when!r}.")
         given = trace.per_parameter(grads, layer.chosen, setting, f"{layer.scope}'s gradient")
-        conditions, losses, factors = ([] if x is None else [x] for x in (when, loss, rate_factor))
+        conditions, losses = ([] if x is None else [x] for x in (when, loss))
+        by_parameter = self._rate_factors(rate_factor)
+        factors = list(dict.fromkeys(x for x in by_parameter.values() if hasattr(x, "owner")))
         trace.check_rows(setting, [*given.values(), *conditions, *losses, *factors])
         for p in given.keys() & setting.rows.keys():
             if given[p] is not self._grads[p]:
@@ -127,8 +139,9 @@ class Inner:
         if rate_factor is not None:
             for slot in trace.store.model_wide[layer.scope]:
                 slot.scales_rate = slot.new is rate_factor
-            earlier = 1 if setting.rate_factor is None else setting.rate_factor
-            setting = replace(setting, rate_factor=earlier * rate_factor)
+            earlier, times = setting.rate_factors, cache(operator.mul)
+            products = {p: times(earlier.get(p, 1), x) for p, x in by_parameter.items()}
+            setting = replace(setting, rate_factors={**earlier, **products})
         run: Callable[..., Outcome] = trace.steps
         if when is not None:
             run = partial(trace.steps_when, when if when.dtype == "bool" else pt.neq(when, 0))
@@ -145,15 +158,18 @@ class Inner:
     def learning_rate(self) -> Any:
         """The innermost rule's learning rate at this step."""
         base = self._inside[-1]
-        if base.groups:
+        factors = {self._setting.rate_factors.get(p) for p in self._layer.chosen}
+        if base.groups or len(factors) > 1 or any(x.numbers for x in self._inside):
             raise TypeError(
-                f"{self._layer.scope} reads one learning rate, but a partition has several. "
-                "Put it inside the groups, or have it use inner.learning_rate_of(p)."
+                f"{self._layer.scope} reads one learning rate, but a partition has several, and so "
+                "do rates by parameter. Put it inside the groups, or use inner.learning_rate_of(p)."
             )
         if self._outcome is not None:
             return self.learning_rate_of(next(iter(self._params)))
-        known = isinstance(base.rule, Configured) and self._trace.options(base, self._setting)
-        return self._known(known.get("learning_rate") if known else None)
+        if not isinstance(base.rule, Configured):
+            return self._known(None)
+        options = with_rates_scaled(base, self._trace.options(base, self._setting), *factors)
+        return self._known(options.get("learning_rate"))
 
     def learning_rate_of(self, p: Tensor) -> Any:
         """The rate at which `p` was stepped. Call `inner` first."""
@@ -208,6 +224,14 @@ class Inner:
         self._trace.exchanges.append(exchange)
         self._trace.regions.update(exchange.regions)
         return exchange.results
+
+    def _rate_factors(self, given: Any) -> dict[Parameter, Any]:
+        chosen = self._layer.chosen
+        if not isinstance(given, list | tuple):
+            return {} if given is None else dict.fromkeys(self._setting.tensors, given)
+        if len(given) != len(chosen):
+            raise TypeError(f"rate_factor must be a scalar, or a list of {len(chosen)}.")
+        return dict(zip(chosen, given, strict=True))
 
     def _layers_inside(self) -> list[Configured]:
         return [x for x in walk(self._inside[0].rule) if isinstance(x, Configured)]

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ class Kind:
     """Accepts anything. `where` names the option in errors."""
 
     holds_rules = False
+    is_rate = False  # Whether it is scaled whenever the learning rate is.
     per_rank = False  # Whether MPI ranks may give it different values.
 
     @property
@@ -47,6 +48,7 @@ class Numeric(Kind):
     wanted: str = "a number"
     allows: Callable[[float], bool] = lambda x: not math.isnan(x)
     keeps_int: bool = False
+    is_rate: bool = False
 
     def clean(self, value: Any, where: str) -> Any:
         if isinstance(value, Variable):
@@ -161,6 +163,10 @@ class OrNone(Kind):
         return self.kind.numeric
 
     @property
+    def is_rate(self) -> bool:  # type: ignore[override]
+        return self.kind.is_rate
+
+    @property
     def per_rank(self) -> bool:  # type: ignore[override]
         return self.kind.per_rank
 
@@ -241,10 +247,35 @@ class Tables(Pairs):
         return key, tuple(parts)
 
 
+class ByParameter(Pairs):
+    """A number for each parameter: from a mapping of selectors, or a function of the variable."""
+
+    wanted = "from selectors to numbers, or a function of the parameter"
+
+    def clean(self, value: Any, where: str) -> Any:
+        return value if callable(value) else super().clean(value, where)
+
+    def clean_pair(self, key: Any, item: Any, where: str) -> tuple[Any, Any]:
+        return Selection().clean(key, f"Each key of {where}"), self.number(item, f"Each of {where}")
+
+    def number(self, value: Any, where: str) -> float:
+        value = _NON_NEGATIVE.from_text(value) if isinstance(value, str) else value
+        if not isinstance(value := _NON_NEGATIVE.clean(value, where), float):
+            raise TypeError(f"{where} must be a plain number, not {value!r}.")
+        return value
+
+    def variables(self, value: Any) -> list[Any]:
+        return [] if callable(value) else super().variables(value)
+
+
+_NON_NEGATIVE = Numeric("a finite number of 0 or more", lambda x: 0 <= x < math.inf)
+
 # For annotating options. Inside a rule, a numeric option is a float or a float64 scalar.
 Number = Annotated[Any, Numeric()]
 NumberOrInt = Annotated[Any, Numeric(keeps_int=True)]
-NonNegative = Annotated[Any, Numeric("a finite number of 0 or more", lambda x: 0 <= x < math.inf)]
+NonNegative = Annotated[Any, _NON_NEGATIVE]
+Rate = Annotated[Any, replace(_NON_NEGATIVE, is_rate=True)]
+PerParameter = Annotated[Any, ByParameter()]
 Limit = Annotated[Any, Numeric("a number of 0 or more", lambda x: x >= 0)]
 Fraction = Annotated[Any, Numeric("a number in [0, 1)", lambda x: 0 <= x < 1)]
 Share = Annotated[Any, Numeric("a number in [0, 1]", lambda x: 0 <= x <= 1)]

@@ -68,6 +68,10 @@ class Record:
 
 def record_of(rule: Any, stack: Stack, entries: list[Entry]) -> Record:
     record = Record(entries, repr(rule), _outline(rule), k=pt.lscalar("k"), has_roles=True)
+    layers = [x for x in stack.all_layers if isinstance(x.rule, Configured)]
+    flags = {f"{x.scope}.{x.rule._definition.guards}" for x in layers if x.rule._definition.guards}
+    for entry in entries:
+        entry.flags_a_bad_batch = entry.slot in flags and entry.label is None
     for each in _stacks(stack):
         base = each.layers[-1]
         group = base.scope[: base.scope.rfind(".") + 1]

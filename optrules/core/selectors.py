@@ -39,3 +39,15 @@ def matches(selector: Any, params: list[Parameter], where: str) -> set[Parameter
             f"{where}={selector!r} matches no parameter. The parameters are: {labels}."
         )
     return found
+
+
+def numbers_for(
+    value: Any, kind: Any, params: list[Parameter], model: list[Parameter], where: str
+) -> dict[Parameter, float]:
+    """Each gets the number of the first selector that matches it, or else 1."""
+    if callable(value):
+        return {p: kind.number(value(p.variable), f"{where} for {p.label}") for p in params}
+    numbers = dict.fromkeys(params, 1.0)
+    for selector, number in reversed(value):
+        numbers |= dict.fromkeys(matches(selector, model, where), number)
+    return numbers

@@ -10,7 +10,8 @@ from typing import Any
 
 from optrules.core.arguments import Parameter
 from optrules.core.definition import SELECTORS, Configured
-from optrules.core.selectors import matches, select
+from optrules.core.kinds import ByParameter
+from optrules.core.selectors import matches, numbers_for, select
 
 
 @dataclass(eq=False)
@@ -21,6 +22,8 @@ class Layer:
     scope: str
     chosen: list[Parameter]
     groups: list["Stack"] = field(default_factory=list)
+    # The values of its `PerParameter` options.
+    numbers: dict[str, dict[Parameter, float]] = field(default_factory=dict)
     # A stand-in at the top of the stack, which only drops the gradients of the other rows.
     drops_rows: bool = False
 
@@ -28,6 +31,10 @@ class Layer:
 @dataclass
 class Stack:
     layers: list[Layer]
+
+    @property
+    def all_layers(self) -> list[Layer]:
+        return self.layers + [x for group in self.layers[-1].groups for x in group.all_layers]
 
     @property
     def trained(self) -> list[Parameter]:
@@ -123,7 +130,7 @@ def _resolve(
             chosen = select(scope, params, model, *(each._options.get(x) for x in SELECTORS))
             if each._definition.freezes:
                 frozen = frozen.union(chosen)
-        layers.append(Layer(each, scope, chosen))
+        layers.append(Layer(each, scope, chosen, numbers=_numbers(each, scope, chosen, model)))
     trained = set(params) - frozen
     if members(rules[-1]):
         groups = [
@@ -135,6 +142,15 @@ def _resolve(
     for layer in layers:
         layer.chosen = [p for p in layer.chosen if p in trained]
     return Stack([layer for layer in layers[:-1] if layer.chosen] + layers[-1:])
+
+
+def _numbers(rule: Any, scope: str, params: list[Parameter], model: list[Parameter]) -> Any:
+    kinds = rule._definition.kinds if isinstance(rule, Configured) else {}
+    return {
+        name: numbers_for(rule._options[name], kind, params, model, f"{scope}'s {name}")
+        for name, kind in kinds.items()
+        if isinstance(kind, ByParameter) and name in rule._options
+    }
 
 
 def _groups(

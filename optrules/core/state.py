@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -90,8 +90,7 @@ class Store:
             if (name, dtype) not in self._packs:
                 self._packs[name, dtype] = pytensor.shared(np.empty(0, dtype), name)
             pack = self._packs[name, dtype]
-            offset = self._sizes[pack] + -self._sizes[pack] % self._alignment
-            self._sizes[pack] = offset + math.prod(shape)
+            offset = self._reserve(pack, shape)
             view = pack[offset : self._sizes[pack]].reshape(shape)
             region = Region(pack, shape, owner, f"State {name}", offset)
         slot = self.slots[name, param] = Slot(name, param, start, region, as_given(view), view)
@@ -101,6 +100,28 @@ class Store:
             self._tables[slot] = view
             slot.old = slot.new = self._rows[param].of(view)
         return slot
+
+    def _reserve(self, pack: Tensor, shape: Shape) -> int:
+        offset = self._sizes[pack] + -self._sizes[pack] % (self._alignment or 1)
+        self._sizes[pack] = offset + math.prod(shape)
+        return offset
+
+    def widen(self, copies: Mapping[Parameter, list[Parameter]]) -> dict[Tensor, dict[int, int]]:
+        """Give each parameter the packed slots of its model. Returns their offsets, by pack."""
+        by_model = defaultdict(list)
+        for key in [key for key in self.slots if key[1]]:
+            by_model[key[1]].append(self.slots.pop(key))
+        self._sizes.clear()
+        offsets: dict[Tensor, dict[int, int]] = defaultdict(dict)
+        models = {p: model for model, each in copies.items() for p in each}
+        for p in sorted(models, key=lambda p: p.position):
+            for slot in by_model[models[p]]:
+                pack = slot.region.variable
+                offsets[pack][p.position] = offset = self._reserve(pack, slot.start.shape)
+                region = slot.region._replace(owner=p.position, offset=offset)
+                self.slots[slot.name, p] = replace(slot, param=p, region=region)
+        self.allocate()
+        return offsets
 
     def within(self, scope: str) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.name.rpartition(".")[0] == scope]
@@ -124,6 +145,8 @@ class Store:
 
     def fill(self) -> None:
         for slot in self.slots.values():
+            if not any(slot.start.strides) and not slot.start.flat[:1].any():
+                continue  # Zeros take no memory until the first step.
             flat = slot.region.variable.get_value(borrow=True).reshape(-1)
             flat[slot.region.offset or 0 :][: slot.start.size].reshape(slot.start.shape)[...] = (
                 slot.start

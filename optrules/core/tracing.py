@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,10 @@ from optrules.core.inner import (
     either,
     narrowed,
     run_wrapper,
+    with_rates_scaled,
 )
 from optrules.core.kinds import Kind
+from optrules.core.named import stop_watching, watch_name
 from optrules.core.objective import Objective
 from optrules.core.row_mixing import NeedsWholeTable, RowMixing, require_whole
 from optrules.core.rows import Lookup, Rows, lookups_behind, only_rows
@@ -52,6 +55,7 @@ class Traced:
     exchanges: list[Exchange]
     handed: list[Handed]
     from_batch: set[Tensor]
+    reads_names: bool
 
 
 def trace(stack: Stack, arguments: Arguments, store: Store) -> Traced:
@@ -62,6 +66,7 @@ def trace(stack: Stack, arguments: Arguments, store: Store) -> Traced:
         setting = Setting(tensors, *run.clock(stack.layers[-1]), loss)
         steps = run.steps(stack.layers, setting, grads).steps
         writes = [(run.regions[x], settle(x + steps[p])) for p, x in tensors.items()]
+    names_read = [stop_watching(x) for x in tensors.values()]
     store.allocate()
     slots = store.slots.values()
     return Traced(
@@ -72,6 +77,7 @@ def trace(stack: Stack, arguments: Arguments, store: Store) -> Traced:
         run.exchanges,
         run.handed,
         run.from_batch,
+        any(names_read),
     )
 
 
@@ -98,7 +104,7 @@ class _Trace:
         self.regions.update(zip(views, regions, strict=True))
         self.from_batch.update(views[len(trained) :])
         for p, view in zip(trained, views, strict=False):
-            view.name = p.label
+            watch_name(view, p.label)
         grads = {
             p: g.astype(p.variable.dtype)
             for p, g in zip(trained, views[len(trained) :], strict=True)
@@ -128,17 +134,19 @@ class _Trace:
     def _innermost(self, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
         if layers[0].groups:
             return self._partition(layers[0], setting, grads)
-        base, rate = layers[0], None
+        base, factors = layers[0], setting.rate_factors
+        rates: dict[Parameter, Any] = dict.fromkeys(base.chosen)
         if isinstance(base.rule, Configured):
-            options = self.options(base, setting)
-            steps, rate = self._rule(base, options, setting, grads), options.get("learning_rate")
+            scaled = cache(partial(with_rates_scaled, base, self.options(base, setting)))
+            options = {p: scaled(factors.get(p)) for p in base.chosen}
+            rates = {p: options[p].get("learning_rate") for p in base.chosen}
+            steps = self._rule(base, options, setting, grads)
         else:
             steps = self._foreign(base, setting, grads)
-        if rate is None and setting.rate_factor is not None:
-            scaled = [setting.rate_factor * step for step in steps.values()]
-            steps = self.per_parameter(scaled, base.chosen, setting, f"{base.scope}'s step")
+        for p in (p for p in base.chosen if rates[p] is None and p in factors):
+            steps[p] = conformed(factors[p] * steps[p], steps[p], f"{base.scope}'s step")
         setting.clock.assign(setting.t)
-        return Outcome(steps, dict(grads), dict.fromkeys(steps), dict.fromkeys(steps, rate))
+        return Outcome(steps, dict(grads), dict.fromkeys(steps), rates)
 
     def steps_when(
         self, when: Tensor, layers: Sequence[Layer], setting: Setting, grads: Tensors
@@ -198,11 +206,8 @@ class _Trace:
             if kind.numeric:
                 where = f"{definition.name}'s {name}"
                 options[name] = self._number(value, setting.clock.old, kind, where)
-        if definition.role == "rule" and None not in (
-            options.get("learning_rate"),
-            setting.rate_factor,
-        ):
-            options["learning_rate"] *= setting.rate_factor
+        for name, numbers in layer.numbers.items():
+            options[name] = [numbers[p] for p in layer.chosen]
         if definition.needs_loss:
             if setting.loss is None:
                 raise TypeError(
@@ -284,7 +289,12 @@ class _Trace:
         store, scope, function = self.store, base.scope, base.rule._definition.function
         if base.rule._definition.joint:
             require_whole(*setting.tensors.values())
-            joint = function(*self.together(base, setting, grads), **options)
+            if len({id(x) for x in options.values()}) > 1:
+                raise ValueError(
+                    f"{scope} takes one learning rate for all parameters. Use scale_update to "
+                    "scale the steps of some."
+                )
+            joint = function(*self.together(base, setting, grads), **options[base.chosen[0]])
             return self.finished(base, setting, joint)
         model, steps = State(store, scope, None, redeclares=True), []
         assigned: dict[Slot, Tensor] = {}
@@ -296,7 +306,7 @@ class _Trace:
                 counts.assign(t := counts.old + 1)
                 with_t = State(store, scope, p, blank=np.broadcast_to(0.0, shape))
             state = State(store, scope, p, {"model": model, t: with_t})
-            steps.append(function(setting.tensors[p], grads[p], state, t, **options))
+            steps.append(function(setting.tensors[p], grads[p], state, t, **options[p]))
             # Each tensor starts from the model-wide slots' old values, so they move once.
             for slot in store.model_wide[scope]:
                 if slot.new is not slot.old:

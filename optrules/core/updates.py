@@ -13,7 +13,8 @@ from optrules.core.arguments import Arguments, Parameter
 from optrules.core.divergence import require_together
 from optrules.core.entries import Entry, InGenerator, InVariable
 from optrules.core.ranks import require_alike
-from optrules.core.record import record_of, shared_entries
+from optrules.core.record import Record, record_of, shared_entries
+from optrules.core.sampling import sampled
 from optrules.core.stack import Stack
 from optrules.core.state import Store
 from optrules.core.tracing import Traced, trace
@@ -27,27 +28,41 @@ Updates = OrderedDict[Tensor, Tensor]
 
 def build_updates(rule: Any, stack: Stack, arguments: Arguments, op: Any) -> Updates:
     """`op` is the class of Op that runs a dataflow, or None for a plain graph."""
+    updates = OrderedDict((p.variable, p.variable) for p in arguments.params)
+    if op and (short := sampled(stack, arguments, op.alignment, op.calls)):
+        written = [short.variables[i] for i in short.flow.written]
+        outputs = op(short.flow).make_node(*short.variables).outputs
+        updates.update(zip(written, outputs, strict=True))
+        _recorded(rule, stack, arguments, short.store, [])
+        return updates
+
     store = Store(op.alignment if op else None)
     traced = trace(stack, arguments, store)
-    store.fill()
     if op:
         values = fuse(traced.writes, traced.regions, op)
     else:
         values = {region.variable: value for region, value in traced.writes}
-    updates = OrderedDict((p.variable, p.variable) for p in arguments.params)
     for variable in dict.fromkeys(region.variable for region, _ in traced.writes):
         updates[variable] = as_update(variable, values[variable])
     updates.update(traced.foreign_state)
     for exchange in reversed(traced.exchanges):
         updates.update(exchange.connect(updates, traced.regions, op))
-    entries = shared_entries(arguments.params, store) + _other_entries(traced, arguments.params)
-    record = record_of(rule, stack, entries)
-    record.attach(next(iter(store.slots.values())).region.variable)
+    record = _recorded(rule, stack, arguments, store, _other_entries(traced, arguments.params))
     for exchange in traced.exchanges:
         require_alike(exchange.ranks.comm, rule, record)
         require_together(traced, rule, store.slots.values())
         exchange.ranks.start(record)
     return updates
+
+
+def _recorded(
+    rule: Any, stack: Stack, arguments: Arguments, store: Store, others: list[Entry]
+) -> Record:
+    """Give the state its first values, and the record by which it can be found."""
+    store.fill()
+    record = record_of(rule, stack, shared_entries(arguments.params, store) + others)
+    record.attach(next(iter(store.slots.values())).region.variable)
+    return record
 
 
 def _other_entries(traced: Traced, params: list[Parameter]) -> list[Entry]:

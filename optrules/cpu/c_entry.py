@@ -1,4 +1,4 @@
-"""Runs a step from PyTensor's C back end."""
+"""Runs a step from a linker that makes the whole graph into one C function."""
 
 from collections.abc import Collection, Sequence
 

@@ -44,7 +44,11 @@ def _run(address: int, arguments: int) -> int:
                     system.free(workspace)
                     call_python(program.complain, i, arguments)
                     return 1
-        run_stage(program, record(program.stages, STAGE, number), table, room)
+        stage = record(program.stages, STAGE, number)
+        run_stage(program, stage, table, room)
+        if stage.calls and call_python(stage.calls, table, 0):
+            system.free(workspace)
+            return 1
     system.free(workspace)
     return 0
 

@@ -64,8 +64,22 @@ def call(typing: Any, function: Any, first: Any, second: Any) -> Any:
 
 
 @intrinsic
+def call_for_word(typing: Any, function: Any, first: Any, second: Any) -> Any:
+    """Call the `int64(int64, int64)` C function at an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(WORD, [WORD, WORD]).as_pointer()
+        return builder.call(builder.inttoptr(args[0], kind), args[1:])
+
+    return types.int64(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
 def call_python(typing: Any, function: Any, first: Any, second: Any) -> Any:
-    """Call the Python object at an address with two ints, and leave its exception set."""
+    """Call the Python object at an address with two ints. If it raises, that stays set.
+
+    Returns whether it raised.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         python = context.get_python_api(builder)
@@ -73,8 +87,9 @@ def call_python(typing: Any, function: Any, first: Any, second: Any) -> Any:
         result = python.call_function_objargs(builder.inttoptr(args[0], python.pyobj), numbers)
         for reference in (result, *numbers):
             python.decref(reference)
+        return cgutils.is_null(builder, result)
 
-    return types.void(types.int64, types.int64, types.int64), emit
+    return types.boolean(types.int64, types.int64, types.int64), emit
 
 
 @intrinsic

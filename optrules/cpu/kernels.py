@@ -4,6 +4,7 @@ It hands LLVM instructions straight to Numba's code generator, which is several 
 having Numba work out the types of Python source.
 """
 
+from collections.abc import Callable
 from functools import cache
 from itertools import count
 from typing import Any
@@ -14,9 +15,10 @@ from numba.core.registry import cpu_target
 
 from optrules.cpu.intrinsics import WORD
 from optrules.cpu.operations import TYPES, Operations
-from optrules.plan.stages import Kernel
+from optrules.plan.stages import Kernel, Output
 
 _STORED = TYPES | {"bool": TYPES["int8"]}
+_STREAMS, _LEAST_PART = 4, 256
 _numbers = count()
 _libraries: list[Any] = []  # They own the code.
 
@@ -31,23 +33,33 @@ def compiled_kernel(kernel: Kernel, moving: tuple[bool, ...]) -> int:
     name = f"optrules_kernel_{next(_numbers)}"
     library = cpu_target.target_context.codegen().create_library(name)
     module = library.create_ir_module(name)
-    loop = _loop(module, kernel, moving)
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), WORD]), name)
     builder, (table, size) = ir.IRBuilder(entry.append_basic_block()), entry.args
+    loop = _loop(module, kernel, moving, streams=1)
     addresses = [builder.load(builder.gep(table, [WORD(j)])) for j in range(len(moving))]
     pointers = [builder.inttoptr(x, arg.type) for x, arg in zip(addresses, loop.args, strict=False)]
-    builder.call(loop, [*pointers, size])
+    if sum(moving) == 1 and not any(moving[x.operand] for x in kernel.outputs):
+        # One stream of reads cannot fill the memory bus, so a long one is read in several parts.
+        part = builder.and_(builder.udiv(size, WORD(_STREAMS)), WORD(-_LEAST_PART))
+        with builder.if_then(builder.icmp_signed(">", part, WORD(0))):
+            builder.call(_loop(module, kernel, moving, _STREAMS), [*pointers, part])
+        done = builder.mul(part, WORD(_STREAMS))
+        pointers[moving.index(True)] = builder.gep(pointers[moving.index(True)], [done])
+        size = builder.sub(size, done)
+    with builder.if_then(builder.icmp_signed(">", size, WORD(0))):
+        builder.call(loop, [*pointers, size])
     builder.ret_void()
     library.add_ir_module(module)
     _libraries.append(library)
     return library.get_pointer_to_function(name)
 
 
-def _loop(module: Any, kernel: Kernel, moving: tuple[bool, ...]) -> Any:
+def _loop(module: Any, kernel: Kernel, moving: tuple[bool, ...], streams: int) -> Any:
+    """A function that does `streams` consecutive runs of `size` elements, side by side."""
     dtypes = {args[0]: dtype for op, args, dtype in kernel.instructions if op == "load"}
     dtypes |= {output.operand: kernel.instructions[output.value].dtype for output in kernel.outputs}
     types = [_STORED[dtypes[j]].as_pointer() for j in range(len(moving))]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*types, WORD]), "loop")
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*types, WORD]), f"loop{streams}")
     function.linkage = "internal"
     *operands, size = function.args
     for operand in operands:
@@ -55,52 +67,90 @@ def _loop(module: Any, kernel: Kernel, moving: tuple[bool, ...]) -> Any:
     start, body, end = (function.append_basic_block() for _ in range(3))
     builder = ir.IRBuilder(start)
 
-    def place(j: int) -> Any:
+    def place(j: int, index: Any) -> Any:
         return builder.gep(operands[j], [index], inbounds=True) if moving[j] else operands[j]
 
-    def load(j: int) -> Any:
+    def load(j: int, index: Any = None) -> Any:
         stored = "int8" if dtypes[j] == "bool" else dtypes[j]
-        return Operations(builder, stored).cast(builder.load(place(j)), dtypes[j])
+        return Operations(builder, stored).cast(builder.load(place(j, index)), dtypes[j])
 
-    def store(j: int, value: Any) -> None:
-        builder.store(
-            builder.zext(value, _STORED["bool"]) if dtypes[j] == "bool" else value, place(j)
-        )
+    def store(j: int, value: Any, index: Any = None) -> None:
+        value = builder.bitcast(value, TYPES[dtypes[j]])
+        value = builder.zext(value, _STORED["bool"]) if dtypes[j] == "bool" else value
+        builder.store(value, place(j, index))
+
+    def fold(output: Output, total: Any, value: Any) -> Any:
+        dtype = _folded_as(kernel, output, moving)
+        total, value = (builder.bitcast(x, TYPES[dtype]) for x in (total, value))
+        return Operations(builder, dtype).fold(output.reduction or "", total, value)
 
     fixed = {j: load(j) for j in dtypes if not moving[j]}
+    summed = [x for x in kernel.outputs if x.reduction and not moving[x.operand]]
+    firsts = {
+        x: builder.bitcast(fixed[x.operand], TYPES[_folded_as(kernel, x, moving)]) for x in summed
+    }
     builder.branch(body)
     builder.position_at_end(body)
     index = builder.phi(WORD)
-    totals = {
-        j: builder.phi(TYPES[dtypes[j]]) for j, _, fold in kernel.outputs if fold and j in fixed
-    }
-    values: list[Any] = []
-    for op, args, dtype in kernel.instructions:
-        if op == "load":
-            values.append(fixed[args[0]] if args[0] in fixed else load(args[0]))
-            continue
-        operations = Operations(builder, kernel.instructions[args[-1]].dtype)
-        given = [values[arg] for arg in args]
-        values.append(operations.cast(given[0], dtype) if op == "cast" else operations(op, *given))
-    results = {}
-    for j, value, reduction in kernel.outputs:
-        results[j] = values[value]
-        if reduction:
-            total = totals[j] if j in totals else load(j)
-            results[j] = Operations(builder, dtypes[j]).fold(reduction, total, results[j])
-        if moving[j]:
-            store(j, results[j])
+    totals = {x: builder.phi(firsts[x].type) for x in summed}
+    results: dict[Output, Any] = {}
+    for stream in range(streams):
+        at = builder.add(index, builder.mul(size, WORD(stream)), flags=("nsw",))
+        values = _computed(
+            builder, kernel, lambda j, at=at: fixed[j] if j in fixed else load(j, at)
+        )
+        for output in kernel.outputs:
+            j, value = output.operand, values[output.value]
+            if moving[j]:
+                store(j, fold(output, load(j, at), value) if output.reduction else value, at)
+            elif output.reduction:
+                # The total comes last, so that a turn waits for only one operation of the last.
+                results[output] = fold(output, results[output], value) if stream else value
+            else:
+                results[output] = value
+    results |= {x: fold(x, totals[x], results[x]) for x in summed}
     following = builder.add(index, WORD(1), flags=("nsw",))
     for phi, first, later in [
         (index, WORD(0), following),
-        *((totals[j], fixed[j], results[j]) for j in totals),
+        *((totals[x], firsts[x], results[x]) for x in summed),
     ]:
         phi.add_incoming(first, start)
         phi.add_incoming(later, body)
     builder.cbranch(builder.icmp_signed("<", following, size), body, end)
 
     builder.position_at_end(end)
-    for j in results.keys() & fixed.keys():
-        store(j, results[j])
+    for output, value in results.items():
+        store(output.operand, value)
     builder.ret_void()
     return function
+
+
+def _computed(builder: Any, kernel: Kernel, load: Callable[..., Any]) -> list[Any]:
+    """The value of each instruction, for one element."""
+    values: list[Any] = []
+    for op, args, dtype in kernel.instructions:
+        if op == "load":
+            values.append(load(args[0]))
+            continue
+        operations = Operations(builder, kernel.instructions[args[-1]].dtype)
+        given = [values[arg] for arg in args]
+        if op == "cast":
+            values.append(operations.cast(given[0], dtype))
+        elif op == "sqr" and _is_widened(kernel, args[0]):
+            # This square is exact, so fusing it with a sum changes no bit.
+            values.append(builder.fmul(*given, *given, flags=("contract",)))
+        else:
+            values.append(operations(op, *given))
+    return values
+
+
+def _folded_as(kernel: Kernel, output: Output, moving: tuple[bool, ...]) -> str:
+    """Magnitudes order as their bits do, with NaN on top, and integers compare much faster."""
+    op, _, dtype = kernel.instructions[output.value]
+    is_peak = (output.reduction, op) == ("max", "abs") and not moving[output.operand]
+    return dtype.replace("float", "int") if is_peak else dtype
+
+
+def _is_widened(kernel: Kernel, value: int) -> bool:
+    op, args, dtype = kernel.instructions[value]
+    return (op, dtype) == ("cast", "float64") and kernel.instructions[args[0]].dtype == "float32"

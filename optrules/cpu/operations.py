@@ -68,7 +68,7 @@ class Operations:
         if self._kind != "f":
             return self(FOLDS[reduction], total, x)
         if reduction == "sum":
-            return self._builder.fadd(total, x, flags=("reassoc",))
+            return self._builder.fadd(total, x, flags=("reassoc", "contract"))
         return self._intrinsic(FOLDS[reduction], total, x, fastmath=("nsz",))  # These keep NaN.
 
     def _intrinsic(self, name: str, *args: Any, **flags: Any) -> Any:

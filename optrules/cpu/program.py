@@ -16,9 +16,9 @@ from optrules.cpu.kernels import compiled_kernel
 from optrules.cpu.pool import compiled_helper_main
 from optrules.cpu.tasks import Split, split, unsplit
 from optrules.graph.checks import shape_message
-from optrules.plan.dataflow import Buffer, Dataflow, Requirement
+from optrules.plan.dataflow import Buffer, Dataflow, Place, Requirement
 from optrules.plan.loops import axes
-from optrules.plan.stages import plan
+from optrules.plan.stages import Call, plan
 
 # Two tasks each, so that small models never pay to wake a thread.
 _ELEMENTS_PER_THREAD = 2**17
@@ -34,18 +34,21 @@ class Program:
         self._tables: list[np.ndarray] = []
         self._complaint = partial(_complain, flow.buffers, flow.requirements)
 
-        _keep_gradient_memory(flow)
         planned = plan(flow)
         stages: list[list[Split]] = []
-        for loops in planned.stages:
+        self._calls: list[Any] = []
+        for loops, calls in zip(planned.stages, planned.calls, strict=True):
             splits = [split(loop, planned.workspace) for loop in loops]
             stages.append([tasks for tasks, _ in splits])
+            self._calls.append(partial(_make_calls, calls) if calls else None)
             if gathers := [unsplit(loop) for _, loops in splits for loop in loops]:
                 stages.append(gathers)
+                self._calls.append(None)
+        self.scratch_size = planned.workspace.scratch_size
         initial = planned.workspace.initial
         self.address = self._record(
             tables.PROGRAM,
-            stages=self._table([self._stage(stage) for stage in stages], tables.STAGE),
+            stages=self._table(list(map(self._stage, stages, self._calls)), tables.STAGE),
             stage_count=len(stages),
             lengths=self._table(lengths),
             length_count=len(lengths),
@@ -54,21 +57,23 @@ class Program:
             flag_count=len(planned.flags),
             initial=self._table(initial, "uint8"),
             initial_size=len(initial),
-            scratch_size=planned.workspace.scratch_size,
+            scratch_size=self.scratch_size,
             most_operands=max((len(s.loop.operands) for each in stages for s in each), default=0),
             pool=threads.pool.ctypes.data,
             helper_main=compiled_helper_main().address,
             complain=id(self._complaint),
         )
 
-    def _stage(self, splits: list[Split]) -> tuple[int, int, int]:
+    def _stage(self, splits: list[Split], calls: Any) -> tuple[int, ...]:
         tasks = []
         for each in splits:
             loop = self._loop(each)
             tasks += [(loop, start, stop, part) for part, (start, stop) in enumerate(each.ranges)]
+        if splits and not any(x.reduction for x in splits[-1].loop.kernel.outputs):
+            tasks.reverse()  # What a pass of reductions read last is still in the cache.
         elements = sum(math.prod(each.loop.shape) for each in splits)
         most_threads = min(len(tasks), threads.MOST_THREADS, elements // _ELEMENTS_PER_THREAD)
-        return self._table(tasks, tables.TASK), len(tasks), most_threads
+        return self._table(tasks, tables.TASK), len(tasks), most_threads, id(calls) if calls else 0
 
     def _loop(self, tasks: Split) -> int:
         loop = tasks.loop
@@ -109,16 +114,16 @@ def _complain(
     raise error(message)
 
 
-def _keep_gradient_memory(flow: Dataflow) -> None:
-    """Stop glibc from handing the gradients' pages back to the system after every step.
+def _make_calls(calls: Sequence[Call], table: int, _: int) -> None:
+    def view(place: Place) -> np.ndarray:
+        address = ctypes.c_int64.from_address(table + 8 * place.buffer).value + place.offset
+        size = math.prod(place.shape) * np.dtype(place.dtype).itemsize
+        return np.ndarray(place.shape, place.dtype, (ctypes.c_char * size).from_address(address))
 
-    A fused step frees all gradients at once, and faulting their pages in again can double the time
-    of a training step. glibc keeps up to twice the largest block it has seen freed, if that block
-    was under 32 MiB, so show it one. The block is never touched.
-    """
-    read = [buffer for i, buffer in enumerate(flow.buffers) if i not in flow.written]
-    size = sum(math.prod(buffer.shape) * np.dtype(buffer.dtype).itemsize for buffer in read)
-    np.empty(min(4 * size, 31 * 2**20), "uint8")
+    with np.errstate(all="ignore"):  # A guard may be about to skip this step.
+        for function, operands in calls:
+            *arrays, result = map(view, operands)
+            result[...] = function(np, *arrays)
 
 
 _programs: WeakValueDictionary[str, Program] = WeakValueDictionary()

@@ -1,10 +1,13 @@
-"""Runs a step from Python: FAST_COMPILE mode, and machines with no C compiler."""
+"""Runs a step on NumPy arrays that Python holds: in C mode, FAST_COMPILE mode and callbacks."""
 
 import ctypes
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 
+from optrules.cpu import cells
 from optrules.cpu.program import Program
 from optrules.graph.checks import shape_message
 
@@ -25,6 +28,38 @@ def run_step(
     for array, buffer in zip(arrays, program.buffers, strict=True):
         if array.ndim != len(buffer.shape):
             raise ValueError(shape_message(buffer.label, buffer.shape, array.shape))
-    words = [x.ctypes.data for x in arrays] + [length for x in arrays for length in x.shape]
-    _Run(program.run)(program.address, (ctypes.c_int64 * len(words))(*words))
+    run_at(program, [x.ctypes.data for x in arrays] + [n for x in arrays for n in x.shape])
     return [arrays[index] for index in program.written]
+
+
+def run_at(program: Program, words: Sequence[int] | np.ndarray) -> None:
+    """`words` are the buffers' addresses, followed by the lengths of all their axes."""
+    words = np.asarray(words, "int64")
+    _Run(program.run)(program.address, words.ctypes.data)
+
+
+def thunk(
+    program: Program,
+    in_place: Collection[int],
+    inputs: list[list[Any]],
+    outputs: list[list[Any]],
+    computed: list[list[Any]],
+) -> Callable[[], None]:
+    """A function that runs the step on PyTensor's storage cells."""
+    table = cells.table(program, in_place, inputs, outputs, computed)
+    run_cells, address = _run_cells(), table.ctypes.data
+
+    def step(_table: Any = table) -> None:
+        if run_cells(address, None) == cells.UNFIT:
+            results = run_step(program, in_place, [cell[0] for cell in inputs])
+            for cell, result in zip(outputs, results, strict=True):
+                cell[0] = result
+            for cell in computed:
+                cell[0] = True
+
+    return step
+
+
+@cache
+def _run_cells() -> Any:
+    return _Run(cells.compiled_run().address)

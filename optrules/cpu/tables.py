@@ -11,7 +11,8 @@ PROGRAM = _record(
     "stages stage_count lengths length_count buffer_count flags flag_count "
     "initial initial_size scratch_size most_operands pool helper_main complain"
 )
-STAGE = _record("tasks task_count most_threads")
+# `calls` is a Python function of the table of buffers, or 0.
+STAGE = _record("tasks task_count most_threads calls")
 # Elements `start` to `stop` of a loop, which make up its `part`-th task.
 TASK = _record("loop start stop part")
 # `lengths` are the loop's axes, innermost first. `strides` has a row of operands for each.
@@ -25,3 +26,7 @@ HELPER = _record("job claimed ready wake thread share")
 # What the threads of one stage share. It starts with two atomic counters, and is followed by one
 # for each thread's share of the tasks.
 JOB = _record("unfinished users threads done tasks task_count buffers most_operands")
+
+CELLS = _record("run program count array_type true word_count")
+# `source`, `result` and `computed` are lists of one item. `needed` has NumPy's flags.
+CELL = _record("source descriptor rank needed result computed")

@@ -10,12 +10,14 @@ from pytensor.graph.op import Op
 
 from optrules.graph import Tensor
 from optrules.plan.dataflow import Dataflow
+from optrules.plan.lifting import Calls
 
 
 class DataflowOp(Op):
     """Takes a dataflow's buffers, and returns new values for those that it writes."""
 
     alignment = 1  # Packed slots should start at multiples of this many elements.
+    calls: Calls = ()
 
     def __init__(self, flow: Dataflow) -> None:
         # PyTensor's rewriters keep every Op that they have seen for good, so it must be small.

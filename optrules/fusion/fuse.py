@@ -3,14 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import pytensor.tensor as pt
 
 from optrules.graph import Tensor
 from optrules.plan.dataflow import postorder
-from optrules.plan.lifting import Region, arguments, expressible, lift, why_not_expressible
+from optrules.plan.lifting import Calls, Region, arguments, expressible, lift, why_not_expressible
 
 
 def fuse(
@@ -22,7 +22,7 @@ def fuse(
     """
     known = dict(regions)
     replaced: dict[Tensor, Tensor] = {}
-    for ordinary, handed_over in _phases([value for _, value in writes], regions):
+    for ordinary, handed_over in _phases([value for _, value in writes], regions, op.calls):
         for value in ordinary:
             inputs = [replaced.get(x, x) for x in value.owner.inputs]
             if value not in replaced and inputs != value.owner.inputs:
@@ -41,14 +41,17 @@ def fuse(
     direct = {
         region.variable: replaced.get(value, value)
         for region, value in writes
-        if region.offset is None and value not in known and value.owner and not expressible(value)
+        if region.offset is None
+        and value not in known
+        and value.owner
+        and not expressible(value, op.calls)
     }
     rest = [(region, value) for region, value in writes if region.variable not in direct]
     return direct | (_step(rest, known, replaced, op) if rest else {})
 
 
 def left_out(
-    parts: Sequence[tuple[str, Tensor]], regions: Mapping[Tensor, Region]
+    parts: Sequence[tuple[str, Tensor]], regions: Mapping[Tensor, Region], calls: Calls = ()
 ) -> Iterator[tuple[str, str]]:
     """Each node that kernels cannot express: the first of the named parts to use it, and why."""
     seen = set(regions)
@@ -60,7 +63,7 @@ def left_out(
 
     for part, result in parts:
         for value in postorder([result], inputs):
-            if value not in seen and value.owner and (reason := why_not_expressible(value)):
+            if value not in seen and value.owner and (reason := why_not_expressible(value, calls)):
                 yield part, reason
             seen.add(value)
 
@@ -71,17 +74,17 @@ def _step(
     replaced: Mapping[Tensor, Tensor],
     op: Any,
 ) -> dict[Tensor, Tensor]:
-    flow, variables = lift(writes, regions)
+    flow, variables = lift(writes, regions, op.calls)
     node = op(flow).make_node(*(replaced.get(x, x) for x in variables))
     return dict(zip((variables[i] for i in flow.written), node.outputs, strict=True))
 
 
 def _phases(
-    results: list[Tensor], regions: Mapping[Tensor, Region]
+    results: list[Tensor], regions: Mapping[Tensor, Region], calls: Calls
 ) -> list[tuple[list[Tensor], list[Tensor]]]:
     """For each phase, its ordinary nodes, and the fused values that the next phase's nodes need."""
 
-    fusable = cache(expressible)
+    fusable = cache(partial(expressible, calls=calls))
 
     def inputs(value: Tensor) -> list[Tensor]:
         if value in regions or value.owner is None:

@@ -1,7 +1,10 @@
 """What JAX mode needs to run optrules' Ops. Importing this imports JAX."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -13,10 +16,23 @@ from pytensor.link.jax.dispatch import jax_funcify
 from optrules.graph import Tensor
 from optrules.graph.checks import Check
 from optrules.graph.portable import PortableOp
+from optrules.plan.dataflow import Dataflow
+
+SMALL_NODES = 400
+_HAS_BUFFER_CALLBACK = find_spec("jax.experimental.buffer_callback") is not None
+if _HAS_BUFFER_CALLBACK:
+    import_module("optrules.fusion.jax_step")
 
 
 class NeedsJax(Feature):
     """Unpickling a function runs no rewrites, so this is what imports the module again."""
+
+
+def runs_natively(flow: Dataflow) -> bool:
+    """XLA compiles a small step at once, and runs it in less time than a callback takes."""
+    elements = sum(math.prod(flow.buffers[i].shape) for i in flow.written)
+    is_small = len(flow.nodes) < SMALL_NODES and elements < 2**19
+    return _HAS_BUFFER_CALLBACK and jax.default_backend() == "cpu" and not is_small
 
 
 class RaiseOnHost(Op):

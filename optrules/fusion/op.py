@@ -12,15 +12,19 @@ from pytensor.link.c.type import Generic
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.cpu import c_entry, numba_entry, python_entry
+from optrules.cpu.allocator import keep_between_steps
 from optrules.cpu.compiling import cache_key
 from optrules.cpu.program import Program, program_for
 from optrules.fusion.base import DataflowOp
+from optrules.graph.array_functions import OnArrays
+from optrules.graph.occasional import Occasional
 
 
 class FusedStep(DataflowOp, COp):
     """Overwrites the inputs listed in `in_place`, and works on copies of the others."""
 
     params_type: Any = Generic()
+    calls = (OnArrays, Occasional)
 
     in_place: frozenset[int] = frozenset()
 
@@ -40,6 +44,16 @@ class FusedStep(DataflowOp, COp):
         results = python_entry.run_step(program_of(node), self.in_place, inputs)
         for storage, result in zip(output_storage, results, strict=True):
             storage[0] = result
+
+    def make_thunk(
+        self, node: Apply, storage_map: Any, compute_map: Any, *_: Any, **__: Any
+    ) -> Any:
+        """PyTensor's C thunks have code for each input, and g++ takes minutes for hundreds."""
+        inputs, outputs = ([storage_map[x] for x in each] for each in (node.inputs, node.outputs))
+        flags = [compute_map[x] for x in node.outputs] if compute_map else []
+        thunk = python_entry.thunk(program_of(node), self.in_place, inputs, outputs, flags)
+        vars(thunk).update(inputs=inputs, outputs=outputs, lazy=False)
+        return thunk
 
     def get_params(self, node: Apply) -> Any:
         return c_entry.addresses(program_of(node))
@@ -64,6 +78,7 @@ _in_inner_graphs: set[Program] = set()
 def program_of(node: Apply) -> Program:
     if node not in _programs:
         _programs[node] = program_for(node.op.flow)
+        keep_between_steps(node.op.flow, _programs[node].scratch_size)
     return _programs[node]
 
 

@@ -20,12 +20,14 @@ from pytensor.tensor.shape import Shape_i
 from optrules.fusion.atomic import StepsLast, merge_steps
 from optrules.fusion.base import DataflowOp
 from optrules.fusion.op import FusedStep, skip_numba_wrapper
+from optrules.graph import Tensor
 from optrules.graph.all_reduce import AllReduce
-from optrules.graph.checks import Check, ShapeCheck
+from optrules.graph.checks import Check, ShapeCheck, checked
 from optrules.graph.overlaps import overlapping
 from optrules.graph.portable import PortableOp
 from optrules.graph.repeating import is_loop, rebuild_loops
 from optrules.plan.replay import replay
+from optrules.plan.variants import FAULT, with_fault
 
 _OURS = (DataflowOp, Check, ShapeCheck, PortableOp)
 _EVERY_MODE = ("fast_run", "fast_compile", "minimum_compile")
@@ -53,21 +55,36 @@ def _rewrite(position: float, tags: tuple[str, ...]) -> Callable[..., Any]:
 
 @_rewrite(-0.5, _EVERY_MODE)
 def _unfuse(fgraph: Any, linker: Any) -> None:
-    """Give JAX, PyTorch and MLX modes the plain graph, and each mode loops that suit it."""
+    """Give each mode steps and loops in a form that it can run."""
+    in_jax = None
     if isinstance(linker, JAXLinker):
-        fgraph.attach_feature(import_module("optrules.fusion.in_jax").NeedsJax())
+        in_jax = import_module("optrules.fusion.in_jax")
+        fgraph.attach_feature(in_jax.NeedsJax())
         rebuild_loops(fgraph, stop_early=False)  # It has no other kind.
     elif type(linker) is PerformLinker or not getattr(linker, "c_thunks", True):
         rebuild_loops(fgraph, in_python=True)
     if isinstance(linker, NumbaLinker):
         skip_numba_wrapper()
     elif isinstance(linker, JITLinker):
-        for node in _nodes(fgraph, FusedStep):
-            plain = replay(node.op.flow, node.inputs)
-            fgraph.replace_all(zip(node.outputs, plain, strict=True), reason="optrules_unfuse")
+        for node in _nodes(fgraph, DataflowOp):
+            is_native = in_jax and in_jax.runs_natively(node.op.flow)
+            is_plain = isinstance(node.op, FusedStep) and not is_native
+            new = replay(node.op.flow, node.inputs) if is_plain else _checked_outside(node)
+            fgraph.replace_all(zip(node.outputs, new, strict=True), reason="optrules_unfuse")
         for node in reversed(_nodes(fgraph, ShapeCheck)):
             if node in fgraph.apply_nodes:
                 fgraph.replace(node.outputs[0], node.inputs[0], reason="optrules_unfuse")
+
+
+def _checked_outside(node: Any) -> list[Tensor]:
+    """A step inside XLA cannot raise, so have it report a fault, and check that in the graph."""
+    if not (requirements := node.op.flow.requirements):
+        return node.outputs
+    reporting = type(node.op)(with_fault(node.op.flow))
+    *outputs, fault = reporting.make_node(*node.inputs, pt.constant(0, dtype=FAULT.dtype)).outputs
+    for number, (_, error, message) in enumerate(requirements, 1):
+        outputs[0] = checked(outputs[0], pt.neq(fault, number), error, message)
+    return outputs
 
 
 @_rewrite(50.03, _EVERY_MODE)

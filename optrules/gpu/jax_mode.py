@@ -1,11 +1,10 @@
-"""`gpu.fused`: an Op for the CUDA kernels, which only JAX mode can compile."""
+"""The Op for the CUDA kernels, which JAX mode uses by itself, and which `gpu.fused` insists on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NoReturn
 
-import pytensor.tensor as pt
 from pytensor.compile.mode import get_mode, optdb
 from pytensor.graph.basic import Apply
 from pytensor.graph.rewriting.basic import GraphRewriter
@@ -13,13 +12,19 @@ from pytensor.link.jax.linker import JAXLinker
 
 from optrules.core.rules import Rule
 from optrules.fusion.base import DataflowOp
+from optrules.fusion.fuse import fuse
+from optrules.fusion.op import FusedStep
+from optrules.gpu import driver
 from optrules.gpu.standalone import ALIGNMENT, printable
-from optrules.graph.checks import checked
-from optrules.plan.variants import FAULT, with_fault
+from optrules.graph import Tensor
+from optrules.plan.replay import replayed_step
 
 
 def fused(rule: Rule[Any]) -> "Fused":
-    """A rule whose updates run as CUDA kernels, in `pytensor.function(..., mode="JAX")`."""
+    """A rule whose updates run as CUDA kernels in JAX mode, or else raise.
+
+    The rule itself also uses the kernels there if it can, but falls back on a plain graph.
+    """
     return Fused(printable(rule))
 
 
@@ -46,24 +51,36 @@ class CudaStep(DataflowOp):
         _refuse_mode()
 
 
-class RequireJax(GraphRewriter):
+class UseCuda(GraphRewriter):
     def add_requirements(self, fgraph: Any) -> None:
         # An error from `apply` would only be logged.
         if any(isinstance(node.op, CudaStep) for node in fgraph.apply_nodes):
             if not isinstance(get_mode(None).linker, JAXLinker):
                 _refuse_mode()
-            import_module("optrules.gpu.jax_entry").register(CudaStep)
+            fgraph.attach_feature(import_module("optrules.gpu.jax_entry").NeedsCuda())
 
     def apply(self, fgraph: Any) -> None:
-        """Kernels cannot raise, so have them report a fault, and check that in the graph."""
-        for node in [x for x in fgraph.apply_nodes if isinstance(x.op, CudaStep)]:
-            if requirements := node.op.flow.requirements:
-                no_fault = pt.constant(0, dtype=FAULT.dtype)
-                step = CudaStep(with_fault(node.op.flow)).make_node(*node.inputs, no_fault)
-                *outputs, fault = step.outputs
-                for number, (_, error, message) in enumerate(requirements, 1):
-                    outputs[0] = checked(outputs[0], pt.neq(fault, number), error, message)
-                fgraph.replace_all(zip(node.outputs, outputs, strict=True), reason="optrules")
+        steps = [node for node in fgraph.apply_nodes if isinstance(node.op, FusedStep)]
+        if steps and _is_jax_on_cuda():
+            fgraph.attach_feature(import_module("optrules.gpu.jax_entry").NeedsCuda())
+            for node in steps:
+                fgraph.replace_all(
+                    zip(node.outputs, _on_cuda(node), strict=True), reason="optrules"
+                )
+
+
+def _is_jax_on_cuda() -> bool:
+    is_jax = isinstance(get_mode(None).linker, JAXLinker)
+    return is_jax and import_module("jax").default_backend() == "gpu" and driver.available()
+
+
+def _on_cuda(node: Any) -> list[Tensor]:
+    flow = node.op.flow
+    if all(x.op != "call" for x in flow.nodes):
+        return CudaStep(flow).make_node(*node.inputs).outputs
+    # JAX cannot be called from inside its own callback, so cut the step where it is needed.
+    results = fuse(*replayed_step(flow, node.inputs), CudaStep)
+    return [results[node.inputs[i]] for i in flow.written]
 
 
 def _refuse_mode() -> NoReturn:
@@ -74,5 +91,5 @@ def _refuse_mode() -> NoReturn:
 
 
 optdb.register(
-    "optrules_require_jax", RequireJax(), "fast_run", "fast_compile", "minimum_compile", position=-1
+    "optrules_use_cuda", UseCuda(), "fast_run", "fast_compile", "minimum_compile", position=-1
 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from optrules.core.rules import Rule
-from optrules.core.samples import sample_parameters
+from optrules.core.stand_ins import sample_parameters
 from optrules.gpu import parameters
 from optrules.gpu.grid import lay_out
 from optrules.gpu.standalone import printable, standalone

@@ -9,6 +9,7 @@ from pytensor.graph.basic import Apply
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.graph import Tensor
+from optrules.graph.array_functions import ArrayFunction
 from optrules.graph.portable import PortableOp
 
 
@@ -19,6 +20,10 @@ class Normal(PortableOp):
 
     def __init__(self, stream: int) -> None:
         self.stream = stream
+
+    @property
+    def array_function(self) -> ArrayFunction:
+        return ArrayFunction(_drawn_on_the_host, (("stream", self.stream),), _normal_op)
 
     def __str__(self) -> str:
         return "a random draw"
@@ -44,6 +49,15 @@ def new_key(seed: int | None) -> np.ndarray:
 def normal(key: Tensor, count: Tensor, stream: int, like: Tensor) -> Tensor:
     """Standard normal noise like `like`. It is the same for the same key, count and stream."""
     return Normal(stream)(key, count, like)
+
+
+def _normal_op(called: ArrayFunction, *_: Any) -> Normal:
+    return Normal(**dict(called.options))
+
+
+def _drawn_on_the_host(xp: Any, key: Any, count: Any, like: Any, stream: int) -> Any:
+    form = np.broadcast_to(np.zeros((), f"f{like.dtype.itemsize}"), like.shape)
+    return xp.asarray(_draw(stream, np.array(key.tolist()), count, form))
 
 
 def _draw(stream: int, key: np.ndarray, count: Any, like: np.ndarray) -> np.ndarray:

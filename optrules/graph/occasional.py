@@ -9,6 +9,7 @@ from pytensor.graph.basic import Apply
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.graph import Tensor
+from optrules.graph.array_functions import ArrayFunction
 from optrules.graph.portable import PortableOp
 from optrules.graph.precision import settle
 
@@ -18,7 +19,8 @@ def only_when(
 ) -> Tensor:
     """`function(xp, value, *others)` on calls where the scalar `condition` holds, or else `value`.
 
-    The function gets arrays, and `xp` is `numpy` or `jax.numpy`. It returns an array of `value`'s
+    The function gets arrays, and `xp` is their library: NumPy, `jax.numpy`, torch or CuPy. It
+    returns an array of `value`'s
     shape. Define it at the top of a module, so that compiled functions can be pickled.
     """
     return Occasional(function)(*map(settle, (condition, value, *others)))
@@ -30,8 +32,12 @@ class Occasional(PortableOp):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
+    @property
+    def array_function(self) -> ArrayFunction:
+        return ArrayFunction(self.function, (), _occasional_op, conditional=True)
+
     def __str__(self) -> str:
-        return f"the array function {self.function.__name__}"
+        return f"the array function {self.array_function}"
 
     def make_node(self, condition: Tensor, value: Tensor, *others: Tensor) -> Apply:
         return Apply(self, [condition, value, *others], [value.type()])
@@ -45,6 +51,10 @@ class Occasional(PortableOp):
             return self.function(jax.numpy, value, *others).astype(value.dtype)
 
         return jax.lax.cond(condition, applied, lambda: value)
+
+
+def _occasional_op(called: ArrayFunction, *_: Any) -> Occasional:
+    return Occasional(called.function)
 
 
 def _applied(function: Callable[..., Any], value: np.ndarray, others: Any) -> np.ndarray:

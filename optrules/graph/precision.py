@@ -101,7 +101,7 @@ def _rebuild(node: Apply, inputs: list[Tensor]) -> list[Tensor]:
             if landing is not None and landing.type.shape == node.out.type.shape:
                 return [landing]
         inputs = _typed_operands(op, inputs, node.out.dtype)
-    elif not isinstance(op, DimShuffle | CAReduce):
+    elif not isinstance(getattr(op, "core_op", op), DimShuffle | CAReduce | Dot):
         # Other Ops may have been built for their inputs' dtypes.
         inputs = [
             new if new is old else new.astype(old.dtype)

@@ -73,6 +73,7 @@ class Node(NamedTuple):
 
     - "read": the `Place` to read. "constant": the value's bytes.
     - "norm_root", "norm_unit": the axes, as for `optrules.graph.norms.norm`.
+    - "call": an `ArrayFunction`, and the full shapes of its arguments and then of its result.
     - "stack" (scalars into a vector), "reshape", "cast", elementwise: nothing.
     - A reduction: nothing. It runs over the axes on which its shape is 1, or over all if a scalar.
 

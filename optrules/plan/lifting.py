@@ -34,6 +34,10 @@ _REDUCTIONS = {ps.Add: "sum", type(ps.maximum): "max", type(ps.minimum): "min"}
 _BOOLEAN_REDUCTIONS = {ps.OR: "max", ps.AND: "min"}
 
 
+# Classes of Op whose `array_function` a back end can call between its kernels.
+Calls = tuple[type, ...]
+
+
 class Region(NamedTuple):
     """Where a tensor lives: in all of `variable`, or `offset` elements into a packed one."""
 
@@ -42,10 +46,11 @@ class Region(NamedTuple):
     owner: int | None = None
     label: str = "an input of the step"
     offset: int | None = None
+    packed_shape: Shape | None = None  # Unless it is that of the shared variable's value.
 
 
-def expressible(value: Tensor) -> bool:
-    """Whether a kernel can compute `value` from the inputs of its node."""
+def expressible(value: Tensor, calls: Calls = ()) -> bool:
+    """Whether a dataflow can compute `value` from the inputs of its node."""
     if value.owner is None:
         return False
     op, inputs = value.owner.op, value.owner.inputs
@@ -57,6 +62,8 @@ def expressible(value: Tensor) -> bool:
         return type(op.scalar_op) in _ELEMENTWISE
     if not all(map(_is_sized, inputs)):
         return False
+    if isinstance(op, calls):
+        return value.owner.op.array_function.can_be_pickled
     if isinstance(op, DimShuffle):
         return list(op.shuffle) == sorted(op.shuffle)
     if isinstance(op, CAReduce):
@@ -64,8 +71,8 @@ def expressible(value: Tensor) -> bool:
     return isinstance(op, MakeVector | NormOp) and bool(inputs)
 
 
-def why_not_expressible(value: Tensor) -> str | None:
-    if expressible(value):
+def why_not_expressible(value: Tensor, calls: Calls) -> str | None:
+    if expressible(value, calls):
         return None
     op = value.owner.op
     if _is_dense(value) and not all(
@@ -86,7 +93,7 @@ def arguments(value: Tensor) -> list[Tensor]:
 
 
 def lift(
-    writes: Sequence[tuple[Region, Tensor]], regions: Mapping[Tensor, Region]
+    writes: Sequence[tuple[Region, Tensor]], regions: Mapping[Tensor, Region], calls: Calls = ()
 ) -> tuple[Dataflow, list[Tensor]]:
     """Return the dataflow of the writes, and the variable to pass for each of its buffers.
 
@@ -94,7 +101,7 @@ def lift(
     """
     lifter = _Lifter(regions)
     places = [lifter.place(region) for region, _ in writes]
-    children = cache(lambda x: arguments(x) if x not in regions and expressible(x) else [])
+    children = cache(lambda x: arguments(x) if x not in regions and expressible(x, calls) else [])
     for value in postorder([value for _, value in writes], children):
         if children(value):
             lifter.lifted[value] = lifter.compute(value)
@@ -121,7 +128,9 @@ class _Lifter:
         variable = region.variable
         if variable not in self.variables:
             packed = region.offset is not None
-            shape = variable.get_value(borrow=True).shape if packed else region.shape
+            shape = region.packed_shape or (
+                variable.get_value(borrow=True).shape if packed else region.shape
+            )
             self.variables[variable] = len(self.buffers)
             self.buffers.append(Buffer(variable.dtype, shape, region.label))
         offset = (region.offset or 0) * np.dtype(variable.dtype).itemsize
@@ -154,6 +163,9 @@ class _Lifter:
             return self._reduction(value, args[0])
         if isinstance(op, MakeVector):
             return build.reshape(build.stack(args, dtype), shape)
+        if hasattr(op, "array_function"):
+            shapes = tuple(x.type.shape for x in [*value.owner.inputs, value])
+            return build.derive("call", args, dtype, shape, (op.array_function, shapes))
         if isinstance(op, NormOp):
             name = ("norm_root", "norm_unit")[value.index]
             return build.derive(name, args, dtype, shape, op.axes if shape else None)

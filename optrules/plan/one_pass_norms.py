@@ -16,12 +16,31 @@ def with_norms_as_sums(flow: Dataflow) -> Dataflow:
     root_and_unit = cache(lambda args, shape: _norm(build, args, shape))
 
     def visit(node: Node) -> int:
+        if node.op == "max" and (simpler := _peak(build, node)) is not None:
+            return simpler
         if node.op not in ("norm_root", "norm_unit"):
             return build.add(node)
         part = root_and_unit(node.args, node.shape)[node.op == "norm_unit"]
         return build.cast(part, "float64", node.shape)
 
     return rebuilt(flow, build, visit)
+
+
+def _peak(build: Builder, node: Node) -> int | None:
+    """A kernel's maximum keeps NaN, so `peak` can make that infinity once, afterwards."""
+    choice = build.nodes[node.args[0]]
+    if choice.op != "switch" or not node.dtype.startswith("float"):
+        return None
+    condition, size, other = choice.args
+    if other != build.constant(np.inf, node.dtype) or build.nodes[condition][:2] != (
+        "lt",
+        (size, other),
+    ):
+        return None
+    top = build.reduce("max", size, node.shape)
+    return build.elementwise(
+        "switch", node.dtype, build.elementwise("lt", "bool", top, other), top, other
+    )
 
 
 def _norm(build: Builder, tensors: Sequence[int], shape: Shape) -> tuple[int, int]:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from optrules.graph import Shape
-from optrules.plan.dataflow import REDUCTIONS, Dataflow, Place, postorder
+from optrules.graph.array_functions import ArrayFunction
+from optrules.plan.dataflow import REDUCTIONS, Dataflow, Node, Place, postorder
 from optrules.plan.one_pass_norms import with_norms_as_sums
 
 # The plan's own two buffers. INITIAL starts each step as `Plan.initial`, SCRATCH as anything.
@@ -51,6 +52,13 @@ class Loop(NamedTuple):
     operands: tuple[Place, ...]
 
 
+class Call(NamedTuple):
+    """An array function on the first operands, which fills the last. All have full shapes."""
+
+    function: ArrayFunction
+    operands: tuple[Place, ...]
+
+
 class Workspace:
     """Hands out places in INITIAL and SCRATCH."""
 
@@ -76,9 +84,13 @@ class Workspace:
 
 @dataclass
 class Plan:
-    """`flags` has a boolean for each requirement, ready before the last stage starts."""
+    """`flags` has a boolean for each requirement, ready before the last stage starts.
+
+    Each stage's `calls` depend neither on its loops nor on one another.
+    """
 
     stages: list[list[Loop]]
+    calls: list[list[Call]]
     workspace: Workspace
     flags: list[Place]
 
@@ -107,6 +119,7 @@ class _Planner:
         self.nodes = flow.nodes
         self.workspace = Workspace()
         self.jobs: dict[tuple[Time, int | None, Shape], list[_Job]] = defaultdict(list)
+        self.calls: dict[Time, list[Call]] = defaultdict(list)
         self.ready: dict[int, Time] = {}  # when a loop could first compute the node
         self.form: dict[int, int] = {}  # equal for the same expression on different tensors
         self.forms: dict[tuple[object, ...], int] = {}
@@ -127,7 +140,9 @@ class _Planner:
             if math.prod(shape):
                 stages[time].append(self._loop(owner, shape, jobs))
         stages[_START] += self._snapshots(stages[_END])
-        return Plan([stages[time] for time in sorted(stages)], self.workspace, flags)
+        times = sorted({*stages, *self.calls})
+        calls = [self.calls[time] for time in times]
+        return Plan([stages[time] for time in times], calls, self.workspace, flags)
 
     def _snapshots(self, last: list[Loop]) -> list[Loop]:
         """Point each loop at a copy of whatever another overwrites. Returns the copying loops."""
@@ -169,6 +184,8 @@ class _Planner:
                 for i, arg in enumerate(node.args)
             ]
             self.stored[position] = place, max(times)
+        elif node.op == "call":
+            self.stored[position] = self._call(node)
         elif node.op in REDUCTIONS:
             place = workspace.accumulator(node.op, node.dtype, node.shape)
             self.stored[position] = place, self._assign(_Job(node.args[0], place, node.op))
@@ -179,6 +196,15 @@ class _Planner:
             return
         self.ready[position] = self.stored[position][1]
 
+    def _call(self, node: Node) -> tuple[Place, Time]:
+        (function, shapes), result = node.detail, self.workspace.empty(node.dtype, node.shape)
+        places, times = zip(*map(self._store, node.args), strict=True)
+        pairs = zip([*places, result], shapes, strict=True)
+        passes, steps = max(times)
+        operands = tuple(place._replace(shape=shape) for place, shape in pairs)
+        self.calls[passes, steps].append(Call(function, operands))
+        return result, (passes, steps + 1)
+
     def _usable(self, position: int, owner: int | None, shape: Shape) -> Time:
         """When the loop for this owner and shape can use a value, which is stored if need be."""
         inline = self._is_inline(position, owner, shape)
@@ -186,7 +212,7 @@ class _Planner:
 
     def _is_inline(self, position: int, owner: int | None, shape: Shape) -> bool:
         node = self.nodes[position]
-        if node.op in ("read", "constant", "reshape", "stack", *REDUCTIONS):
+        if node.op in ("read", "constant", "reshape", "stack", "call", *REDUCTIONS):
             return False
         return node.shape == shape and (bool(shape) or node.owner == owner)
 

@@ -1,22 +1,25 @@
 """Muon."""
 
-from functools import partial
+import math
+from typing import Any, Literal
 
-import numpy as np
 import pytensor.tensor as pt
 
 from optrules.toolkit import (
     Fraction,
     NonNegative,
     PositiveInt,
+    Rate,
     State,
     Tensor,
     normalized,
-    ordinary,
     require_whole,
     rule,
     total_weight,
+    with_arrays,
 )
+
+_A, _B, _C = 3.4445, -4.7750, 2.0315
 
 
 @rule
@@ -34,6 +37,10 @@ def muon(
     ns_steps: PositiveInt = 5,
     beta1: Fraction = 0.9,
     beta2: Fraction = 0.999,
+    adam_learning_rate: Rate = None,
+    flatten: bool = False,
+    input_axis: Literal[0, 1] = 0,
+    match_adam: bool = False,
 ) -> Tensor:
     """Muon (Jordan et al., 2024): a matrix's momentum, with all its singular values near 1.
 
@@ -41,13 +48,20 @@ def muon(
         X = β·m / (1 − β^(t+1)) + (1 − β)·g / (1 − β^t), or m̂ without nesterov
         X ← X / (‖X‖ + ε)
         ns_steps times:  A = X·Xᵀ,  X ← 3.4445·X + (−4.775·A + 2.0315·A²)·X
-        Δ = −lr·(√max(1, columns / rows)·X + weight_decay·θ)
+        Δ = −lr·(√max(1, outputs / inputs)·X + weight_decay·θ)
 
-    That is for a matrix, whose rows are taken to be its inputs, as in `x @ w`. Every other tensor
-    takes Δ = −lr·X / (√v̂ + ε), with β1 for β and v̂ as in `adam`. To give embeddings or biases a
-    rule or a rate of their own, use `partition`.
+    That is for a matrix. Every other tensor takes Δ = −lr·X / (√v̂ + ε), with β1 for β and v̂ as in
+    `adam`. To give embeddings another rule, as is usual, use `partition`.
+
+    - `adam_learning_rate`: The rate for those other tensors, if it is not `learning_rate`.
+    - `flatten`: Whether a convolution kernel, or any tensor with more than two axes, is a matrix
+      with all but its outputs on one side.
+    - `input_axis`: 0 if the outputs are on the last axis, as in `x @ w`. 1 if they are on the
+      first, as in torch's layers and PyTensor's convolutions.
+    - `match_adam`: Whether to scale by 0.2·√max(inputs, outputs) instead, so that a step is as
+      large as AdamW's at the same rate (Liu et al., 2025).
     """
-    is_matrix = p.ndim == 2 and 0 not in p.type.shape
+    is_matrix = (p.ndim >= 2 if flatten else p.ndim == 2) and 0 not in p.type.shape
     decay = beta if is_matrix else beta1
     state.m = decay * state.m + (1 - decay) * g
     if nesterov:
@@ -56,18 +70,30 @@ def muon(
         m = state.m * (1 / total_weight(decay, t))
     if not is_matrix:
         state.v = beta2 * state.v + (1 - beta2) * g**2
-        return -learning_rate * m / (pt.sqrt(state.v * (1 / total_weight(beta2, t))) + epsilon)
+        rate = learning_rate if adam_learning_rate is None else adam_learning_rate
+        return -rate * m / (pt.sqrt(state.v * (1 / total_weight(beta2, t))) + epsilon)
     require_whole(p)
-    inputs, outputs = p.type.shape
-    orthogonal = ordinary(partial(_newton_schulz, ns_steps), normalized(m, epsilon))
-    return -learning_rate * (max(1, outputs / inputs) ** 0.5 * orthogonal + weight_decay * p)
+    outputs = p.type.shape[0 if input_axis else -1]
+    inputs = math.prod(p.type.shape) // outputs
+    matrix = (outputs, inputs) if input_axis else (inputs, outputs)
+    x = with_arrays(_orthogonalized, normalized(m, epsilon), matrix=matrix, steps=ns_steps)
+    scale = 0.2 * max(matrix) ** 0.5 if match_adam else max(1, outputs / inputs) ** 0.5
+    return -learning_rate * (scale * x + weight_decay * p)
 
 
-def _newton_schulz(steps: int, x: Tensor) -> Tensor:
-    if x.type.shape[0] > x.type.shape[1]:  # So that the square matrix is the smaller one.
-        return _newton_schulz(steps, x.T).T
-    a, b, c = np.array([3.4445, -4.7750, 2.0315], x.dtype)
-    for _ in range(steps):
-        square = pt.dot(x, x.T)
-        x = a * x + pt.dot(b * square + c * pt.dot(square, square), x)
-    return x
+def _orthogonalized(xp: Any, tensor: Any, matrix: tuple[int, int], steps: int) -> Any:
+    """Newton-Schulz iterations. Squares are written as A·Aᵀ, which takes BLAS half the work."""
+    x, is_tall = xp.reshape(tensor, matrix), matrix[0] > matrix[1]
+    # A long matrix iterates on its small Gram matrix. Rounding there grows 12 times a turn.
+    turns = 3 if max(matrix) >= 2 * min(matrix) else 1
+    for done in range(0, steps, turns):
+        gram, total, scale = x.T @ x if is_tall else x @ x.T, None, 1.0
+        for left in reversed(range(min(turns, steps - done))):
+            # Each turn multiplies X by A·I + rest, and all of those so far make scale·I + total.
+            rest = _C * (gram @ gram.T) + _B * gram
+            total = rest if total is None else _A * total + scale * rest + rest @ total
+            scale *= _A
+            if left:
+                gram = _A**2 * gram + gram @ (2 * _A * rest + rest @ rest.T)
+        x = scale * x + (x @ total if is_tall else total @ x)
+    return xp.reshape(x, tensor.shape)

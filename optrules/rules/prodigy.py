@@ -15,7 +15,7 @@ from optrules.toolkit import (
 )
 
 
-@rule(joint=True)
+@rule(alike=True, joint=True)
 def prodigy(
     params: list[Tensor],
     grads: list[Tensor],

@@ -95,16 +95,16 @@ def soap(
 
 
 def _eigenvectors(xp: Any, basis: Any, gram: Any) -> Any:
-    return xp.linalg.eigh(_usable(xp, gram))[1][:, ::-1]
+    return xp.flip(xp.linalg.eigh(_usable(xp, gram))[1], (1,))
 
 
 def _refined(xp: Any, basis: Any, gram: Any) -> Any:
-    return xp.linalg.qr(_usable(xp, gram) @ basis)[0]
+    return xp.linalg.qr(_usable(xp, gram) @ xp.asarray(basis, dtype=float))[0]
 
 
 def _usable(xp: Any, gram: Any) -> Any:
     """LAPACK would raise for NaN, on a step that a guard may skip."""
-    return xp.where(xp.isfinite(gram).all(), xp.asarray(gram, float), xp.eye(len(gram)))
+    return xp.where(xp.isfinite(gram).all(), xp.asarray(gram, dtype=float), 0)
 
 
 def _carried_rows(xp: Any, v: Any, old: Any, new: Any) -> Any:

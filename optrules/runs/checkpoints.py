@@ -16,9 +16,9 @@ from optrules.core.entries import Entry
 from optrules.core.kinds import Flag
 from optrules.core.record import Record
 from optrules.released.roles import once_left_out
-from optrules.runs.finding import named_entries, records
+from optrules.runs.finding import records
 from optrules.runs.races import undisturbed
-from optrules.runs.snapshots import LoadReport, matched, restore
+from optrules.runs.snapshots import LoadReport, entries_of, matched, restore
 from optrules.runs.tensor_file import TensorFile, checksums
 
 VERSION = 1
@@ -27,6 +27,9 @@ _METADATA = "__metadata__"  # No entry can have this name.
 
 def save(path: str | os.PathLike[str], updates: Any, *, extra: Any = None) -> None:
     """Write the parameters and the optimizer's state to one file.
+
+    Given a compiled function, it also writes the other shared variables that this updates, such as
+    running statistics and the generators of dropout.
 
     The file is replaced only once the new one is whole. `extra` is anything that JSON can hold,
     such as the epoch, and `load` returns it. Under `optrules.distributed`, only rank 0 writes.
@@ -48,7 +51,7 @@ def save(path: str | os.PathLike[str], updates: Any, *, extra: Any = None) -> No
         (draft := folder / target.name).touch()
         mode = (target if target.exists() else draft).stat().st_mode
         with undisturbed(found, "save"):
-            _write(draft, named_entries(found), metadata)
+            _write(draft, entries_of(updates), metadata)
         draft.chmod(mode | 0o200)
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
@@ -77,8 +80,9 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
                 f"{path} is cut short or is not a safetensors file, so nothing was loaded: {error}"
             ) from None
         saved = _checked_metadata(path, file.metadata, found, strict)
-        optional = () if saved["checksums"] else once_left_out(named_entries(found))
-        report = matched(found, file.forms, strict, str(path), saved["averaged"], optional)
+        entries = entries_of(updates)
+        optional = () if saved["checksums"] else once_left_out(entries)
+        report = matched(found, entries, file.forms, strict, str(path), saved["averaged"], optional)
         if saved["checksums"]:
             _refuse_damage(path, file, report.loaded, saved["checksums"])
 
@@ -86,7 +90,7 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
             with entry.overwritten() as array:
                 file.read_into(name, array)
 
-        restore(found, report.loaded, fill)
+        restore(found, entries, report.loaded, fill)
     report.extra = saved["extra"]
     return report
 

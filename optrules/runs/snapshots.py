@@ -1,5 +1,6 @@
 """A run's state as a dict of arrays."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from optrules.core.kinds import Flag
 from optrules.core.record import Record
 from optrules.graph import Shape
 from optrules.runs.finding import named_entries, records
+from optrules.runs.model_state import PREFIX, model_entries
 from optrules.runs.races import require_idle, undisturbed
 
 
@@ -30,10 +32,13 @@ class _Averaged(dict[str, np.ndarray]):
 
 
 def state_dict(updates: Any) -> dict[str, np.ndarray]:
-    """Copies of the parameters and of the optimizer's state, one for each parameter and slot."""
+    """Copies of the parameters and of the optimizer's state, one for each parameter and slot.
+
+    A compiled function also gives the other shared variables that it updates.
+    """
     found = records(updates)
     with undisturbed(found, "state_dict"):
-        state = {name: entry.read().copy() for name, entry in named_entries(found).items()}
+        state = {name: entry.read().copy() for name, entry in entries_of(updates).items()}
     return _Averaged(state) if any(record.averaging for record in found) else state
 
 
@@ -45,7 +50,7 @@ def load_state_dict(updates: Any, state: Mapping[str, Any], *, strict: bool = Tr
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict, not a {type(state).__name__}.")
     found, strict = records(updates), Flag().clean(strict, "strict")
-    entries, values = named_entries(found), {}
+    entries, values = entries_of(updates), {}
     for name, value in state.items():
         values[name] = np.asarray(value)
         # Lists and Python's numbers have no dtype of their own.
@@ -53,8 +58,8 @@ def load_state_dict(updates: Any, state: Mapping[str, Any], *, strict: bool = Tr
         if untyped and np.can_cast(values[name].dtype, entries[name].dtype, "same_kind"):
             values[name] = values[name].astype(entries[name].dtype)
     forms = {name: (str(x.dtype), x.shape) for name, x in values.items()}
-    report = matched(found, forms, strict, "The state", isinstance(state, _Averaged))
-    restore(found, report.loaded, lambda name, entry: entry.write(values[name]))
+    report = matched(found, entries, forms, strict, "The state", isinstance(state, _Averaged))
+    restore(found, entries, report.loaded, lambda name, entry: entry.write(values[name]))
     return report
 
 
@@ -67,8 +72,14 @@ def reset(updates: Any) -> None:
         record.restored = True
 
 
+def entries_of(updates: Any) -> dict[str, Entry]:
+    found = records(updates)
+    return named_entries(found) | model_entries(updates, found)
+
+
 def matched(
     found: list[Record],
+    entries: Mapping[str, Entry],
     forms: Mapping[str, tuple[str, Shape]],
     strict: bool,
     source: str,
@@ -83,30 +94,42 @@ def matched(
             f"{source} was made inside `averaged`, so its parameters are the averages and training "
             "cannot resume from it. Pass strict=False to load them for evaluation."
         )
-    entries = named_entries(found)
-    report, faults = LoadReport(unexpected=[name for name in forms if name not in entries]), []
+    report, faults = LoadReport(unexpected=[name for name in forms if name not in entries]), {}
     for name, entry in entries.items():
         if name not in forms:
             report.missing.append(name)
         elif forms[name] != (entry.dtype, entry.shape):
             report.mismatched.append(name)
-            faults.append(f"{name} is {_form(*forms[name])}, not {_form(entry.dtype, entry.shape)}")
+            faults[name] = f"{name} is {_form(*forms[name])}, not {_form(entry.dtype, entry.shape)}"
         else:
             report.loaded.append(name)
-    faults += [f"{name} is missing" for name in report.missing if name not in optional]
-    faults += [f"{name} is unexpected" for name in report.unexpected]
+    faults |= {name: f"{name} is missing" for name in report.missing if name not in optional}
+    faults |= {name: f"{name} is unexpected" for name in report.unexpected}
+    # One run's file may go to another function, and older files hold no model state.
+    lesser = [faults.pop(name) for name in list(faults) if name.startswith(PREFIX)]
     if faults and strict:
+        listed = "; ".join(faults.values())
         raise ValueError(
-            f"{source} does not fit these updates, so nothing was loaded: {'; '.join(faults)}. "
+            f"{source} does not fit these updates, so nothing was loaded: {listed}. "
             "Pass strict=False to load the entries that fit."
+        )
+    if lesser and strict and any(name.startswith(PREFIX) for name in forms):
+        warnings.warn(
+            f"Some of the model's own state was not loaded: {'; '.join(lesser)}. To resume "
+            "exactly, load into a function that is built as the saved one was.",
+            stacklevel=3,
         )
     return report
 
 
-def restore(found: list[Record], names: list[str], fill: Callable[[str, Entry], None]) -> None:
+def restore(
+    found: list[Record],
+    entries: Mapping[str, Entry],
+    names: list[str],
+    fill: Callable[[str, Entry], None],
+) -> None:
     """Have `fill` write each of the named entries."""
     require_idle(found, "a load")
-    entries = named_entries(found)
     # Only a generator can still refuse its value, so those go first.
     for name in sorted(names, key=lambda name: not isinstance(entries[name], InGenerator)):
         fill(name, entries[name])

@@ -20,7 +20,7 @@ from optrules.toolkit import (
 )
 
 
-@wrapper
+@wrapper(alike=True)
 def ema(
     inner: Inner,
     params: list[Tensor],
@@ -47,7 +47,7 @@ def ema(
     return steps
 
 
-@wrapper
+@wrapper(alike=True)
 def swa(
     inner: Inner,
     params: list[Tensor],
@@ -78,7 +78,7 @@ def swa(
     return steps
 
 
-@wrapper
+@wrapper(alike=True)
 def lookahead(
     inner: Inner,
     params: list[Tensor],
@@ -110,7 +110,7 @@ def lookahead(
     return list(map(pulled_back, params, inner(grads, follow=True)))
 
 
-@wrapper
+@wrapper(alike=True)
 def local_average(
     inner: Inner,
     params: list[Tensor],

@@ -5,7 +5,7 @@ import pytensor.tensor as pt
 from optrules.toolkit import Inner, Positive, Selector, State, Tensor, wrapper
 
 
-@wrapper
+@wrapper(alike=True)
 def cautious(
     inner: Inner,
     params: list[Tensor],

@@ -19,7 +19,7 @@ from optrules.toolkit import (
 )
 
 
-@wrapper(ignores_zeros=True, guards="in_a_row")
+@wrapper(alike=True, ignores_zeros=True, guards="in_a_row")
 def nan_guard(
     inner: Inner,
     params: list[Tensor],
@@ -46,8 +46,8 @@ def nan_guard(
 
     `pm.fit` stops at a NaN loss even if the step was skipped. `optrules.fit` does not.
     """
-    faults = pt.stack([_is_bad(peak(g)) for g in grads])
-    bad = faults.any()
+    faults = [_is_bad(peak(g)) for g in grads]
+    bad = pt.stack(faults).any()
     if max_norm is not None:
         too_large = norm(*grads).exceeds(max_norm)
         bad |= too_large
@@ -66,8 +66,9 @@ def nan_guard(
         # Every write waits for the check, so that a call that raises moves nothing.
         bad &= patient
         proceed = ~bad if on_bad == "skip" else patient
-    state.declare(bad_gradients=Metric(np.zeros(len(grads), "bool"), saved=False))
-    state.bad_gradients = pt.switch(bad, faults, state.bad_gradients)
+    for p, fault in zip(params, faults, strict=True):
+        state[p].declare(bad_gradients=Metric(np.array(False), saved=False))
+        state[p].bad_gradients = pt.switch(bad, fault, state[p].bad_gradients)
     state.skipped = state.skipped + bad
     state.in_a_row = pt.switch(bad, state.in_a_row + 1, 0)
 

@@ -3,7 +3,7 @@
 from optrules.toolkit import Fraction, Inner, Selector, State, Tensor, with_momentum, wrapper
 
 
-@wrapper
+@wrapper(alike=True)
 def momentum(
     inner: Inner,
     params: list[Tensor],

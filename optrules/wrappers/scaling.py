@@ -7,6 +7,7 @@ from optrules.toolkit import (
     Fraction,
     Inner,
     NonNegative,
+    PerParameter,
     PositiveCount,
     Selector,
     State,
@@ -16,7 +17,7 @@ from optrules.toolkit import (
 )
 
 
-@wrapper(ignores_zeros=True)
+@wrapper(alike=True, ignores_zeros=True)
 def scale_gradient(
     inner: Inner,
     params: list[Tensor],
@@ -32,7 +33,7 @@ def scale_gradient(
     return inner([factor * g for g in grads])
 
 
-@wrapper(ignores_zeros=True)
+@wrapper(alike=True, ignores_zeros=True)
 def scale_update(
     inner: Inner,
     params: list[Tensor],
@@ -48,7 +49,25 @@ def scale_update(
     return [factor * step for step in inner(grads)]
 
 
-@wrapper(ignores_zeros=True)
+@wrapper(alike=True, ignores_zeros=True)
+def scale_rate(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    factors: PerParameter,
+) -> list[Tensor]:
+    """Multiply each parameter's learning rate by a factor of its own, as in layer-wise decay.
+
+    `factors` maps selectors to numbers. A parameter gets the first that matches it, or else 1. It
+    can also be a function from the shared variable to its number. The schedule is kept, and
+    decoupled weight decay follows the scaled rate.
+    """
+    return inner(grads, rate_factor=factors)
+
+
+@wrapper(alike=True, ignores_zeros=True)
 def plateau(
     inner: Inner,
     params: list[Tensor],

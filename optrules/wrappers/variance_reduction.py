@@ -15,7 +15,7 @@ from optrules.toolkit import (
 )
 
 
-@wrapper
+@wrapper(alike=True)
 def variance_reduction(
     inner: Inner,
     params: list[Tensor],

@@ -167,6 +167,7 @@ def test_other_compilers_get_the_plain_graph(mode):
 
 
 @needs_c
+@pytest.mark.uses_cxx
 def test_the_single_module_c_linker():
     assert_close(Run(clip(SGD), [1, 1], mode="C").step([3, 4]), [0.94, 0.92])
 
@@ -461,3 +462,39 @@ def test_a_step_inside_a_scan_keeps_its_program():
     function = pytensor.function([], ends, mode=NUMBA)
     gc.collect()
     assert_close(function(), -0.375 * np.eye(2))
+
+
+@needs_jax
+def test_jax_mode_calls_the_kernels_and_still_differentiates(native_jax):
+    import jax
+
+    run = Run(clip(nan_guard(sgd(learning_rate=0.5), patience=0), 100), [1, 2], mode="JAX")
+    assert len(fused_steps(run.function)) == 1
+    assert_close(run.step([2, 2]), [0, 1])
+    with pytest.raises(FloatingPointError, match="patience=0"):
+        run.step([np.nan, 2])
+    assert_close(run.step([2, 2]), [-1, 0])
+
+    run = Run(clip(sgd(learning_rate=0.5), 100), [1, 2], mode="JAX")
+    state = [cell.storage[0] for cell in run.function.input_storage[1:]]
+
+    def total(g):
+        return sum(x.sum() for x in run.function.vm.jit_fn(g, *state) if x.shape)
+
+    assert_close(jax.grad(total)(np.ones(2)), -0.5)
+    assert_close(jax.vmap(total)(np.eye(2)), 2.5)
+
+
+def test_an_array_function_that_raises_leaves_the_step_untaken(mode):
+    @optrules.rule
+    def inverting(p, g, state, t):
+        return -optrules.toolkit.with_arrays(inverse, g)
+
+    run = Run(inverting, np.ones((2, 2)), mode=mode)
+    with pytest.raises(np.linalg.LinAlgError):
+        run.step(np.zeros((2, 2)))
+    assert_close(run.step(np.eye(2) / 2), 1 - 2 * np.eye(2))
+
+
+def inverse(xp, matrix):
+    return xp.linalg.inv(matrix)

@@ -11,11 +11,11 @@ XLA_STREAM = 7777
 def run_callbacks_on(gpu, monkeypatch):
     import jax
 
-    from optrules.gpu import jax_entry
+    from optrules.fusion import jax_step
 
-    real = jax_entry.buffer_callback
+    real = jax_step.buffer_callback
 
-    def buffer_callback(callback, shapes):
+    def buffer_callback(callback, shapes, **options):
         def through_device(_, outputs, *inputs):
             blank = [DeviceArray.unwritten(np.asarray(x)) for x in (*inputs, *outputs)]
             for array, x in zip(blank, inputs, strict=False):
@@ -32,7 +32,7 @@ def run_callbacks_on(gpu, monkeypatch):
                 else:
                     x[...] = np.frombuffer(found, x.dtype).reshape(x.shape)
 
-        return real(through_device, shapes)
+        return real(through_device, shapes, **options)
 
-    monkeypatch.setattr(jax_entry, "buffer_callback", buffer_callback)
+    monkeypatch.setattr(jax_step, "buffer_callback", buffer_callback)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

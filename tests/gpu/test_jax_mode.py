@@ -117,3 +117,19 @@ def test_patience_does_not_rely_on_an_error_inside_xla(jax_on_cuda, monkeypatch,
         assert all(
             x.get_value(borrow=True) is old for x, old in zip(run.updates, held, strict=True)
         )
+
+
+@pytest.mark.parametrize("made", [clip(nan_guard(adam, patience=1)), clip(optrules.muon)], ids=repr)
+def test_a_rule_uses_the_kernels_by_itself(made, jax_on_cuda):
+    shapes = [(3, 4), (5,), (4, 3)]
+    on_gpu, plain = (Run(made, *normal(0, shapes), mode=mode) for mode in ("JAX", PYTHON))
+    assert "CudaStep" in on_gpu.function.dprint(file="str")
+    for seed in (1, 2):
+        assert_close(on_gpu.step(*normal(seed, shapes)), plain.step(*normal(seed, shapes)))
+
+
+def test_without_pycuda_it_is_a_plain_graph(jax_on_cuda, monkeypatch):
+    monkeypatch.setattr(gpu.driver, "available", lambda: False)
+    run = Run(sgd, [1, 1], mode="JAX")
+    assert "Step" not in run.function.dprint(file="str")
+    assert_close(run.step([1, 1]), 0.99)

@@ -34,7 +34,7 @@ def nvcc(folder, source, *options):
     return done.stderr
 
 
-def assert_compiles_without_spills(folder, rules):
+def assert_compiles_without_spills(folder, rules, *targets):
     """Rules share many stages word for word, so each text is compiled once."""
     stages = {}
     for made in rules:
@@ -43,7 +43,6 @@ def assert_compiles_without_spills(folder, rules):
             stages |= {re.sub(r"stage_\d+", "stage_N", x).strip(): None for x in texts}
     new = [x for x in stages if x not in _compiled]
     source = prelude + "\n".join(x.replace("stage_N", f"stage_{i}") for i, x in enumerate(new))
-    targets = [f"-gencode=arch=compute_{x},code=sm_{x}" for x in (75, 90)]
     report = nvcc(folder, source, "--fatbin", "--resource-usage", *targets)
     spills = re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", report)
     assert len(spills) >= 2 * (len(new) + 1)
@@ -52,18 +51,20 @@ def assert_compiles_without_spills(folder, rules):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("definition", PRINTABLE, ids=lambda definition: definition.name)
-def test_nvcc_compiles_every_rule(definition, tmp_path):
-    made = example(definition)
-    assert_compiles_without_spills(tmp_path, [made, guarded(made)])
+@pytest.mark.parametrize("part", range(3))
+def test_nvcc_compiles_every_rule(part, tmp_path):
+    rules = [example(definition) for definition in PRINTABLE[part::3]]
+    both_from_one_pass = "-gencode=arch=compute_75,code=[sm_75,sm_90]"
+    assert_compiles_without_spills(tmp_path, [*rules, *map(guarded, rules)], both_from_one_pass)
 
 
 @needs_nvcc
 def test_nvcc_compiles_users_rules_and_the_widest_stack(tmp_path):
     widest = max_norm(clip(nan_guard(momentum(optrules.adasecant), patience=3)), 2)
     cosine = adam(learning_rate=optrules.schedules.cosine(0.1, 10))
-    own = [from_formula(FUSABLE[name]) for name in ("the step", "masks", "any")]
-    assert_compiles_without_spills(tmp_path, [widest, cosine, *own])
+    targets = [f"-gencode=arch=compute_{x},code=sm_{x}" for x in (75, 90)]
+    own = [from_formula(FUSABLE[name]) for name in ("the step", "masks", "any", "special")]
+    assert_compiles_without_spills(tmp_path, [widest, cosine, *own], *targets)
 
 
 @needs_nvcc

@@ -30,6 +30,7 @@ REQUIRED = {
     "plateau": {"patience": 1, "window": 2, "min_scale": 0.4},
     "project": {"function": pt.tanh},
     "scale_gradient": {"factor": 0.5},
+    "scale_rate": {"factors": {"b": 0.5}},
     "scale_update": {"factor": 0.5},
     "soap": {"every": 2},
     "weight_decay": {"rate": 0.05},

@@ -186,6 +186,7 @@ def test_a_foreign_rules_state_and_a_generator_are_kept(path):
 
 
 @needs_c
+@pytest.mark.uses_cxx
 @needs_jax
 def test_a_file_moves_between_graphs_and_modes(path):
     rule = clip(nan_guard(optrules.ema(accumulate(adam, 2))))

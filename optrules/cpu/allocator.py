@@ -1,0 +1,47 @@
+"""Spares a step the page faults of its large arrays, which can double the time of training."""
+
+import ctypes
+import math
+import mmap
+import os
+import platform
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from optrules.plan.dataflow import Dataflow
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_BY_ITSELF = 31 * 2**20
+_SET_BY_THE_USER = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
+_HUGE_PAGE = 2**21
+_kept = 0
+
+
+def keep_between_steps(flow: Dataflow, scratch_size: int) -> None:
+    """Stop glibc from handing the gradients' pages back to the system after every step."""
+    global _kept
+    read = [buffer for i, buffer in enumerate(flow.buffers) if i not in flow.written]
+    size = scratch_size + sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in read)
+    # glibc keeps up to twice the largest block that it has seen freed, so show it one, untouched.
+    np.empty(min(4 * size, _MOST_BY_ITSELF), "uint8")
+    is_ours = platform.libc_ver()[0] == "glibc" and not any(map(os.getenv, _SET_BY_THE_USER))
+    if is_ours and size > max(_MOST_BY_ITSELF, _kept):
+        mallopt, _kept = _libc().mallopt, size
+        mallopt(_M_MMAP_THRESHOLD, _MOST_BY_ITSELF)  # Before version 2.35, it refuses more.
+        mallopt(_M_MMAP_THRESHOLD, min(size, 2**31 - 1))
+        mallopt(_M_TRIM_THRESHOLD, min(8 * size, 2**31 - 1))
+
+
+def use_huge_pages(address: int, size: int) -> None:
+    """For memory that is about to be written for the first time. Only Linux has the advice."""
+    if size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = address + -address % mmap.PAGESIZE
+        length = ctypes.c_size_t(address + size - start)
+        _libc().madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
+
+
+@cache
+def _libc() -> Any:
+    return ctypes.CDLL(None)

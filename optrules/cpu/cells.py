@@ -1,0 +1,85 @@
+"""Native code that runs a step straight from PyTensor's storage cells, with no Python for each."""
+
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import int32, int64, types
+
+from optrules.cpu.compiling import c_function
+from optrules.cpu.intrinsics import call_for_word, pointer, record, stack_words
+from optrules.cpu.program import Program
+from optrules.cpu.tables import CELL, CELLS
+
+UNFIT = 2  # Some array must be copied or converted first, and nothing was done.
+
+_get = types.ExternalFunction("PyList_GetItem", int64(int64, int64))
+_set = types.ExternalFunction("PyList_SetItem", int32(int64, int64, int64))
+_keep = types.ExternalFunction("Py_IncRef", types.void(int64))
+
+# Where the fields of PyArrayObject are, in NumPy's C interface.
+_HEAD = object.__basicsize__
+_TYPE, _DATA, _RANK, _LENGTHS, _DESCRIPTOR, _FLAGS = (_HEAD + 8 * i for i in (-1, 0, 1, 2, 5, 6))
+_C_ORDERED_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+
+
+def table(
+    program: Program,
+    in_place: Collection[int],
+    inputs: list[list[Any]],
+    outputs: list[list[Any]],
+    computed: list[list[Any]],
+) -> np.ndarray:
+    """A `CELLS` record and then a `CELL` for each input. The caller keeps the cells alive."""
+    results = dict(zip(program.written, map(id, outputs), strict=True))
+    flags = dict(zip(program.written, map(id, computed), strict=False))
+    count = len(inputs) if len(in_place) == len(results) else -1
+    words = [program.run, program.address, count, id(np.ndarray), id(True)]
+    words.append(sum(1 + len(buffer.shape) for buffer in program.buffers))
+    for i, (cell, buffer) in enumerate(zip(inputs, program.buffers, strict=True)):
+        needed = _C_ORDERED_AND_ALIGNED | (_WRITEABLE if i in results else 0)
+        words += [id(cell), id(np.dtype(buffer.dtype)), len(buffer.shape), needed]
+        words += [results.get(i, 0), flags.get(i, 0)]
+    return np.array(words, "int64")
+
+
+_FIRST_CELL = CELLS.itemsize
+
+
+def _run(address: int, unused: int) -> int:
+    head = record(address, CELLS, 0)
+    if head.count < 0:
+        return UNFIT
+    table = stack_words(head.word_count)
+    words, used = pointer(table, int64), head.count
+    for i in range(head.count):
+        cell = record(address + _FIRST_CELL, CELL, i)
+        array = _get(cell.source, 0)
+        if (
+            pointer(array + _TYPE, int64)[0] != head.array_type
+            or pointer(array + _DESCRIPTOR, int64)[0] != cell.descriptor
+            or pointer(array + _RANK, int32)[0] != cell.rank
+            or pointer(array + _FLAGS, int32)[0] & cell.needed != cell.needed
+        ):
+            return UNFIT
+        words[i] = pointer(array + _DATA, int64)[0]
+        for axis in range(cell.rank):
+            words[used] = pointer(pointer(array + _LENGTHS, int64)[0], int64)[axis]
+            used += 1
+    if call_for_word(head.run, head.program, table):
+        return 1
+    for i in range(head.count):
+        cell = record(address + _FIRST_CELL, CELL, i)
+        if cell.result:
+            _keep(_get(cell.source, 0))
+            _set(cell.result, 0, _get(cell.source, 0))
+        if cell.computed:
+            _keep(head.true)
+            _set(cell.computed, 0, head.true)
+    return 0
+
+
+@cache
+def compiled_run() -> Any:
+    return c_function(_run, "int64(int64, int64)")
