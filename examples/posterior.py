@@ -1,42 +1,43 @@
-"""Fits a regression with PyMC's default and with `advi`, and plots both against the exact fit."""
+"""Fits a posterior with `approximate` and with `pm.fit`, and plots both against the reference."""
+
+import sys
+from pathlib import Path
 
 import numpy as np
 import pymc as pm
 from common import options
 from matplotlib.figure import Figure
 from scipy.stats import norm
-from sklearn.datasets import load_diabetes
 
 import optrules
 
-NOISE, PRIOR = 54, 100
+sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
+from real_models import POSTERIORS, build, compare
+
+MODEL = "logearn_interaction"  # From posteriordb: log earnings by height and sex.
+TITLES = ["intercept", "height", "male", "height by male", "sigma"]
 
 if __name__ == "__main__":
     args = options(__doc__, "posterior.png", steps=10_000)
-    data = load_diabetes()  # Efron, Hastie, Johnstone and Tibshirani, 2004.
-    x = np.column_stack([np.ones(len(data.target)), data.data / data.data.std(axis=0)])
-    precision = x.T @ x / NOISE**2 + np.eye(x.shape[1]) / PRIOR**2
-    mean = np.linalg.solve(precision, x.T @ data.target / NOISE**2)
-    sd = np.diag(precision) ** -0.5
-    fits = {"the exact mean-field fit": (mean, sd)}
-
-    rules = {"PyMC's default": pm.adagrad_window, "optrules.advi": optrules.advi(args.steps)}
-    with pm.Model():
-        pm.Normal("y", x @ pm.Normal("w", 0, PRIOR, shape=len(mean)), NOISE, observed=data.target)
-        for name, rule in rules.items():
-            approx = pm.fit(args.steps, obj_optimizer=rule, random_seed=0, progressbar=False)
-            mu, sigma = fits[name] = approx.mean.eval(), approx.std.eval()
-            ratios = (sigma / sd) ** 2
-            excess = (mu - mean) @ precision @ (mu - mean) + np.sum(ratios - 1 - np.log(ratios))
-            print(f"{name:<16} excess KL {excess / 2:.3f} nats")
+    with build(MODEL):
+        fits = {"optrules.approximate": optrules.approximate(random_seed=0).posterior}
+        approx = pm.fit(args.steps, random_seed=0, progressbar=False)
+        fits["pm.fit"] = approx.sample(1000, random_seed=0).posterior
+    reference = POSTERIORS[MODEL]["reference"]
+    for name, posterior in fits.items():
+        error, ratio = compare(posterior, reference)
+        print(f"{name:<22} worst mean off by {error:.2f} SDs, worst SD {ratio:.2f} times the truth")
 
     figure = Figure(figsize=(11, 6), layout="constrained")
-    for i, title in enumerate(["intercept", *data.feature_names]):
-        axes = figure.add_subplot(3, 4, i + 1, title=title, yticks=[])
-        centres = [mu[i] for mu, _ in fits.values()]
-        grid = np.linspace(min(centres) - 4 * sd[i], max(centres) + 4 * sd[i], 400)
-        for (mu, sigma), style in zip(fits.values(), ["k-", "C0-", "C1--"], strict=True):
-            axes.plot(grid, norm.pdf(grid, mu[i], sigma[i]), style)
-    figure.legend(fits, loc="lower right")
+    means, sds = (np.append(reference["beta"][x], reference["sigma"][x]) for x in ("mean", "sd"))
+    for i, (title, mean, sd) in enumerate(zip(TITLES, means, sds, strict=True)):
+        axes = figure.add_subplot(2, 3, i + 1, title=title, yticks=[])
+        grid = np.linspace(mean - 5 * sd, mean + 5 * sd, 51)
+        axes.plot(grid, norm.pdf(grid, mean, sd), "k")
+        for posterior in fits.values():
+            draws = np.column_stack([posterior["beta"][0], posterior["sigma"][0]])[:, i]
+            weights = np.full(len(draws), 1 / len(draws) / (grid[1] - grid[0]))
+            axes.hist(draws, grid, weights=weights, alpha=0.5)
+    figure.legend(["the reference's mean and SD", *fits], loc="lower right")
     figure.savefig(args.plot)
     print(f"Wrote {args.plot}")

@@ -21,6 +21,7 @@ from optrules.constraints import (
     simplex,
     unit_norm,
 )
+from optrules.core.convergence import ConvergenceWarning
 from optrules.core.decorators import rule, wrapper
 from optrules.core.explanation import explain
 from optrules.core.kinds import Count, Fraction, Limit, NonNegative
@@ -61,6 +62,7 @@ from optrules.solvers.natural_gradient import natural_gradient
 from optrules.solvers.sam import sam
 from optrules.solvers.svrg import svrg
 from optrules.variational.advi import advi
+from optrules.variational.approximating import approximate
 from optrules.variational.fitting import fit
 from optrules.wrappers.accumulation import accumulate
 from optrules.wrappers.averaging import ema, local_average, lookahead, swa
@@ -81,6 +83,7 @@ __version__ = "0.2.0"
 keep_old_names()
 
 __all__ = [
+    "ConvergenceWarning",
     "Count",
     "Fraction",
     "Limit",
@@ -100,6 +103,7 @@ __all__ = [
     "adasecant",
     "ademamix",
     "advi",
+    "approximate",
     "averaged",
     "box",
     "cautious",

@@ -125,9 +125,8 @@ def test_embeddings_learn(example):
 
 
 def test_the_posterior_is_plotted(example):
-    default, ours = numbers(r"KL (\S+)", example("posterior", "--steps", "2000"))
-    assert default > 1000
-    assert ours < 0.5
+    ours, default = numbers(r"off by (\S+)", example("posterior", "--steps", "200"))
+    assert ours < 0.25 < default
 
 
 def test_finetune_learns_and_resumes(tmp_path):

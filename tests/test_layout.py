@@ -15,7 +15,7 @@ FOLDERS = re.findall(r"^\| `(\w+)/` \|", PAGE, re.MULTILINE)
 ENGINE = FOLDERS[FOLDERS.index("runs") :]
 # `partition` is the engine's own: it is how a stack branches.
 MODULES = {x.function.__module__ for x in DEFINITIONS if x.role != "partition"}
-MODULES |= {"optrules.schedules", "optrules.variational.advi"}
+MODULES |= {"optrules.schedules", "optrules.variational.advi", "optrules.wrappers.cholesky"}
 
 
 def nodes(file):

@@ -48,6 +48,8 @@ class Record:
     averaging: bool = False  # Whether `averaged` has swapped the parameters.
     rank: int = 0  # This process's, in a run that spans several.
     restored: bool = False  # Whether it was loaded or reset since the ranks last met.
+    # What a caller found out about the run, for `metrics` to show while it is at that step.
+    figures: tuple[int, dict[str, Any]] | None = None
     has_roles: bool = False  # False in a pickle from before slots had any.
 
     @property

@@ -32,6 +32,8 @@ def metrics(updates: Any) -> dict[str, Any]:
     for place in record.places:
         for key, value in _reported(record, place).items():
             result.setdefault(place.group + key, value)
+    if record.figures and record.figures[0] == result["step"]:
+        result |= record.figures[1]
     return result
 
 

@@ -1,6 +1,7 @@
 """`pm.fit`, with what a rule cannot get through `obj_optimizer=`: the loss, metrics and files."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -8,20 +9,20 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.tensor.random.type import RandomType
 
 from optrules.config.reading import from_config
+from optrules.core.convergence import ConvergenceWarning
 from optrules.core.entries import overwrite
 from optrules.core.kinds import Integer
 from optrules.core.presets import as_rule
 from optrules.core.rules import Rule
 from optrules.core.spelling import suggestion
 from optrules.core.stack import walk
-from optrules.runs.checkpoints import load, save
 from optrules.runs.finding import attached
 from optrules.runs.metrics import metrics
-from optrules.runs.snapshots import load_state_dict, state_dict
 from optrules.variational.advi import advi
+from optrules.variational.callbacks import Run, Settling
+from optrules.variational.judging import Judge
 
 _METHODS = {"advi": "ADVI", "fullrank_advi": "FullRankADVI", "svgd": "SVGD", "asvgd": "ASVGD"}
 
@@ -40,6 +41,8 @@ def fit(
     every: int = 1000,
     callbacks: Iterable[Callable[..., Any]] | None = None,
     progressbar: bool = True,
+    tolerance: float | None = None,
+    verdict: bool = True,
     **options: Any,
 ) -> Any:
     """Fit a PyMC model as `pm.fit` does, and return the approximation.
@@ -48,7 +51,15 @@ def fit(
     `save`, `load` and `averaged` take the approximation, in a callback too.
 
     `checkpoint` is written after each `every` steps and at the end. If it exists, the fit goes on
-    from there until `n` steps have been made in all.
+    from there until `n` steps have been made in all. If those steps make the fit worse, it is put
+    back.
+
+    With a `tolerance` in nats, it stops once 500 steps raise the mean ELBO by less than that, and
+    ends at the mean of their parameters.
+
+    With `verdict`, a mean-field or full-rank fit is checked as `approximate`'s is. It gives a
+    `ConvergenceWarning` if it has not converged or cannot hold the posterior, and `metrics` has
+    `converged`, `reliable`, `elbo` and `pareto_k`. That compiles the log density once more.
     """
     n, every = Integer(0).clean(n, "n"), Integer(1).clean(every, "every")
     rule = advi(max(n, 1)) if obj_optimizer is None else as_rule(obj_optimizer)
@@ -60,18 +71,33 @@ def fit(
         raise FileNotFoundError(f"There is no folder for checkpoint={str(checkpoint)!r}.")
     given = {"random_seed": random_seed, "start": start, "start_sigma": start_sigma}
     inference = _inference(method, model, inf_kwargs or {}, given)
-    progress = _Progress(inference, checkpoint, every, list(callbacks or ()))
+    callbacks = list(callbacks or ())
+    if tolerance is not None:
+        if options.get("score") is False or not inference.objective.op.returns_loss:
+            raise ValueError("tolerance needs the ELBO, which score=False and SVGD do not give.")
+        callbacks.append(Settling(tolerance))
+    run = Run(inference, checkpoint, every, callbacks)
     inference.objective.step_function = partial(_noted_step_function, inference.objective)
     inference.objective.updates = _with_rule(inference.objective, from_config(rule))
     try:
-        inference.fit(0, callbacks=[progress], progressbar=False, **options)  # Only compiles.
+        inference.fit(0, callbacks=[run], progressbar=False, **options)  # Only compiles.
     finally:
         del inference.objective.updates
-    progress.resume()
-    if n > progress.calls:
+    run.resume()
+    approx, extends = inference.approx, 0 < run.calls < n
+    judge = Judge.of(approx, options.get("compile_kwargs")) if n and (verdict or extends) else None
+    if n > run.calls:
+        earlier = (
+            (judge.elbo(), [p.get_value() for p in approx.params]) if judge and extends else None
+        )
         theme = {x: options[x] for x in options.keys() & {"progressbar_theme"}}
-        inference.refine(n - progress.calls, progressbar=progressbar, **theme)
-        progress.save()
+        inference.refine(n - run.calls, progressbar=progressbar, **theme)
+        if judge and earlier and judge.elbo() < earlier[0] - 1:
+            for p, value in zip(approx.params, earlier[1], strict=True):
+                overwrite(p, value)
+            message = "The further steps lowered the ELBO, so the checkpoint's fit was kept."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        run.save()
         if (seen := metrics(inference.approx)).get("skipped") and not seen["step"]:
             raise FloatingPointError(
                 "The guard skipped every step, so nothing was fitted. "
@@ -80,7 +106,10 @@ def fit(
     inference.approx.hist = inference.hist
     for p in inference.approx.params:
         overwrite(p, np.asarray(p.get_value()))  # JAX mode leaves its own arrays there.
-    return inference.approx
+    if judge and verdict:
+        (record,) = approx.optrules_records
+        record.figures = metrics(approx)["step"], judge.figures(progressbar)
+    return approx
 
 
 def _inference(method: Any, model: Any, inf_kwargs: dict[str, Any], given: dict[str, Any]) -> Any:
@@ -128,52 +157,3 @@ def _with_rule(objective: Any, rule: Rule[...]) -> Callable[..., Any]:
         return result
 
     return updates
-
-
-class _Progress:
-    """The callback that counts calls across resumed runs, runs the user's, and saves."""
-
-    def __init__(self, inference: Any, path: Any, every: int, callbacks: list[Any]) -> None:
-        self.inference, self.path, self.every, self.callbacks = inference, path, every, callbacks
-        self.calls = 0
-
-    def __call__(self, approx: Any, losses: Any, _: int) -> None:
-        self.calls += 1
-        if self.calls % self.every == 0:
-            self.save()
-        for callback in self.callbacks:
-            callback(approx, losses, self.calls)
-
-    def save(self) -> None:
-        if self.path is not None:
-            draws = [x.bit_generator.state for x in self._generators()]
-            extra = {"calls": self.calls, "draws": draws, "variables": self._variables()}
-            save(self.path, self.inference.approx, extra=extra)
-
-    def resume(self) -> None:
-        if self.path is None or not Path(self.path).exists():
-            return
-        approx, variables = self.inference.approx, self._variables()
-        before, extra = state_dict(approx), load(self.path, approx).extra
-        if not isinstance(extra, dict) or not extra.keys() >= {"calls", "draws", "variables"}:
-            extra = {"calls": metrics(approx)["step"], "draws": [], "variables": variables}
-        if extra["variables"] != variables:
-            load_state_dict(approx, before)
-            raise ValueError(
-                f"{self.path} is a fit of {', '.join(extra['variables'])}, but this model has "
-                f"{', '.join(variables)}. Remove the file, or give another checkpoint."
-            )
-        self.calls = extra["calls"]
-        for generator, state in zip(self._generators(), extra["draws"], strict=False):
-            generator.bit_generator.state = state
-
-    def _variables(self) -> list[str]:
-        """What the entries of PyMC's flat parameters stand for, in order."""
-        layouts = (x for group in self.inference.approx.groups for x in group.ordering.values())
-        return [f"{name}{list(map(int, shape))}" for name, _, shape, _ in layouts]
-
-    def _generators(self) -> list[np.random.Generator]:
-        """PyMC's, for its draws and minibatches. JAX mode keeps keys of its own instead."""
-        shared = self.inference.state.step.get_shared()
-        values = [x.get_value(borrow=True) for x in shared if isinstance(x.type, RandomType)]
-        return [x for x in values if isinstance(x, np.random.Generator)]

@@ -15,6 +15,7 @@ from optrules.toolkit import (
     scale_to,
     wrapper,
 )
+from optrules.wrappers.cholesky import FullRank
 
 
 @wrapper
@@ -44,6 +45,10 @@ def decorrelate(
 
     A vector of n entries costs n² memory and time. Each entry of its step is a sum of up to n of
     the rule's, so it can be that many times the rate.
+
+    PyMC's full-rank parameters, `mu` and `L_tril`, outgrow the default `max_size` at 23 unknowns.
+    Past it, they are first put in the coordinates of their own Cholesky factor, which gives the
+    natural gradient (Tan, 2021).
     """
     vectors = [p for p in params if p.ndim == 1 and 1 < p.type.shape[0] <= max_size]
     require_whole(*vectors)
@@ -52,11 +57,14 @@ def decorrelate(
     # The basis from before this gradient, so that the step is linear in it and has no bias.
     bases = {p: state[p].basis for p in vectors}
     given = dict(zip(params, grads, strict=True))
+    if full_rank := FullRank.among(params, larger_than=max_size):
+        given |= full_rank.gradients(given)
     for p in vectors:
         _learn(state[p], given[p], t, after)
     turned = [_times(bases[p], g) if p in bases else g for p, g in given.items()]
-    steps = zip(params, inner(turned, follow=True), strict=True)
-    return [(bases[p] * u[:, None]).sum(axis=0) if p in bases else u for p, u in steps]
+    steps = dict(zip(params, inner(turned, follow=True), strict=True))
+    steps |= {p: (bases[p] * steps[p][:, None]).sum(axis=0) for p in bases}
+    return list((steps | full_rank.steps(steps) if full_rank else steps).values())
 
 
 def _learn(own: State, g: Tensor, t: Tensor, after: Tensor) -> None:

@@ -1,0 +1,105 @@
+"""Fits a Gaussian to a density by natural-gradient steps, and stops by itself."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from optrules.core.convergence import Progress
+from optrules.variational.density import Density
+from optrules.variational.gaussian import Gaussian, NaturalStep
+
+_MOST_ROUNDS, _AVERAGING_ROUNDS = 200, 20
+_WIDEST = 1e40
+
+
+class _Trial(NamedTuple):
+    elbo: float  # It is -inf if the density or a gradient is not finite at some draw.
+    grads: np.ndarray
+
+
+class Ascent:
+    """`q` is always the fit so far."""
+
+    def __init__(
+        self, density: Density, dense: np.ndarray, rng: np.random.Generator, progress: Progress
+    ) -> None:
+        self.q, self.converged = Gaussian.around(density.start, dense, 0.01), False
+        self._density, self._rng, self._progress = density, rng, progress
+        self._tolerance = 0.05 * max(1, density.start.size / 100)
+
+    def run(self) -> None:
+        with np.errstate(all="ignore"):
+            promise = self._climb()
+            self._refuse_ridges()
+            if promise < 100 * self._tolerance:
+                self.converged = self._average() < 20 * self._tolerance
+
+    def _climb(self) -> float:
+        """Raise the ELBO on one set of draws. Returns what the last step promised."""
+        z = self.q.balanced_draws(self._rng)
+        here, length, stalls = self._finite_trial(z), 1.0, 0
+        for _ in range(_MOST_ROUNDS):
+            step = NaturalStep(self.q, z, here.grads)
+            if step.promise < self._tolerance or stalls == 3:
+                break
+            length = min(1, 2 * length)
+            while (there := self._trial(q := step.taken(length), z)).elbo <= here.elbo:
+                if (length := length / 3) < 1e-6:
+                    return step.promise
+            stalls = stalls + 1 if there.elbo - here.elbo < self._tolerance / 5 else 0
+            self.q, here = q, there
+            self._refuse_improper()
+        return step.promise
+
+    def _average(self) -> float:
+        """Take ever shorter steps on fresh draws. Returns their mean slope, as a promise."""
+        slopes = []
+        for count in range(2, 2 + _AVERAGING_ROUNDS):
+            z = self.q.balanced_draws(self._rng)
+            if (here := self._trial(self.q, z)).elbo == -np.inf:
+                continue
+            step = NaturalStep(self.q, z, here.grads)
+            slopes.append(self.q.whitened(here.grads).mean(axis=0))
+            # One wild draw must not throw the fit away.
+            length = min(1, (10 * self._tolerance / step.promise) ** 0.5) if step.promise else 1
+            self.q = step.taken(length / count)
+            if len(slopes) >= 3 and step.promise < self._tolerance / 50:
+                break
+        return float(np.sum(np.median(slopes, axis=0) ** 2) / 2) if slopes else np.inf
+
+    def _finite_trial(self, z: np.ndarray) -> _Trial:
+        for _ in range(30):
+            if (trial := self._trial(self.q, z)).elbo > -np.inf:
+                return trial
+            self.q = self.q.narrowed(0.1)
+        raise ValueError(
+            "The log density is finite at the start, but not around it. Give initvals= that are "
+            "inside the support, and not on its edge."
+        )
+
+    def _trial(self, q: Gaussian, z: np.ndarray) -> _Trial:
+        values, grads = self._density(q.points(z))
+        elbo = float(values.mean() + q.entropy)
+        usable = np.isfinite(elbo) and np.isfinite(q.whitened(grads) ** 2).all()
+        self._progress.show(f"Fitting: ELBO {elbo:.6g}, {self._density.evaluations} gradients")
+        return _Trial(elbo if usable else -np.inf, grads)
+
+    def _refuse_improper(self) -> None:
+        if (spread := self.q.sd + abs(self.q.mean)).max() > _WIDEST:
+            self._refuse(spread > _WIDEST / 1e6)
+
+    def _refuse_ridges(self) -> None:
+        """Along an endless ridge, the fit grows only until rounding hides the ridge's width."""
+        dense = self.q.dense
+        if dense.size > 1:
+            directions, widths, _ = linalg.svd(self.q.columns[dense] / self.q.sd[dense, None])
+            if widths[-1] < 1e-12:
+                self._refuse(dense[abs(directions[:, -1]) > 0.01])
+
+    def _refuse(self, entries: np.ndarray) -> None:
+        names = dict.fromkeys(np.array(self._density.labels)[entries].tolist())
+        raise ValueError(
+            f"The posterior seems to be improper: the fit to {', '.join(names)} grows without "
+            "end. Give that a proper prior, or data that bears on it."
+        )

@@ -1,0 +1,110 @@
+"""A Gaussian whose covariance is a diagonal plus low rank, and its natural-gradient step."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import linalg
+
+_LEAST_CURVATURE = 0.01  # So that no step makes the fit more than ten times as wide.
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """x = mean + L·z, for standard normal z.
+
+    The `dense` entries can have any correlations, with one another and with the rest. Given them,
+    the rest are independent. So L is its `columns` for those entries, and a `diagonal` elsewhere.
+    """
+
+    mean: np.ndarray
+    dense: np.ndarray
+    columns: np.ndarray
+    diagonal: np.ndarray  # It is 0 at the dense entries.
+    log_determinant: float
+
+    @classmethod
+    def around(cls, mean: np.ndarray, dense: np.ndarray, scale: float) -> "Gaussian":
+        columns, diagonal = np.zeros((mean.size, dense.size)), np.full(mean.size, scale)
+        columns[dense, np.arange(dense.size)], diagonal[dense] = scale, 0
+        return cls(mean, dense, columns, diagonal, mean.size * np.log(scale))
+
+    @property
+    def rest(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(self.mean.size), self.dense)
+
+    @property
+    def sd(self) -> np.ndarray:
+        return np.sqrt((self.columns**2).sum(axis=1) + self.diagonal**2)
+
+    @property
+    def entropy(self) -> float:
+        return self.log_determinant + self.mean.size * np.log(2 * np.pi * np.e) / 2
+
+    def points(self, z: np.ndarray) -> np.ndarray:
+        return self.mean + z[..., self.dense] @ self.columns.T + z * self.diagonal
+
+    def whitened(self, grads: np.ndarray) -> np.ndarray:
+        """Gradients with respect to z."""
+        result = grads * self.diagonal
+        result[:, self.dense] = grads @ self.columns
+        return result
+
+    def narrowed(self, factor: float) -> "Gaussian":
+        log_determinant = self.log_determinant + self.mean.size * np.log(factor)
+        columns, diagonal = factor * self.columns, factor * self.diagonal
+        return replace(self, columns=columns, diagonal=diagonal, log_determinant=log_determinant)
+
+    def balanced_draws(self, rng: np.random.Generator) -> np.ndarray:
+        """Draws of z with the exact means, and the exact covariances that the family has."""
+        dense, rest = self.dense, self.rest
+        z = rng.standard_normal((dense.size + 10, self.mean.size))
+        if dense.size:
+            z[:, dense] = linalg.polar(z[:, dense])[0] * len(z) ** 0.5
+        if rest.size:
+            z[:, rest] /= np.sqrt(np.mean(z[:, rest] ** 2, axis=0))
+            z = np.vstack([z, np.where(self.diagonal > 0, -z, z)])
+        return np.vstack([z, -z])
+
+
+class NaturalStep:
+    """From the gradients at balanced draws. At length 1, it is exact for a Gaussian in the family.
+
+    In the coordinates z, the gradients' mean is h, and their regression on z is minus the curvature
+    H. The mean moves by H⁻¹·h, and L becomes L·H^(-1/2) (Salimans and Knowles, 2013).
+    """
+
+    def __init__(self, q: Gaussian, z: np.ndarray, grads: np.ndarray) -> None:
+        self._q, self._rest = q, q.rest
+        grads, rest = q.whitened(grads), self._rest
+        slope, curvature = grads.mean(axis=0), -grads.T @ z[:, q.dense] / len(z)
+        self._own = np.maximum(abs(np.mean(grads[:, rest] * z[:, rest], axis=0)), _LEAST_CURVATURE)
+        # How the rest follow the dense entries, and the curvature along those once they do.
+        self._following = -curvature[rest] / self._own[:, None]
+        reduced = curvature[q.dense] + curvature[rest].T @ self._following
+        sizes, self._vectors = linalg.eigh(reduced + reduced.T)
+        self._sizes = np.maximum(abs(sizes) / 2, _LEAST_CURVATURE)
+        self._slope = self._vectors.T @ (slope[q.dense] + self._following.T @ slope[rest])
+        self._own_slope = slope[rest]
+
+    @property
+    def promise(self) -> float:
+        """The rise in the ELBO that a whole step would bring, if the posterior were Gaussian."""
+        sizes, slopes = np.r_[self._sizes, self._own], np.r_[self._slope, self._own_slope]
+        return float(np.sum(slopes**2 / sizes + sizes - 1 - np.log(sizes)) / 2)
+
+    def taken(self, length: float) -> Gaussian:
+        q, rest = self._q, self._rest
+
+        def inverse(sizes: np.ndarray) -> np.ndarray:
+            """Low curvature is the least certain, so a short step trusts it less."""
+            return length / np.where(sizes < 1, sizes**length, sizes)
+
+        move = np.zeros(q.mean.size)
+        move[q.dense] = self._vectors @ (self._slope * inverse(self._sizes))
+        move[rest] = self._own_slope * inverse(self._own) + self._following @ move[q.dense]
+        columns, diagonal = q.columns.copy(), q.diagonal.copy()
+        columns[rest] += length * diagonal[rest, None] * self._following
+        columns = columns @ (self._vectors * self._sizes ** (-length / 2)) @ self._vectors.T
+        diagonal[rest] *= self._own ** (-length / 2)
+        growth = -length / 2 * np.log(np.r_[self._sizes, self._own]).sum()
+        return Gaussian(q.points(move), q.dense, columns, diagonal, q.log_determinant + growth)
