@@ -51,8 +51,9 @@ def reference(name: str) -> dict[str, Any]:
     kept = json.loads(REFERENCES.read_text()) if REFERENCES.exists() else {}
     if name not in kept:
         with build(name) as model:
-            # From a jittered start, chains can stick on a steep slope.
-            draws = by_nutpie(set(), draws=5000, tune=1000, target_accept=0.9).posterior
+            # From jittered coefficients, chains can stick on a steep slope.
+            jitter = {x for x in model.free_RVs if x.name != "beta"}
+            draws = by_nutpie(jitter, draws=5000, tune=1000, target_accept=0.9).posterior
         if max(float(x.max()) for x in arviz.rhat(draws).data_vars.values()) > 1.01:
             raise RuntimeError(f"nutpie's chains disagree on {name}.")
         kept[name] = {

@@ -13,9 +13,10 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from typing import Any
 
-from optrules import adam, clip, gpu, nan_guard
+from optrules import adam, clip, gpu, low_precision, nan_guard
 from optrules.gpu import driver
 
 Shapes = list[tuple[int, ...]]
@@ -65,10 +66,12 @@ def time_copy(shapes: Shapes) -> float:
     return seconds(partial(target.copy_, source), torch.cuda.synchronize) * ADAM_BYTES / 8
 
 
-def time_optrules(shapes: Shapes, stack: bool) -> float:
-    rule = adam(learning_rate=RATE)
+def time_optrules(shapes: Shapes, stack: bool, low: bool) -> float:
+    """Gradients come from two sets in turn, so that each step finds them at other addresses."""
+    rule = low_precision(adam(learning_rate=RATE)) if low else adam(learning_rate=RATE)
     optimizer = gpu.Optimizer(clip(nan_guard(rule)) if stack else rule, tensors(shapes))
-    return seconds(partial(optimizer.step, tensors(shapes)), optimizer.synchronize)
+    gradients = cycle([tensors(shapes), tensors(shapes)])
+    return seconds(lambda: optimizer.step(next(gradients)), optimizer.synchronize)
 
 
 def time_torch(shapes: Shapes, stack: bool) -> float:
@@ -123,17 +126,17 @@ def rows(workload: str) -> list[str]:
     shapes, found = WORKLOADS[workload], []
     limit = alone(time_copy, shapes)
     for stack in (False, True):
-        ours, theirs, optax = (
-            alone(x, shapes, stack) for x in (time_optrules, time_torch, time_optax)
-        )
-        share = limit / ours * (ADAM_BYTES + 4 * stack) / ADAM_BYTES
-        wanted = 2 if workload == "small" else 1.3 if stack else 1
-        met = theirs / ours >= wanted and (share >= 0.9 or stack or workload != "billion")
-        found.append(
-            f"{workload + ', stack' * stack:<16}{ours * 1e3:>9.3f} ms{share:>9.0%}"
-            f"{theirs / ours:>8.2f}{optax / ours:>8.2f}   {'met' if met else 'MISSED'}"
-        )
-        print(found[-1], flush=True)
+        theirs, optax = (alone(x, shapes, stack) for x in (time_torch, time_optax))
+        for low in (False, True):
+            ours = alone(time_optrules, shapes, stack, low)
+            share = limit / ours * (ADAM_BYTES + 4 * stack - 8 * low) / ADAM_BYTES
+            wanted = 2 if workload == "small" else 1.3 if stack else 1.25 if low else 1
+            met = theirs / ours >= wanted and (share >= 0.9 or stack or workload != "billion")
+            found.append(
+                f"{workload + ', stack' * stack + ', low' * low:<22}{ours * 1e3:>9.3f} ms{share:>9.0%}"
+                f"{theirs / ours:>8.2f}{optax / ours:>8.2f}   {'met' if met else 'MISSED'}"
+            )
+            print(found[-1], flush=True)
     return found
 
 
@@ -172,7 +175,7 @@ def main() -> None:
 
     table = [card, *(f"{name}: {run()}" for name, run in checks.items() if name in sections)]
     if workloads := [name for name in WORKLOADS if name in sections]:
-        table.append(f"{'':<16}{'optrules':>12}{'of copy':>9}{'torch':>8}{'optax':>8}   target")
+        table.append(f"{'':<22}{'optrules':>12}{'of copy':>9}{'torch':>8}{'optax':>8}   target")
         table += [row for name in workloads for row in rows(name)]
     print("", *table, sep="\n")
     sys.exit(any("FAILED" in line for line in table))

@@ -11,7 +11,7 @@ ROUND_SECONDS = 0.15
 def race(
     steps: Mapping[str, Callable[[], object]], count: int = 15, pause: float = 0.15
 ) -> dict[str, np.ndarray]:
-    """Each contender's mean seconds per call, in each round."""
+    """Each contender's mean seconds per call, in each round. One that returns a float times itself."""
     rounds: dict[str, list[float]] = {name: [] for name in steps}
     for step in steps.values():
         step()
@@ -19,11 +19,11 @@ def race(
         for name, step in steps.items():
             time.sleep(pause)  # Lets the previous contender's threads stop spinning.
             step()
-            calls, start = 0, time.perf_counter()
+            calls, own, start = 0, 0.0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < ROUND_SECONDS or calls < 3:
-                step()
+                own += seconds if type(seconds := step()) is float else 0
                 calls += 1
-            rounds[name].append(elapsed / calls)
+            rounds[name].append((own or elapsed) / calls)
     return {name: np.array(times) for name, times in rounds.items()}
 
 

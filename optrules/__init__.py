@@ -3,6 +3,8 @@
 The names in `__all__`, here and in the modules that it lists, are the whole public interface.
 """
 
+from importlib import import_module as _import_module
+
 # `adam` names both a module and a rule. Importing eagerly makes the rule win in any import order.
 from optrules import compat, distributed, gpu, schedules, toolkit
 from optrules.adadelta import adadelta
@@ -29,6 +31,7 @@ from optrules.core.partition import partition
 from optrules.core.rules import Rule
 from optrules.core.running_average import running_average
 from optrules.cpu.threads import get_num_threads, set_num_threads
+from optrules.optimizer import Optimizer
 from optrules.released.names import keep_old_names
 from optrules.rmsprop import graves_rmsprop, rmsprop
 from optrules.rules.adabelief import adabelief
@@ -70,6 +73,7 @@ from optrules.wrappers.cautious import cautious
 from optrules.wrappers.decorrelate import decorrelate
 from optrules.wrappers.freeze import freeze
 from optrules.wrappers.guard import nan_guard
+from optrules.wrappers.low_precision import low_precision
 from optrules.wrappers.mean_normalize import mean_normalize
 from optrules.wrappers.momentum import momentum
 from optrules.wrappers.regularization import gradient_noise, penalty, weight_decay
@@ -88,6 +92,7 @@ __all__ = [
     "Fraction",
     "Limit",
     "NonNegative",
+    "Optimizer",
     "Rule",
     "accumulate",
     "adabelief",
@@ -137,6 +142,7 @@ __all__ = [
     "load_state_dict",
     "local_average",
     "lookahead",
+    "low_precision",
     "lower_triangular",
     "max_norm",
     "mean_normalize",
@@ -184,3 +190,10 @@ __all__ = [
     "weight_decay",
     "wrapper",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`optrules.torch` imports torch, so it waits until it is asked for."""
+    if name != "torch":
+        raise AttributeError(f"module 'optrules' has no attribute {name!r}")
+    return _import_module("optrules.torch")

@@ -13,6 +13,7 @@ import pytest
 from catalogue import (
     DEFINITIONS,
     HOLDS_CODE,
+    NOT_ON_ARRAYS,
     PARTLY_FUSED,
     PUBLIC,
     REEVALUATING,
@@ -36,10 +37,11 @@ from harness import (
     mixed,
     normal,
 )
+from on_arrays import ArrayRun, sliced, transposed, whole
 
 import optrules
 
-NOT_IN_TORCH = ["gradient_noise", "sparse_rows", "soap"]
+NOT_IN_TORCH = ["gradient_noise", "low_precision", "sparse_rows", "soap"]
 
 
 @pytest.fixture(params=DEFINITIONS, ids=lambda definition: definition.name)
@@ -297,3 +299,46 @@ def test_jax_mode_agrees_when_it_calls_the_kernels(definition, rule, native_jax)
     runs = [Run(rule, *mixed(0)[:2], mode=mode) for mode in ("JAX", "FAST_COMPILE")]
     assert fused_steps(runs[0].function)
     assert_same_steps(*(finish(x, lambda seed: mixed(seed)[:2]) for x in runs), mixed(0)[:2])
+
+
+def test_optimizer_agrees_in_any_layout_and_shares_checkpoints(definition, rule, tmp_path):
+    if definition.name in NOT_ON_ARRAYS:
+        with pytest.raises(ValueError, match=r"cannot be printed|cannot work from"):
+            ArrayRun(rule, *mixed(0))
+        return
+    # Rounding draws its noise by position in memory.
+    layouts = [whole] if definition.name == "low_precision" else [transposed, sliced, whole]
+    arrays, function = ArrayRun(rule, *mixed(0), layouts=layouts), Run(rule, *mixed(0))
+    assert_same_steps(finish(arrays), middle := finish(function), mixed(0))
+    assert optrules.metrics(arrays.optimizer).keys() == optrules.metrics(function.updates).keys()
+    optrules.save(tmp_path / "run", arrays.optimizer)
+    wanted = finish(function)
+    optrules.load(tmp_path / "run", function.updates)
+    assert_same_steps(finish(function), wanted, middle)
+    optrules.save(tmp_path / "run", function.updates)
+    optrules.load(tmp_path / "run", arrays.optimizer)
+    assert_same_steps(finish(arrays), finish(function), wanted)
+
+
+def test_optimizer_keeps_every_bit_for_a_missing_or_bad_gradient(definition):
+    if definition.name in NOT_ON_ARRAYS:
+        pytest.skip("only a PyTensor function can run it")
+    run = ArrayRun(build(definition, optrules.nan_guard), *mixed(0))
+    finish(run, steps=3)
+    before = run.bits()
+    run.optimizer.step([None, *mixed(4)[1:]], loss=1)
+    for name, bits in run.bits().items():
+        assert bits == before[name] or not (name == "a" or name.endswith("[a]"))
+    assert run.bits() != before
+    counters = ("nan_guard_2." if definition.name == "nan_guard" else "nan_guard.",)
+    before, bad = run.bits(leaving_out=counters), mixed(9)
+    bad[0][1, 2] = np.nan
+    run.step(*bad)
+    assert run.bits(leaving_out=counters) == before
+
+
+def test_steps_stay_close_in_low_precision(definition):
+    exact = finish(Run(build(definition), *doubles(0)), doubles)
+    rounded = finish(Run(build(definition, optrules.low_precision), *doubles(0)), doubles)
+    for a, b, x in zip(rounded, exact, doubles(0), strict=True):
+        assert np.linalg.norm(a - b) <= 0.02 * np.linalg.norm(b - x)

@@ -3,7 +3,7 @@
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,14 @@ class Parameter:
     shape: Shape
 
 
+@dataclass(frozen=True, eq=False)
+class Adjustment:
+    """What a group of parameters changes in their innermost rule: its rate, and other options."""
+
+    rate_factor: Tensor
+    options: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class Arguments:
     """A frozen parameter's gradient is None."""
@@ -36,6 +44,7 @@ class Arguments:
     params: list[Parameter]
     grads: list[Tensor]
     loss: Tensor | None
+    adjustments: Mapping[Parameter, Adjustment] = field(default_factory=dict)
 
 
 def require_both(rule: str, loss_or_grads: Any, params: Any) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from optrules.core.roles import Metric, Role
 from optrules.core.state import Slot
 from optrules.graph import Shape, Tensor
+from optrules.graph.bfloat16 import nearest, widened
 from optrules.graph.checks import shape_message
 
 _GENERATOR_BYTES = 16384  # Room for the largest of NumPy's generators, as JSON.
@@ -109,6 +110,28 @@ class InVariable(Entry):
 
     def _part(self, whole: Any) -> Any:
         return whole[self.offset :][: math.prod(self.shape)].reshape(self.shape)
+
+
+@dataclass(eq=False)
+class InBfloat16(Entry):
+    """Shows the bits that another entry holds as float32. Writing rounds to the nearest."""
+
+    bits: Any
+
+    @property
+    def variable(self) -> Tensor:
+        return self.bits.variable
+
+    def read(self) -> np.ndarray:
+        return np.asarray(widened(self.bits.read()))
+
+    def write(self, value: np.ndarray) -> None:
+        self.bits.write(nearest(value))
+
+
+def as_floats(bits: Entry) -> InBfloat16:
+    start = None if bits.start is None else np.asarray(widened(bits.start))
+    return InBfloat16(bits.slot, bits.label, "float32", bits.shape, start, bits)
 
 
 @dataclass(eq=False)

@@ -106,6 +106,7 @@ class Inner:
         rate_factor: Tensor | list[Tensor] | None = None,
         loss: Tensor | None = None,
         rows: Mapping[Tensor, Tensor] | None = None,
+        bfloat16: bool = False,
     ) -> Steps:
         """Return the rule's steps for these gradients.
 
@@ -119,6 +120,8 @@ class Inner:
                 parameter.
             loss: A scalar that replaces the loss.
             rows: For some parameters, the indices of the only rows to step.
+            bfloat16: Whether the moments inside are held as bfloat16, and rounded stochastically.
+                Those are the slots of the wrapper's parameters that start from a plain number.
         """
         trace, setting, layer = self._trace, self._setting, self._layer
         if self._outcome is not None:
@@ -148,7 +151,8 @@ class Inner:
         if rows:
             run = partial(trace.steps_of_rows, {self._params[p]: x for p, x in rows.items()}, run)
         trace.handed.append(Handed(layer, conditions, [*given.values(), *losses], factors))
-        self._outcome = outcome = run(self._inside, setting, self._grads | given)
+        with trace.store.in_bfloat16(layer.chosen if bfloat16 else (), setting.t):
+            self._outcome = outcome = run(self._inside, setting, self._grads | given)
         self._follows = follow
         steps = Steps(outcome.steps[p] for p in layer.chosen)
         steps.gradients = [outcome.gradients[p] for p in layer.chosen]

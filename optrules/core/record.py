@@ -12,7 +12,7 @@ from pytensor.graph.basic import Constant, Variable
 
 from optrules.core.arguments import Parameter
 from optrules.core.definition import Configured
-from optrules.core.entries import Entry, InVariable, described
+from optrules.core.entries import Entry, InVariable, as_floats, described
 from optrules.core.schedule import value_of
 from optrules.core.stack import Stack, chain, members
 from optrules.core.state import Store
@@ -90,8 +90,10 @@ def shared_entries(params: list[Parameter], store: Store | None) -> list[Entry]:
         InVariable(None, p.label, p.variable.dtype, p.shape, None, p.variable) for p in params
     ]
     for slot in store.slots.values() if store else ():
-        region = slot.region
-        found.append(InVariable(**described(slot), variable=region.variable, offset=region.offset))
+        entry = InVariable(
+            **described(slot), variable=slot.region.variable, offset=slot.region.offset
+        )
+        found.append(as_floats(entry) if slot.in_bfloat16 else entry)
     return found
 
 

@@ -1,6 +1,7 @@
 """Traces two tensors of each kind, and copies that work for the rest of a large model."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from optrules.core.arguments import Arguments, Parameter
 from optrules.core.definition import Configured
 from optrules.core.stack import Layer, Stack
 from optrules.core.state import Store
-from optrules.core.tracing import trace
+from optrules.core.tracing import Traced, trace
 from optrules.graph import Tensor
 from optrules.plan.copies import can_widen, widened
 from optrules.plan.dataflow import Buffer, Dataflow, Place
@@ -25,14 +26,20 @@ class Sampled(NamedTuple):
     store: Store
 
 
-def sampled(stack: Stack, arguments: Arguments, alignment: int, calls: Calls) -> Sampled | None:
+def sampled(
+    stack: Stack,
+    arguments: Arguments,
+    alignment: int,
+    calls: Calls,
+    tracer: Callable[[Stack, Arguments, Store], Traced] = trace,
+) -> Sampled | None:
     """None if that would save little, or if the tensors might not all be treated alike."""
     kinds = _kinds(stack, arguments)
     models = {p for kind in kinds for p in kind[:2]}
     if not kinds or 2 * len(models) > len(stack.trained):
         return None
     store = Store(alignment)
-    traced = trace(_only(stack, models), arguments, store)
+    traced = tracer(_only(stack, models), arguments, store)
     flow, variables = lift(traced.writes, traced.regions, calls)
     inputs = {region.variable for region in traced.regions.values()}
     if (
@@ -58,7 +65,8 @@ def _kinds(stack: Stack, arguments: Arguments) -> list[list[Parameter]]:
     if not all(map(_is_alike, layers)) or len(set(tensors)) < len(tensors):
         return []
     members = [set(layer.chosen) for layer in layers]
-    numbers = [x for layer in layers for x in layer.numbers.values()]
+    numbers: list[Any] = [x for layer in layers for x in layer.numbers.values()]
+    numbers.append(arguments.adjustments)
     kinds: dict[Any, list[Parameter]] = defaultdict(list)
     for p in stack.trained:
         treatment = *(p in x for x in members), *(x.get(p) for x in numbers)

@@ -1,8 +1,9 @@
 """Optimizer state: the `state` object that rules use, and the shared variables behind it."""
 
 import math
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from optrules.core.arguments import Parameter
 from optrules.core.roles import Average, Metric, Role
 from optrules.core.rows import Rows
 from optrules.graph import Shape, Tensor
+from optrules.graph.bfloat16 import FromBfloat16, ToBfloat16, nearest
 from optrules.graph.precision import as_given, settle
 from optrules.plan.dataflow import DTYPES
 from optrules.plan.lifting import Region
@@ -24,7 +26,10 @@ _PAGE, _CACHE_LINE = 4096, 64
 
 @dataclass(eq=False)
 class Slot:
-    """One piece of state, of one parameter or of the whole model."""
+    """One piece of state, of one parameter or of the whole model.
+
+    If it is `in_bfloat16`, `start` and `region` hold its bits, and at last so do `old` and `new`.
+    """
 
     name: str
     param: Parameter | None
@@ -34,6 +39,7 @@ class Slot:
     new: Tensor
     role: Role | None = None
     scales_rate: bool = False
+    in_bfloat16: bool = False
 
     def assign(self, value: Any) -> None:
         self.new = conformed(value, self.old, f"The value given to {self.name}")
@@ -76,6 +82,33 @@ class Store:
         self._sizes: dict[Tensor, int] = defaultdict(int)
         self._rows: dict[Parameter | None, Rows] = {}
         self._tables: dict[Slot, Tensor] = {}  # The whole of each slot that shows only some rows.
+        self._counts: dict[Parameter | None, Tensor] = {}  # For those whose moments are bfloat16.
+        self._bits: dict[Slot, Tensor] = {}  # The old bits of each slot that shows them as floats.
+
+    def add_moment(self, name: str, param: Parameter | None, start: np.ndarray) -> Slot:
+        """Add a slot that is like its parameter, and that may be held in fewer bits."""
+        if param is None or param not in self._counts or start.shape != param.shape:
+            return self.add(name, param, start)
+        slot = self.add(name, param, np.broadcast_to(nearest(start.flat[:1].sum()), start.shape))
+        slot.in_bfloat16, self._bits[slot] = True, slot.old
+        slot.old = slot.new = as_given(FromBfloat16()(slot.old).astype(start.dtype.name))
+        return slot
+
+    @contextmanager
+    def in_bfloat16(self, params: Collection[Parameter], count: Tensor) -> Iterator[None]:
+        """Moments of these parameters that are added inside are held as bfloat16."""
+        outside = self._counts
+        self._counts = dict.fromkeys(params, count.astype("int32")) | outside
+        yield
+        self._round(set(params) - outside.keys())
+        self._counts = outside
+
+    def _round(self, params: Collection[Parameter | None]) -> None:
+        for slot in [slot for slot in self._bits if slot.param in params]:
+            bits, salt = self._bits.pop(slot), zlib.crc32(slot.name.encode()) >> 1
+            key = self._counts[slot.param], pt.constant(np.int32(salt))
+            new = bits if slot.new is slot.old else ToBfloat16()(slot.new.astype("float32"), *key)
+            slot.old, slot.new = bits, settle(new)
 
     def add(self, name: str, param: Parameter | None, start: np.ndarray) -> Slot:
         shape, dtype = start.shape, start.dtype.name
@@ -131,6 +164,7 @@ class Store:
         """Slots of these parameters that are added inside show and change only these rows."""
         self._rows.update(rows)
         yield
+        self._round(rows)
         for slot in [slot for slot in self._tables if slot.param in rows]:
             table, changed = self._tables.pop(slot), slot.new is not slot.old
             slot.old, slot.new = table, rows[slot.param].into(table, slot.new) if changed else table
@@ -224,7 +258,7 @@ class State:
                     f"state.{name} of {self._scope} cannot be {start.dtype}. "
                     f"Use one of: {', '.join(DTYPES)}."
                 )
-            self._slot(name, start).role = role
+            self._slot(name, start, exact=role is not None).role = role
 
     @property
     def shape_of_parameter(self) -> Shape:
@@ -245,10 +279,11 @@ class State:
             raise ValueError(f"state[...] in {self._scope} needs {wanted}, not {key!r}.")
         return self._others[key]
 
-    def _slot(self, name: str, start: Any = 0) -> Slot:
+    def _slot(self, name: str, start: Any = 0, exact: bool = False) -> Slot:
         name, param = f"{self._scope}.{name}", self._param
         if (name, param) in self._store.slots:
             return self._store.slots[name, param]
-        if not isinstance(start, np.ndarray):
-            start = np.broadcast_to(np.array(start, self._blank.dtype), self._blank.shape)
-        return self._store.add(name, param, start)
+        if isinstance(start, np.ndarray):
+            return self._store.add(name, param, start)
+        start = np.broadcast_to(np.array(start, self._blank.dtype), self._blank.shape)
+        return (self._store.add if exact else self._store.add_moment)(name, param, start)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from optrules.core.arguments import Arguments, Parameter
+from optrules.core.arguments import Adjustment, Arguments, Parameter
 from optrules.core.definition import Configured
 from optrules.core.divergence import Handed
 from optrules.core.exchange import Exchange
@@ -63,7 +63,8 @@ def trace(stack: Stack, arguments: Arguments, store: Store) -> Traced:
     with wide_literals():
         tensors, grads = run.read_inputs(stack.trained)
         loss = None if arguments.loss is None else run.given(arguments.loss, ()).astype("float64")
-        setting = Setting(tensors, *run.clock(stack.layers[-1]), loss)
+        factors = {p: x.rate_factor for p, x in arguments.adjustments.items()}
+        setting = Setting(tensors, *run.clock(stack.layers[-1]), loss, factors)
         steps = run.steps(stack.layers, setting, grads).steps
         writes = [(run.regions[x], settle(x + steps[p])) for p, x in tensors.items()]
     names_read = [stop_watching(x) for x in tensors.values()]
@@ -137,8 +138,10 @@ class _Trace:
         base, factors = layers[0], setting.rate_factors
         rates: dict[Parameter, Any] = dict.fromkeys(base.chosen)
         if isinstance(base.rule, Configured):
-            scaled = cache(partial(with_rates_scaled, base, self.options(base, setting)))
-            options = {p: scaled(factors.get(p)) for p in base.chosen}
+            adjusted = cache(lambda adjustment: self.options(base, setting, adjustment))
+            scaled = cache(lambda x, factor: with_rates_scaled(base, adjusted(x), factor))
+            adjustments = self.arguments.adjustments
+            options = {p: scaled(adjustments.get(p), factors.get(p)) for p in base.chosen}
             rates = {p: options[p].get("learning_rate") for p in base.chosen}
             steps = self._rule(base, options, setting, grads)
         else:
@@ -197,10 +200,14 @@ class _Trace:
             outcome.gradients[p] = chosen.into(pt.zeros_like(table), outcome.gradients[p])
         return outcome
 
-    def options(self, layer: Layer, setting: Setting) -> dict[str, Any]:
+    def options(
+        self, layer: Layer, setting: Setting, adjustment: Adjustment | None = None
+    ) -> dict[str, Any]:
         """The layer's options at this step. A numeric one is a number or a float64 scalar."""
         definition = layer.rule._definition
         options = dict(definition.complete(layer.rule._options))
+        if adjustment:
+            options |= {name: x for name, x in adjustment.options.items() if name in options}
         for name, value in options.items():
             kind = definition.kinds[name]
             if kind.numeric:

@@ -19,11 +19,14 @@ _HUGE_PAGE = 2**21
 _kept = 0
 
 
-def keep_between_steps(flow: Dataflow, scratch_size: int) -> None:
-    """Stop glibc from handing the gradients' pages back to the system after every step."""
-    global _kept
+def gradient_bytes(flow: Dataflow) -> int:
     read = [buffer for i, buffer in enumerate(flow.buffers) if i not in flow.written]
-    size = scratch_size + sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in read)
+    return sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in read)
+
+
+def keep_between_steps(size: int) -> None:
+    """Stop glibc from handing this many bytes back to the system after every step."""
+    global _kept
     # glibc keeps up to twice the largest block that it has seen freed, so show it one, untouched.
     np.empty(min(4 * size, _MOST_BY_ITSELF), "uint8")
     is_ours = platform.libc_ver()[0] == "glibc" and not any(map(os.getenv, _SET_BY_THE_USER))

@@ -20,7 +20,9 @@ _keep = types.ExternalFunction("Py_IncRef", types.void(int64))
 
 # Where the fields of PyArrayObject are, in NumPy's C interface.
 _HEAD = object.__basicsize__
-_TYPE, _DATA, _RANK, _LENGTHS, _DESCRIPTOR, _FLAGS = (_HEAD + 8 * i for i in (-1, 0, 1, 2, 5, 6))
+_TYPE, DATA_FIELD, _RANK, _LENGTHS, _DESCRIPTOR, _FLAGS = (
+    _HEAD + 8 * i for i in (-1, 0, 1, 2, 5, 6)
+)
 _C_ORDERED_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
 
 
@@ -63,7 +65,7 @@ def _run(address: int, unused: int) -> int:
             or pointer(array + _FLAGS, int32)[0] & cell.needed != cell.needed
         ):
             return UNFIT
-        words[i] = pointer(array + _DATA, int64)[0]
+        words[i] = pointer(array + DATA_FIELD, int64)[0]
         for axis in range(cell.rank):
             words[used] = pointer(pointer(array + _LENGTHS, int64)[0], int64)[axis]
             used += 1

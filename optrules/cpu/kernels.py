@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from optrules.cpu.conversions import CONVERSIONS
 from optrules.cpu.intrinsics import WORD
 from optrules.cpu.operations import TYPES, Operations
 from optrules.plan.stages import Kernel, Output
@@ -25,10 +26,11 @@ _libraries: list[Any] = []  # They own the code.
 
 @cache
 @global_compiler_lock
-def compiled_kernel(kernel: Kernel, moving: tuple[bool, ...]) -> int:
+def compiled_kernel(kernel: Kernel, moving: tuple[int, ...]) -> int:
     """The address of `kernel(addresses, count)`, which does `count` > 0 consecutive elements.
 
-    `moving` says which operands advance with the element. The others stay on one value.
+    `moving` says how many elements each operand advances by. With 0, it stays on one value. The
+    addresses are followed by the first element's position in its tensor.
     """
     name = f"optrules_kernel_{next(_numbers)}"
     library = cpu_target.target_context.codegen().create_library(name)
@@ -38,37 +40,42 @@ def compiled_kernel(kernel: Kernel, moving: tuple[bool, ...]) -> int:
     loop = _loop(module, kernel, moving, streams=1)
     addresses = [builder.load(builder.gep(table, [WORD(j)])) for j in range(len(moving))]
     pointers = [builder.inttoptr(x, arg.type) for x, arg in zip(addresses, loop.args, strict=False)]
-    if sum(moving) == 1 and not any(moving[x.operand] for x in kernel.outputs):
+    position = builder.load(builder.gep(table, [WORD(len(moving))]))
+    if [x for x in moving if x] == [1] and not any(moving[x.operand] for x in kernel.outputs):
         # One stream of reads cannot fill the memory bus, so a long one is read in several parts.
         part = builder.and_(builder.udiv(size, WORD(_STREAMS)), WORD(-_LEAST_PART))
         with builder.if_then(builder.icmp_signed(">", part, WORD(0))):
-            builder.call(_loop(module, kernel, moving, _STREAMS), [*pointers, part])
+            builder.call(_loop(module, kernel, moving, _STREAMS), [*pointers, position, part])
         done = builder.mul(part, WORD(_STREAMS))
-        pointers[moving.index(True)] = builder.gep(pointers[moving.index(True)], [done])
+        pointers[moving.index(1)] = builder.gep(pointers[moving.index(1)], [done])
         size = builder.sub(size, done)
     with builder.if_then(builder.icmp_signed(">", size, WORD(0))):
-        builder.call(loop, [*pointers, size])
+        builder.call(loop, [*pointers, position, size])
     builder.ret_void()
     library.add_ir_module(module)
     _libraries.append(library)
     return library.get_pointer_to_function(name)
 
 
-def _loop(module: Any, kernel: Kernel, moving: tuple[bool, ...], streams: int) -> Any:
+def _loop(module: Any, kernel: Kernel, moving: tuple[int, ...], streams: int) -> Any:
     """A function that does `streams` consecutive runs of `size` elements, side by side."""
     dtypes = {args[0]: dtype for op, args, dtype in kernel.instructions if op == "load"}
     dtypes |= {output.operand: kernel.instructions[output.value].dtype for output in kernel.outputs}
     types = [_STORED[dtypes[j]].as_pointer() for j in range(len(moving))]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*types, WORD]), f"loop{streams}")
+    kind = ir.FunctionType(ir.VoidType(), [*types, WORD, WORD])
+    function = ir.Function(module, kind, f"loop{streams}")
     function.linkage = "internal"
-    *operands, size = function.args
+    *operands, position, size = function.args
     for operand in operands:
         operand.add_attribute("noalias")  # So that the loop always vectorizes.
     start, body, end = (function.append_basic_block() for _ in range(3))
     builder = ir.IRBuilder(start)
 
     def place(j: int, index: Any) -> Any:
-        return builder.gep(operands[j], [index], inbounds=True) if moving[j] else operands[j]
+        if not moving[j]:
+            return operands[j]
+        offset = builder.mul(index, WORD(moving[j]), flags=("nsw",))
+        return builder.gep(operands[j], [offset], inbounds=True)
 
     def load(j: int, index: Any = None) -> Any:
         stored = "int8" if dtypes[j] == "bool" else dtypes[j]
@@ -97,7 +104,10 @@ def _loop(module: Any, kernel: Kernel, moving: tuple[bool, ...], streams: int) -
     for stream in range(streams):
         at = builder.add(index, builder.mul(size, WORD(stream)), flags=("nsw",))
         values = _computed(
-            builder, kernel, lambda j, at=at: fixed[j] if j in fixed else load(j, at)
+            builder,
+            kernel,
+            builder.add(position, at),
+            lambda j, at=at: fixed[j] if j in fixed else load(j, at),
         )
         for output in kernel.outputs:
             j, value = output.operand, values[output.value]
@@ -125,7 +135,7 @@ def _loop(module: Any, kernel: Kernel, moving: tuple[bool, ...], streams: int) -
     return function
 
 
-def _computed(builder: Any, kernel: Kernel, load: Callable[..., Any]) -> list[Any]:
+def _computed(builder: Any, kernel: Kernel, position: Any, load: Callable[..., Any]) -> list[Any]:
     """The value of each instruction, for one element."""
     values: list[Any] = []
     for op, args, dtype in kernel.instructions:
@@ -136,6 +146,8 @@ def _computed(builder: Any, kernel: Kernel, load: Callable[..., Any]) -> list[An
         given = [values[arg] for arg in args]
         if op == "cast":
             values.append(operations.cast(given[0], dtype))
+        elif op in CONVERSIONS:
+            values.append(CONVERSIONS[op](builder, position, *given))
         elif op == "sqr" and _is_widened(kernel, args[0]):
             # This square is exact, so fusing it with a sum changes no bit.
             values.append(builder.fmul(*given, *given, flags=("contract",)))
@@ -144,7 +156,7 @@ def _computed(builder: Any, kernel: Kernel, load: Callable[..., Any]) -> list[An
     return values
 
 
-def _folded_as(kernel: Kernel, output: Output, moving: tuple[bool, ...]) -> str:
+def _folded_as(kernel: Kernel, output: Output, moving: tuple[int, ...]) -> str:
     """Magnitudes order as their bits do, with NaN on top, and integers compare much faster."""
     op, _, dtype = kernel.instructions[output.value]
     is_peak = (output.reduction, op) == ("max", "abs") and not moving[output.operand]

@@ -22,7 +22,7 @@ _TRIES_BEFORE_SLEEP = 5000
 
 @internal
 def run_stage(program: Any, stage: Any, buffers: int, room: int) -> None:
-    """`room` has a word for each of a kernel's operands."""
+    """`room` has a word for each of a kernel's operands, and one for its position."""
     threads = min(stage.most_threads, record(program.pool, POOL, 0).limit)
     # On the heap, because a helper may first look at it after this call has returned.
     address = system.allocate(_CLAIMS + 8 * threads) if threads > 1 else 0
@@ -130,8 +130,9 @@ def _run_task(task: Any, buffers: int, room: int) -> None:
     bases, addresses = pointer(buffers, int64), pointer(room, int64)
     lengths, strides = pointer(loop.lengths, int64), pointer(loop.strides, int64)
     width = loop.operand_count
-    position = task.start
+    position = task.start if bases[loop.gate] else task.stop
     while position < task.stop:
+        addresses[width] = position
         for j in range(width):
             operand = record(loop.operands, OPERAND, j)
             addresses[j] = bases[operand.buffer] + operand.offset + task.part * operand.part_stride

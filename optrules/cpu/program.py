@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -13,11 +14,13 @@ import numpy as np
 
 from optrules.cpu import driver, tables, threads
 from optrules.cpu.kernels import compiled_kernel
+from optrules.cpu.libraries import NumPy
 from optrules.cpu.pool import compiled_helper_main
 from optrules.cpu.tasks import Split, split, unsplit
 from optrules.graph.checks import shape_message
-from optrules.plan.dataflow import Buffer, Dataflow, Place, Requirement
-from optrules.plan.loops import axes
+from optrules.plan.dataflow import Buffer, Dataflow, Requirement
+from optrules.plan.loops import Layouts, axes
+from optrules.plan.running import Library, Placement
 from optrules.plan.stages import Call, plan
 
 # Two tasks each, so that small models never pay to wake a thread.
@@ -27,7 +30,11 @@ _ELEMENTS_PER_THREAD = 2**17
 class Program:
     """`run(address, arguments)` is the native step, which the entry modules call."""
 
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(
+        self, flow: Dataflow, placement: Placement | None = None, library: Library | None = None
+    ) -> None:
+        self._placement = placement = placement or Placement()
+        make_calls = partial(_make_calls, library or NumPy(), placement.layouts)
         self.buffers, self.written = flow.buffers, flow.written
         lengths = [length for buffer in flow.buffers for length in buffer.shape]
         self.run = driver.compiled_run().address
@@ -40,7 +47,7 @@ class Program:
         for loops, calls in zip(planned.stages, planned.calls, strict=True):
             splits = [split(loop, planned.workspace) for loop in loops]
             stages.append([tasks for tasks, _ in splits])
-            self._calls.append(partial(_make_calls, calls) if calls else None)
+            self._calls.append(partial(make_calls, calls) if calls else None)
             if gathers := [unsplit(loop) for _, loops in splits for loop in loops]:
                 stages.append(gathers)
                 self._calls.append(None)
@@ -58,7 +65,7 @@ class Program:
             initial=self._table(initial, "uint8"),
             initial_size=len(initial),
             scratch_size=self.scratch_size,
-            most_operands=max((len(s.loop.operands) for each in stages for s in each), default=0),
+            most_operands=1 + max((len(s.loop.operands) for x in stages for s in x), default=0),
             pool=threads.pool.ctypes.data,
             helper_main=compiled_helper_main().address,
             complain=id(self._complaint),
@@ -77,18 +84,22 @@ class Program:
 
     def _loop(self, tasks: Split) -> int:
         loop = tasks.loop
-        lengths, strides = zip(*axes(loop, {}, range(len(loop.shape))), strict=True)
+        lengths, strides = zip(
+            *axes(loop, self._placement.layouts, range(len(loop.shape))), strict=True
+        )
+        sizes = [np.dtype(place.dtype).itemsize for place in loop.operands]
         operands = [
             (place.buffer, place.offset, part_stride)
             for place, part_stride in zip(loop.operands, tasks.part_strides, strict=True)
         ]
         return self._record(
             tables.LOOP,
-            kernel=compiled_kernel(loop.kernel, tuple(map(bool, strides[0]))),
+            kernel=compiled_kernel(loop.kernel, tuple(map(operator.floordiv, strides[0], sizes))),
             operands=self._table(operands, tables.OPERAND),
             operand_count=len(operands),
             lengths=self._table(lengths),
             strides=self._table(strides),
+            gate=self._placement.gate(loop),
         )
 
     def _table(self, rows: Sequence[Any], dtype: Any = "int64") -> int:
@@ -114,16 +125,10 @@ def _complain(
     raise error(message)
 
 
-def _make_calls(calls: Sequence[Call], table: int, _: int) -> None:
-    def view(place: Place) -> np.ndarray:
-        address = ctypes.c_int64.from_address(table + 8 * place.buffer).value + place.offset
-        size = math.prod(place.shape) * np.dtype(place.dtype).itemsize
-        return np.ndarray(place.shape, place.dtype, (ctypes.c_char * size).from_address(address))
-
-    with np.errstate(all="ignore"):  # A guard may be about to skip this step.
-        for function, operands in calls:
-            *arrays, result = map(view, operands)
-            result[...] = function(np, *arrays)
+def _make_calls(
+    library: Library, layouts: Layouts, calls: Sequence[Call], table: int, _: int
+) -> None:
+    library.call(calls, lambda i: ctypes.c_int64.from_address(table + 8 * i).value, layouts)
 
 
 _programs: WeakValueDictionary[str, Program] = WeakValueDictionary()

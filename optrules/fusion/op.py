@@ -12,7 +12,7 @@ from pytensor.link.c.type import Generic
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.cpu import c_entry, numba_entry, python_entry
-from optrules.cpu.allocator import keep_between_steps
+from optrules.cpu.allocator import gradient_bytes, keep_between_steps
 from optrules.cpu.compiling import cache_key
 from optrules.cpu.program import Program, program_for
 from optrules.fusion.base import DataflowOp
@@ -78,7 +78,7 @@ _in_inner_graphs: set[Program] = set()
 def program_of(node: Apply) -> Program:
     if node not in _programs:
         _programs[node] = program_for(node.op.flow)
-        keep_between_steps(node.op.flow, _programs[node].scratch_size)
+        keep_between_steps(gradient_bytes(node.op.flow) + _programs[node].scratch_size)
     return _programs[node]
 
 

@@ -15,7 +15,8 @@ from optrules.gpu.kernels import DeviceFunction, module_source
 from optrules.graph import Shape
 from optrules.plan.dataflow import Dataflow
 from optrules.plan.loops import Layouts, axes, in_parts
-from optrules.plan.stages import Kernel, Loop, Output, Workspace, plan
+from optrules.plan.running import Placement
+from optrules.plan.stages import Call, Kernel, Loop, Output, Workspace, plan
 
 THREADS = 256  # As in prelude.cuh.
 _ELEMENTS_PER_THREAD = 32
@@ -38,10 +39,14 @@ class Tiling(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A stage's blocks each have a word in the tables, from `first_word`, that finds their loop."""
+    """A stage's blocks each have a word in the tables, from `first_word`, that finds their loop.
+
+    The `calls` come before it.
+    """
 
     first_word: int
     blocks: int
+    calls: list[Call]
 
 
 @dataclass
@@ -59,10 +64,11 @@ class _Work(NamedTuple):
     part_strides: list[int]
 
 
-def lay_out(flow: Dataflow, layouts: Layouts) -> Grid:
+def lay_out(flow: Dataflow, placement: Placement) -> Grid:
     planned = plan(flow)
     stages: list[list[_Work]] = []
-    for loops in planned.stages:
+    calls: dict[int, list[Call]] = defaultdict(list)
+    for loops, following in zip(planned.stages, planned.calls, strict=True):
         stage, gathers = [], []
         for piece in chain.from_iterable(map(_by_reduced_axes, loops)):
             work = _work(piece, _ELEMENTS_PER_THREAD)
@@ -70,19 +76,21 @@ def lay_out(flow: Dataflow, layouts: Layouts) -> Grid:
             stage.append(work._replace(loop=loop, part_strides=part_strides))
             gathers += [_work(gather, None) for gather in more]
         stages += filter(None, [stage, gathers])
+        calls[len(stages)] += following
 
     words: list[int] = []
-    functions, launches = [], []
+    functions, launches = [], list[Launch]()
     for stage in stages:
         numbers: dict[DeviceFunction, int] = {}
         loop_of_block: list[int] = []
         for work in stage:
             number = numbers.setdefault(_function(work.loop), len(numbers))
-            record = [number, len(loop_of_block), *_record(work, layouts)]
+            record = [number, len(loop_of_block), placement.gate(work.loop)]
+            record += _record(work, placement.layouts)
             loop_of_block += [len(words)] * work.tiling.blocks
             words += record
         functions.append(list(numbers))
-        launches.append(Launch(len(words), len(loop_of_block)))
+        launches.append(Launch(len(words), len(loop_of_block), calls[len(launches)]))
         words += loop_of_block
     return Grid(module_source(functions), np.array(words, "int64"), launches, planned.workspace)
 

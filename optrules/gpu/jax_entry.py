@@ -11,8 +11,10 @@ from pytensor.link.jax.dispatch import jax_funcify
 from optrules.fusion.jax_step import Launch, opaque_step
 from optrules.gpu import driver
 from optrules.gpu.jax_mode import CudaStep
+from optrules.gpu.libraries import ThroughHost
 from optrules.gpu.program import Program
 from optrules.plan.dataflow import Dataflow
+from optrules.plan.running import Placement
 
 
 class NeedsCuda(Feature):
@@ -33,7 +35,7 @@ def _on_cuda(flow: Dataflow) -> Launch:
     @cache
     def program(device: driver.Device) -> Program:
         with device.current():
-            return Program(device, flow, {})
+            return Program(device, flow, Placement(), ThroughHost(device))
 
     # Compile now, since JAX would bury an error from the callback.
     program(driver.device(jax.local_devices()[0].local_hardware_id))

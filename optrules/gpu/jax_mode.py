@@ -10,12 +10,12 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.link.jax.linker import JAXLinker
 
+from optrules.arrays.standalone import ALIGNMENT, printable
 from optrules.core.rules import Rule
 from optrules.fusion.base import DataflowOp
 from optrules.fusion.fuse import fuse
 from optrules.fusion.op import FusedStep
 from optrules.gpu import driver
-from optrules.gpu.standalone import ALIGNMENT, printable
 from optrules.graph import Tensor
 from optrules.plan.replay import replayed_step
 

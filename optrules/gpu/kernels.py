@@ -17,6 +17,8 @@ _EXPRESSIONS = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in OPERATORS.items()},
     **{name: f"{function}({{all}})" for name, function in IN_LIBM.items()},
     **{name: f"{name}({{all}})" for name in ["sign", "maximum", "minimum"]},
+    **{name: f"{name}({{all}})" for name in ["from_bfloat16", "from_float16"]},
+    "to_bfloat16": "to_bfloat16({all}, first + i)",
     "sigmoid": "1 / (1 + exp(-{0}))",
     "cast": "{0}",
     "neg": "-{0}",
@@ -73,6 +75,7 @@ def module_source(stages: Sequence[Sequence[DeviceFunction]]) -> str:
         body = [
             f"__shared__ Word room[{max(len(function.moving) for function in functions)}];",
             "const Task task(tables, loop_of_block, buffers, room);",
+            "if (!buffers[task.loop->gate]) return;",
             *_block("switch (task.loop->function)", cases).splitlines(),
         ]
         pieces.append(_block(_KERNEL.format(stage), body))
@@ -80,7 +83,7 @@ def module_source(stages: Sequence[Sequence[DeviceFunction]]) -> str:
 
 
 def _scalar_body(kernel: Kernel) -> list[str]:
-    lines = ["if (threadIdx.x > 0) return;"]
+    lines = ["if (threadIdx.x > 0) return;", "constexpr int first = 0, i = 0;"]
     lines += [_definition(kernel, index, False) for index in range(len(kernel.instructions))]
     for operand, value, _ in kernel.outputs:
         lines.append(f"task.scalar<{_type(kernel, value)}>({operand}) = v{value};")
@@ -127,7 +130,7 @@ def _array_body(function: DeviceFunction) -> list[str]:
         *_block("for (int i = 0; i < W; ++i)", element).splitlines(),
         *stores,
     ]
-    walk = _block(f"task.walk<{width}, {unroll}>([&](auto width)", body).rstrip()
+    walk = _block(f"task.walk<{width}, {unroll}>([&](auto width, Word first)", body).rstrip()
     walk += "".join(f", x{j}" for j in arrays) + ");"
     return [*before, *walk.splitlines(), *after]
 

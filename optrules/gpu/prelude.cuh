@@ -10,6 +10,7 @@ constexpr int THREADS = 256;
 // loop without one is a single row. A block takes `chunk` columns of THREADS / `lanes` rows.
 struct Loop {
   Word function, first_block;
+  Word gate;  // The loop is skipped while the address of this buffer is 0.
   Word rows, columns, chunk, parts;
   Word lanes, lane_step;  // How many threads share a row, and how far apart their numbers are.
   Word contiguous, operand_count, rank;
@@ -83,8 +84,8 @@ struct Task {
     ((arrays.offset += position * axis[1 + arrays.operand]), ...);
   }
 
-  // Calls `body` for this thread's elements: W at a time where the arrays are contiguous and
-  // aligned, with UNROLL such calls overlapped, and one at a time for the tail and otherwise.
+  // Calls `body` with the columns of this thread's elements: W at a time where the arrays are
+  // contiguous and aligned, with UNROLL such calls overlapped, and otherwise one at a time.
   template <int W, int UNROLL, typename Body, typename... Arrays>
   DEVICE void walk(Body body, Arrays&... arrays) const {
     if (row >= loop->rows) return;
@@ -95,14 +96,14 @@ struct Task {
 #pragma unroll UNROLL
       for (int pack = threadIdx.x; pack < packs; pack += THREADS) {
         (arrays.move_to(column + Word(pack) * W), ...);
-        body(Width<W>());
+        body(Width<W>(), column + Word(pack) * W);
       }
       column += Word(packs) * W;
     }
 #pragma unroll 1
     for (column += lane; column < end; column += lanes) {
       seek(row * loop->columns + column, arrays...);
-      body(Width<1>());
+      body(Width<1>(), column);
     }
   }
 };
@@ -186,6 +187,30 @@ DEVICE Word floor_mod(Word a, Word b) {
 }
 
 DEVICE Word floor_div(Word a, Word b) { return b ? (a - floor_mod(a, b)) / b : 0; }
+
+// 16-bit floats, held as shorts. graph/bfloat16.py explains the rounding.
+template <typename To, typename From>
+DEVICE To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+DEVICE float from_bfloat16(unsigned short half) { return same_bits<float>(unsigned(half) << 16); }
+
+DEVICE float from_float16(unsigned short half) {
+  const unsigned size = half & 0x7FFF, shift = size < 0x7C00 ? 112 : 224;
+  const float wide = size < 0x400 ? size * 0x1p-24f : same_bits<float>((size << 13) + (shift << 23));
+  return half == size ? wide : -wide;
+}
+
+DEVICE unsigned mixed(unsigned x) { return (x ^ x >> 15) * 0xBB67AE85u; }
+
+DEVICE short to_bfloat16(float value, unsigned count, unsigned salt, unsigned position) {
+  const unsigned key = mixed(mixed(count * 0x9E3779B9u + salt));
+  const unsigned noise = mixed(position * 0x9E3779B9u + key) >> 16;
+  return value != value ? 0x7FC0 : (same_bits<unsigned>(value) + noise) >> 16;
+}
 
 // Words travel to the device as a kernel's argument, because a copy from the host may wait.
 struct Parcel {

@@ -75,6 +75,7 @@ class Node(NamedTuple):
     - "norm_root", "norm_unit": the axes, as for `optrules.graph.norms.norm`.
     - "call": an `ArrayFunction`, and the full shapes of its arguments and then of its result.
     - "stack" (scalars into a vector), "reshape", "cast", elementwise: nothing.
+    - "from_bfloat16", "from_float16", "to_bfloat16": nothing. See `optrules.graph.bfloat16`.
     - A reduction: nothing. It runs over the axes on which its shape is 1, or over all if a scalar.
 
     `owner` numbers the parameter that the value belongs to. Model-wide values have none.

@@ -13,6 +13,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.type import DenseTensorType
 
 from optrules.graph import Shape, Tensor
+from optrules.graph.bfloat16 import Conversion
 from optrules.graph.norms import NormOp
 from optrules.plan.dataflow import (
     COMPARISONS,
@@ -68,7 +69,7 @@ def expressible(value: Tensor, calls: Calls = ()) -> bool:
         return list(op.shuffle) == sorted(op.shuffle)
     if isinstance(op, CAReduce):
         return _reduction_name(value) is not None
-    return isinstance(op, MakeVector | NormOp) and bool(inputs)
+    return isinstance(op, MakeVector | NormOp | Conversion) and bool(inputs)
 
 
 def why_not_expressible(value: Tensor, calls: Calls) -> str | None:
@@ -166,6 +167,8 @@ class _Lifter:
         if hasattr(op, "array_function"):
             shapes = tuple(x.type.shape for x in [*value.owner.inputs, value])
             return build.derive("call", args, dtype, shape, (op.array_function, shapes))
+        if isinstance(op, Conversion):
+            return build.elementwise(op.name, dtype, *args)
         if isinstance(op, NormOp):
             name = ("norm_root", "norm_unit")[value.index]
             return build.derive(name, args, dtype, shape, op.axes if shape else None)

@@ -1,6 +1,7 @@
 """What every back end needs to walk a loop: its axes, and partial results for its reductions."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ from optrules.graph import Shape
 from optrules.plan.dataflow import Place
 from optrules.plan.stages import Loop, Workspace, copy_loop
 
-# By buffer, for those that are not C-ordered: the strides in bytes of the axes longer than 1.
-Layouts = Mapping[int, tuple[int, ...]]
+# For the places that are not C-ordered, by buffer and offset: the strides in bytes of the axes
+# longer than 1.
+Layouts = Mapping[tuple[int, int], tuple[int, ...]]
 
 
 class Axis(NamedTuple):
@@ -23,9 +25,13 @@ class Axis(NamedTuple):
 
 def axes(loop: Loop, layouts: Layouts, among: Iterable[int]) -> list[Axis]:
     """Some of the loop's axes, innermost first, merged where all operands allow it."""
-    columns = [_strides(place, loop.shape, layouts) for place in loop.operands]
-    merged: list[Axis] = []
-    for axis in sorted(among, reverse=True):
+    columns = [strides_of(place, loop.shape, layouts) for place in loop.operands]
+    among, merged = sorted(among, reverse=True), list[Axis]()
+    if layouts:  # Follow memory in the order that most of the whole tensors have.
+        whole = [x for x, p in zip(columns, loop.operands, strict=True) if p.shape == loop.shape]
+        orders = Counter(tuple(sorted(among, key=lambda axis: abs(x[axis]))) for x in whole)
+        among = list(max(orders, key=orders.__getitem__, default=among))
+    for axis in among:
         length, strides = loop.shape[axis], [column[axis] for column in columns]
         if merged and strides == [stride * merged[-1].length for stride in merged[-1].strides]:
             merged[-1] = Axis(merged[-1].length * length, merged[-1].strides)
@@ -51,10 +57,11 @@ def in_parts(loop: Loop, parts: int, workspace: Workspace) -> tuple[Loop, list[i
     return loop._replace(operands=tuple(operands)), part_strides, gathers
 
 
-def _strides(place: Place, shape: Shape, layouts: Layouts) -> list[int]:
+def strides_of(place: Place, shape: Shape, layouts: Layouts) -> list[int]:
+    """The place's strides in bytes, when it is broadcast to `shape`."""
     own = (1,) * (len(shape) - len(place.shape)) + place.shape
-    if place.buffer in layouts:
-        given = iter(layouts[place.buffer])
+    if place[:2] in layouts:
+        given = iter(layouts[place[:2]])
         return [0 if n == 1 else next(given) for n in own]
     size = np.dtype(place.dtype).itemsize
     return [0 if n == 1 else size * math.prod(own[axis + 1 :]) for axis, n in enumerate(own)]

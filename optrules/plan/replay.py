@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.tensor.elemwise import Elemwise
 
 from optrules.graph import Shape, Tensor
+from optrules.graph.bfloat16 import CONVERSIONS
 from optrules.graph.checks import checked
 from optrules.graph.norms import norm_op
 from optrules.plan.dataflow import REDUCTIONS, Dataflow, Node, Place
@@ -68,6 +69,8 @@ def _value(node: Node, args: list[Tensor], buffers: list[Tensor]) -> Tensor:
         args = [_reshaped(x, each) for x, each in zip(args, shapes, strict=True)]
         op = called.make_op(called, tuple(x.type for x in args), shape)
         return _reshaped(op(*args), node.shape)
+    if node.op in CONVERSIONS:
+        return CONVERSIONS[node.op](*args)
     if node.op == "stack":
         return pt.stack(args)
     if node.op == "cast":

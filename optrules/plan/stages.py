@@ -45,11 +45,15 @@ class Kernel(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """A kernel over `shape`, to which the operands broadcast."""
+    """A kernel over `shape`, to which the operands broadcast.
+
+    `owner` is set only in the last stage, for the loops that write a parameter and its state.
+    """
 
     kernel: Kernel
     shape: Shape
     operands: tuple[Place, ...]
+    owner: int | None = None
 
 
 class Call(NamedTuple):
@@ -138,7 +142,8 @@ class _Planner:
         stages: dict[Time, list[Loop]] = defaultdict(list, {_END: []})
         for (time, owner, shape), jobs in self.jobs.items():
             if math.prod(shape):
-                stages[time].append(self._loop(owner, shape, jobs))
+                loop = self._loop(owner, shape, jobs)
+                stages[time].append(loop._replace(owner=owner) if time == _END else loop)
         stages[_START] += self._snapshots(stages[_END])
         times = sorted({*stages, *self.calls})
         calls = [self.calls[time] for time in times]

@@ -1,6 +1,6 @@
 """The same step in other forms: with no errors, out of place, in other dtypes, or joined."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -66,6 +66,30 @@ def stored_as(flow: Dataflow, dtypes: Sequence[str]) -> Dataflow:
     )
     buffers = tuple(b._replace(dtype=x) for b, x in zip(flow.buffers, dtypes, strict=True))
     return Dataflow(buffers, tuple(build.nodes), writes, flow.requirements)
+
+
+def in_16_bits(flow: Dataflow, formats: Mapping[int, str], count: Place) -> Dataflow:
+    """Hold these float32 buffers as "bfloat16" or, if they are only read, "float16".
+
+    `count` is where the step count is, from which the rounding draws its noise.
+    """
+    build = Builder()
+
+    def visit(node: Node) -> int:
+        if node.op != "read" or node.detail.buffer not in formats:
+            return build.add(node)
+        bits = build.read(node.detail._replace(dtype="int16"), node.owner)
+        return build.elementwise(f"from_{formats[node.detail.buffer]}", "float32", bits)
+
+    flow, writes = rebuilt(flow, build, visit), []
+    key = build.cast(build.read(count, None), "int32"), build.constant(0, "int32")
+    for place, value, owner in flow.writes:
+        if place.buffer in formats:
+            place = place._replace(dtype="int16")
+            value = build.elementwise("to_bfloat16", "int16", value, *key)
+        writes.append(Write(place, value, owner))
+    buffers = [b._replace(dtype="int16") if i in formats else b for i, b in enumerate(flow.buffers)]
+    return Dataflow(tuple(buffers), tuple(build.nodes), tuple(writes), flow.requirements)
 
 
 def joined(parts: Sequence[tuple[Dataflow, Sequence[int]]]) -> Dataflow | None:

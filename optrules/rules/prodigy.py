@@ -53,6 +53,8 @@ def prodigy(
     progress, sizes, roundings = [], [], []
     for p, g in zip(params, grads, strict=True):
         own = state[p]
+        # As an array, so that `low_precision` leaves it exact.
+        own.declare(start=np.broadcast_to(np.zeros((), p.dtype), own.shape_of_parameter))
         own.start = pt.switch(t > 1, own.start, p)
         own.m = beta1 * own.m + (1 - beta1) * d * g
         own.v = beta2 * own.v + (1 - beta2) * (d * g) ** 2

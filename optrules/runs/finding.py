@@ -1,4 +1,4 @@
-"""Finds the records behind updates, a compiled function, a `gpu.Optimizer` or a PyMC fit."""
+"""Finds the records behind updates, a compiled function, an `Optimizer` or a PyMC fit."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -38,8 +38,8 @@ def _records(updates: Any) -> list[Record]:
     found = attached(held)
     if not found:
         raise TypeError(
-            "Give the updates that an optrules rule returned, a function compiled from them, a "
-            "gpu.Optimizer, or an approximation from optrules.fit. "
+            "Give the updates that an optrules rule returned, a function compiled from them, an "
+            "Optimizer, or an approximation from optrules.fit. "
             f"This {type(updates).__name__} holds no optrules state."
         )
     entries: list[Any] = [entry for record in found for entry in record.entries]

@@ -132,6 +132,8 @@ def local_average(
 
     def next_turn(p: Tensor, step: Tensor) -> Tensor:
         own, names = state[p], [f"copy{i}" for i in range(1, models)]
+        # As arrays, so that `low_precision` leaves them exact.
+        own.declare(**dict.fromkeys(names, np.broadcast_to(np.zeros((), p.dtype), p.type.shape)))
         count, last = count_to(models if every is None else every, own)
         queue = [*(pt.switch(count > 1, getattr(own, name), p) for name in names), p + step]
         mean = sum(queue[1:], queue[0]) * (1 / models)

@@ -3,29 +3,11 @@
 import numpy as np
 import pytensor
 from harness import Late, loss_of
+from on_arrays import whole
 
 import optrules
 from optrules import gpu
 from optrules.gpu import driver
-
-
-def whole(x):
-    return x.copy(), lambda base: base
-
-
-def shifted(x):
-    """One element past a 16-byte boundary."""
-    return np.zeros(x.size + 1, x.dtype), lambda base: base[1:].reshape(x.shape)
-
-
-def transposed(x):
-    return np.zeros(x.shape[::-1], x.dtype), lambda base: base.T
-
-
-def sliced(x):
-    """Every other element on each axis, backwards."""
-    index = (*[slice(None, None, -2)] * x.ndim, ...)
-    return np.zeros([2 * n for n in x.shape], x.dtype), lambda base: base[index]
 
 
 class DeviceArray:

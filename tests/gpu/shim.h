@@ -1,5 +1,6 @@
 // Lets the host's compiler build the kernels' own text. device.cpp runs the result.
 #include <math.h>
+#include <string.h>
 
 #define __device__
 #define __global__

@@ -10,8 +10,10 @@ from formulas import FUSABLE, assert_every_operation_matches, from_formula
 from harness import Run, assert_close, assert_same_steps, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from on_device import GpuRun, shifted, sliced, transposed, whole
+from on_arrays import shifted, sliced, transposed, whole
+from on_device import DeviceArray, GpuRun
 
+import optrules
 from optrules import adam, adasecant, clip, max_norm, nan_guard, rule, sgd, wrapper
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -26,9 +28,9 @@ def ragged(seed):
     return [x.astype("float32") if i in (0, 1, 3, 6) else x for i, x in enumerate(values)]
 
 
-def assert_same(actual, wanted, start):
+def assert_same(actual, wanted, start, rtol=1e-5):
     assert [x.dtype for x in actual] == [x.dtype for x in wanted]
-    assert_same_steps(actual, wanted, start)
+    assert_same_steps(actual, wanted, start, rtol)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,9 @@ def test_every_rule_matches_the_plain_graph(definition, stacked):
         on_gpu.step(*grads), plain.step(*grads)
         if skipped:
             assert on_gpu.bits(leaving_out=counters) == before
-    assert_same(on_gpu.values, plain.values, ragged(0))
+    # The last bit of a norm can tip a store to the other bfloat16. A test below compares the bits.
+    rtol = 2**-8 if definition.name == "low_precision" else 1e-5
+    assert_same(on_gpu.values, plain.values, ragged(0), rtol)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -139,3 +143,34 @@ def test_one_tensor_can_read_what_another_overwrites():
     a, b = normal(0, [9000, 9000])
     run = GpuRun(swap(sgd), a, b, layouts=[whole, sliced])
     assert_close(run.step(a, a), [b, a + np.arange(9000)], 1e-9, 1e-12)
+
+
+@pytest.mark.parametrize("name", ["muon", "soap", "gradient_noise"])
+def test_array_functions_run_between_the_kernels(name):
+    made = guarded(
+        optrules.from_config({"gradient_noise": "gradient_noise(adam, seed=0)"}.get(name, name))
+    )
+    shapes = [(4, 4), (3,)]
+    on_gpu = GpuRun(made, *normal(0, shapes), layouts=[transposed, sliced])
+    plain = Run(made, *normal(0, shapes), fused=False)
+    for seed in range(1, 5):
+        on_gpu.step(*normal(seed, shapes), layouts=[sliced]), plain.step(*normal(seed, shapes))
+    assert_same(on_gpu.values, plain.values, normal(0, shapes))
+
+
+def test_16_bits_are_read_and_rounded_as_on_the_cpu():
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+
+    def on_device(x):
+        array = DeviceArray(x.view("int16"), typestr="<V2")
+        array.dtype = x.dtype.name
+        return array
+
+    made = optrules.low_precision(sgd(learning_rate=0.25, momentum=0.5))
+    p = normal(0, [2**16 + 3])[0].astype(ml_dtypes.bfloat16)
+    q = on_device(p)
+    optimizers = optrules.Optimizer(made, [p]), optrules.Optimizer(made, [q])
+    for dtype in (ml_dtypes.bfloat16, np.float16):
+        g = np.arange(p.size).astype("uint16").view(dtype)
+        optimizers[0].step([g]), optimizers[1].step([on_device(g)])
+    np.testing.assert_equal(*map(optrules.state_dict, optimizers))

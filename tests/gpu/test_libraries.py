@@ -5,8 +5,9 @@ import pytest
 from harness import assert_close, normal
 from on_device import DeviceArray
 
+import optrules
 from optrules import adam, clip, gpu, sgd
-from optrules.gpu.arrays import fingerprints
+from optrules.arrays.views import fingerprints
 
 SGD = sgd(learning_rate=0.1)
 
@@ -79,3 +80,21 @@ def test_out_of_memory(hardware):
     one = DeviceArray(np.ones(1))
     with pytest.raises(MemoryError, match="out of memory"), one._device.current():
         one._device.allocate(2**42)
+
+
+@pytest.mark.parametrize(
+    "name", ["low_precision(adamw)", "muon", "soap", "gradient_noise(adam, seed=0)"]
+)
+def test_the_torch_class_follows_its_model_to_the_gpu(hardware, name):
+    torch = pytest.importorskip("torch")
+    ends = []
+    for device in ("cpu", "cuda"):
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(6, 6).double(), torch.randn(9, 6).double()
+        optimizer = optrules.torch.Optimizer(optrules.from_config(name), model.parameters())
+        for where in ("cpu", device, device):
+            model.to(where).zero_grad()
+            model(x.to(where)).square().mean().backward()
+            optimizer.step()
+        ends.append([p.detach().cpu().numpy() for p in model.parameters()])
+    assert_close(*ends, 1e-5, 1e-6)

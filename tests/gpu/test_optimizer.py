@@ -4,6 +4,7 @@ import gc
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,11 +12,12 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from harness import Run, assert_close, normal
-from on_device import DeviceArray, GpuRun, shifted, sliced, transposed
+from on_arrays import shifted, sliced, transposed
+from on_device import DeviceArray, GpuRun
 
 import optrules
 from optrules import adam, clip, gpu, max_norm, nan_guard, rule, sgd
-from optrules.gpu import driver
+from optrules.gpu import driver, grid
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SGD = sgd(learning_rate=0.1)
@@ -66,18 +68,22 @@ def test_a_gradient_may_be_broadcast_and_read_only():
 
 def test_tensors_like_torchs_may_move_between_steps(monkeypatch):
     class Tensor(DeviceArray):
-        dtype, shape, is_sparse = "float64", (2,), False
-        stride = get_device = list
+        dtype, shape = "float64", (2,)
+        layout = "torch.strided"
+        stride = get_device = lambda self: 0
 
         def data_ptr(self):
             return self.address
 
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor))
+    changed = []
+    autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=changed.extend))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, autograd=autograd))
     p, grads = Tensor(np.ones(2)), [Tensor(np.full(2, x)) for x in (1.0, 2.0)]
     optimizer = gpu.Optimizer(SGD, [p])
     for g in (*grads, *grads):
         optimizer.step([g])
     assert_close(p.get(), 0.4)
+    assert changed == [p] * 4
 
 
 def test_interleaved_parameters_do_not_overlap():
@@ -164,7 +170,7 @@ def test_shared_variables_are_copied_there_and_back():
     for grads, error in [
         ([np.ones((3, 4)), 1, []], "#0 has dtype float64"),
         ([before[0][:1], 1, []], r"#0 has shape \(1, 4\)"),
-        ([before[0], None, []], "#1 is a NoneType"),
+        ([before[0], "1", []], "#1 is a str"),
         ([before[0], np.nan, []], "patience"),
     ]:
         with pytest.raises((TypeError, ValueError, FloatingPointError), match=error):
@@ -176,7 +182,7 @@ def test_bad_parameters_are_named():
     w = ones(4)
     for params, error in [
         ([], "params is empty"),
-        ({"w": np.ones(3)}, "w is a ndarray with no __cuda_array_interface__"),
+        ({"w": np.ones(3)}, "w is in main memory, with no __cuda_array_interface__"),
         ([w, pytensor.shared(1.0, "b")], "b is a .* only shared variables"),
         ({"w": DeviceArray(np.ones(2, "float16"))}, "w has dtype float16"),
         ({"w": viewed(w, typestr=">f8")}, "w has dtype >f8"),
@@ -201,8 +207,8 @@ def test_bad_gradients_are_named_and_change_nothing():
         ({"a": good}, "no gradient for parameter b"),
         ({"a": good, "b": ones(2, 3), "c": good}, "gradient for c, which is not one"),
         (run.params, r"(\w) shares memory with the gradient of \1"),
-        ([good, None], "gradient of b is a NoneType"),
-        ([good, np.ones((2, 3))], "gradient of b is a ndarray"),
+        ([good, 1.0], "gradient of b is a float"),
+        ([good, np.ones((2, 3))], "gradient of b is in main memory"),
         ([good, ones(1, 3)], r"gradient of b has shape \(1, 3\)"),
         ([good, DeviceArray(np.ones((2, 3), "float32"))], "gradient of b has dtype float32"),
         ([viewed(run.params[1], shape=(3,)), ones(2, 3)], "b shares memory with the gradient of a"),
@@ -398,3 +404,44 @@ def test_shared_variables_keep_their_arrays_and_must_not_overlap():
     assert_close(array, 0.9)
     with pytest.raises(ValueError, match="a and b share memory"):
         gpu.Optimizer(SGD, [a, b])
+
+
+def test_a_missing_gradient_leaves_its_parameter_and_state_alone():
+    params = {"a": DeviceArray(np.ones((2, 3)), transposed), "b": ones(2)}
+    optimizer = optrules.Optimizer(clip(sgd(learning_rate=1, momentum=0.5), 5), params)
+    optimizer.step([DeviceArray(np.full((2, 3), 0.5), sliced), None])
+    before = optrules.state_dict(optimizer)
+    optimizer.step([None, DeviceArray([6.0, 8])])
+    after = optrules.state_dict(optimizer)
+    assert all(np.array_equal(after[x], before[x]) for x in after if x == "a" or "[a]" in x)
+    assert_close([after["a"], after["b"]], [0.5, [-2, -3]])
+
+
+def test_a_dense_layout_that_all_share_takes_the_vectorized_path(monkeypatch):
+    records, record = [], grid._record
+    monkeypatch.setattr(grid, "_record", lambda *x: records.append(record(*x)) or records[-1])
+    run = GpuRun(clip(adam), np.ones((4, 5, 6)), layouts=[transposed])
+    run.step(np.ones((4, 5, 6)), layouts=[transposed])
+    contiguous = len(grid.Tiling._fields)
+    assert [x[contiguous] for x in records if x[1] == 120] == [True, True]
+
+
+def test_matrix_products_go_to_cupy_for_its_arrays(fake, monkeypatch):
+    class Copy(np.ndarray):
+        def __setitem__(self, index, value):
+            used.append("stored")
+            fake.write(self.address, np.asarray(value, self.dtype).tobytes())
+
+    def asarray(described):
+        form = described.__cuda_array_interface__
+        data = fake.read(form["data"][0], 8 * np.prod(form["shape"]))
+        copy = Copy(form["shape"], form["typestr"], data, 0, form["strides"])
+        copy.address = form["data"][0]
+        return copy
+
+    used, cuda = [], SimpleNamespace(Device=nullcontext, Stream=SimpleNamespace(null=nullcontext()))
+    cupy = SimpleNamespace(ndarray=DeviceArray, cuda=cuda, asarray=asarray, reshape=np.reshape)
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    start, g = normal(0, [(3, 4), (3, 4)])
+    assert_close(GpuRun(optrules.muon, start).step(g), Run(optrules.muon, start).step(g))
+    assert used == ["stored"]

@@ -8,7 +8,16 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from catalogue import DEFINITIONS, PARTLY_FUSED, PRINTABLE, build, example, guarded, sample
+from catalogue import (
+    DEFINITIONS,
+    NOT_ON_ARRAYS,
+    PARTLY_FUSED,
+    PRINTABLE,
+    build,
+    example,
+    guarded,
+    sample,
+)
 from formulas import FUSABLE, OPAQUE, from_formula
 from harness import Late, python
 
@@ -132,7 +141,7 @@ def test_what_cannot_be_printed_is_refused_by_name():
             gpu.source(adam, dtype)
 
 
-@pytest.mark.parametrize("name", PARTLY_FUSED)
+@pytest.mark.parametrize("name", [x for x in PARTLY_FUSED if x in NOT_ON_ARRAYS])
 def test_the_built_in_parts_that_cannot_be_printed(name):
     (definition,) = [x for x in DEFINITIONS if x.name == name]
     with pytest.raises(ValueError, match=f"^{name}('s |\\.).*cannot be printed"):

@@ -50,6 +50,8 @@ HOLDS_CODE = ["project", *FROM_PARAMETERS]
 # Each has something that is neither per-element work nor a reduction.
 PARTLY_FUSED = ["decorrelate", "gradient_noise", "simplex", "sparse_rows", "muon", "soap"]
 REEVALUATING = [x.name for x in DEFINITIONS if x.needs_objective]
+# What only a PyTensor function can run.
+NOT_ON_ARRAYS = ["decorrelate", "simplex", "sparse_rows", *REEVALUATING]
 PRINTABLE = [x for x in DEFINITIONS if x.name not in PARTLY_FUSED + REEVALUATING]
 # The base rules that work from gradients alone.
 FIRST_ORDER = [name for name in optrules.names() if name not in REEVALUATING]

@@ -1,0 +1,142 @@
+"""`Optimizer` and the torch class beside torch's fused AdamW, and the host's work for a GPU."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from timing import race, report
+
+import optrules
+from optrules import adamw, clip, low_precision, nan_guard
+from optrules.arrays import views
+from optrules.gpu import driver
+
+LARGE, SMALL = [(2000, 1000)] * 8, [(32, 32), (32,)] * 500
+STACK = clip(nan_guard(adamw))
+
+
+def tensors(shapes: Any, dtype: Any = torch.float32) -> list[torch.Tensor]:
+    return [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+def torch_step(make: Callable[..., Any], shapes: Any, sets: int, dtype: Any = torch.float32) -> Any:
+    """Each step finds other tensors as gradients. Setting them is not timed."""
+    params = [x.requires_grad_() for x in tensors(shapes, dtype)]
+    optimizer, gradients = make(params), cycle([tensors(shapes, dtype) for _ in range(sets)])
+
+    def step() -> float:
+        for p, g in zip(params, next(gradients), strict=True):
+            p.grad = g
+        start = time.perf_counter()
+        optimizer.step()
+        return time.perf_counter() - start
+
+    return step
+
+
+def array_step(rule: Any, shapes: Any, sets: int, convert: Any) -> Any:
+    optimizer = optrules.Optimizer(rule, list(map(convert, tensors(shapes))))
+    gradients = cycle([list(map(convert, tensors(shapes))) for _ in range(sets)])
+    return lambda: optimizer.step(next(gradients))
+
+
+def ours(rule: Any) -> Callable[..., Any]:
+    return lambda params: optrules.torch.Optimizer(rule, params)
+
+
+def theirs(params: Any) -> Any:
+    return torch.optim.AdamW(params, fused=True)
+
+
+def large() -> None:
+    steps = {
+        "torch, fused": torch_step(theirs, LARGE, 1),
+        "adamw": torch_step(ours(adamw), LARGE, 1),
+        "low_precision(adamw)": torch_step(ours(low_precision(adamw)), LARGE, 1),
+        "the same, all in bfloat16": torch_step(
+            ours(low_precision(adamw)), LARGE, 1, torch.bfloat16
+        ),
+    }
+    report("16 million parameters", race(steps))
+
+
+def small() -> None:
+    steps = {
+        "torch, fused": torch_step(theirs, SMALL, 3),
+        "the torch class": torch_step(ours(adamw), SMALL, 3),
+        "Optimizer, on tensors": array_step(adamw, SMALL, 3, torch.as_tensor),
+        "Optimizer, on NumPy arrays": array_step(adamw, SMALL, 3, torch.Tensor.numpy),
+    }
+    report("1,000 tensors, fresh gradients", race(steps))
+
+
+def first_step(rule: Any, shapes: Any) -> float:
+    params, grads = ([np.ones(shape, "float32") for shape in shapes] for _ in range(2))
+    start = time.perf_counter()
+    optrules.Optimizer(rule, params).step(grads)
+    return time.perf_counter() - start
+
+
+def cold() -> None:
+    varied = [(1 + i % 25, 1 + i // 25) for i in range(1000)]
+    for rule, shapes in [(adamw, SMALL), (STACK, SMALL), (adamw, varied)]:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.dict(
+                os.environ, PYTENSOR_FLAGS=f"base_compiledir={folder}", NUMBA_CACHE_DIR=folder
+            ),
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+        ):
+            seconds = pool.submit(first_step, rule, shapes).result()
+        print(
+            f"First step of {rule} on 1,000 tensors of {len(set(shapes))} shapes: {seconds:.1f} s"
+        )
+
+
+def host() -> None:
+    """CPU tensors pass for a GPU's. The tests' stand-in takes the launches, and runs none."""
+    sys.path.append(str(Path(__file__).parent.parent / "tests/gpu"))
+    from fake_cuda import FakeGpu
+
+    with tempfile.TemporaryDirectory() as folder:
+        fake = FakeGpu(Path(folder))
+        fake.queue = lambda *_: None
+        package = SimpleNamespace(driver=fake.driver, compiler=fake.compiler)
+        modules = {
+            "pycuda": package,
+            "pycuda.driver": fake.driver,
+            "pycuda.compiler": fake.compiler,
+        }
+        interface = property(lambda x: views._on_host(x, ""))
+        with (
+            mock.patch.dict(sys.modules, modules),
+            mock.patch.multiple(driver, _library=lambda: fake, start=lambda: fake.driver),
+            mock.patch.multiple(driver, _require_target=bool, home_of=lambda *_: driver.device(0)),
+            mock.patch.object(torch.Tensor, "__cuda_array_interface__", interface),
+        ):
+            steps = {
+                "adamw": array_step(adamw, SMALL, 3, torch.as_tensor),
+                "the stack": array_step(STACK, SMALL, 3, torch.as_tensor),
+                "the stack, by the torch class": torch_step(ours(STACK), SMALL, 3),
+            }
+            report("The host's work for a GPU", race(steps))
+
+
+if __name__ == "__main__":
+    sections = {x.__name__: x for x in (large, small, cold, host)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", choices=[[], *sections])
+    for name in parser.parse_args().sections or sections:
+        sections[name]()

@@ -1,0 +1,1 @@
+"""Steps the user's own arrays, outside any PyTensor function, on any back end."""

@@ -1,0 +1,128 @@
+"""Finds an optimizer's parameters and gradients at each step, and checks those that changed."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optrules.arrays.backend import Backend
+from optrules.arrays.overlaps import refuse_repeated_elements, refuse_sharing, suspects
+from optrules.arrays.views import SIZES, View, dense_layout, fingerprints, view_of
+from optrules.core.arguments import Parameter
+from optrules.graph.checks import shape_message
+
+
+class Arrangement(NamedTuple):
+    """What the kernels depend on, by operand: layouts other than C order, and 16-bit dtypes."""
+
+    layouts: tuple[tuple[int, tuple[int, ...]], ...]
+    formats: tuple[tuple[int, str], ...]
+
+
+class Operands:
+    """The parameters and then the gradients. `find` sets the attributes for one step.
+
+    A missing gradient has the address of a block of zeros.
+    """
+
+    arrangement: Arrangement
+    streams: set[int | None]
+    unordered: list[int]
+
+    def __init__(self, params: list[Parameter], arrays: list[Any], backend: Backend) -> None:
+        self._params, self._backend, self._count = params, backend, len(params)
+        self._labels = [f"Parameter {p.label}" for p in params]
+        self._labels += [f"The gradient of {p.label}" for p in params]
+        self.views = [self.view(i, x) for i, x in enumerate(arrays)]
+        # Until a gradient comes, expect it to be like its parameter.
+        self.views += [_dense(x) for x in self.views]
+        self.addresses = np.zeros(len(self.views), "int64")
+        self._forms: list[Any] = [None] * len(self.views)
+        self._known: set[int] = set()  # Addresses that were found to be the back end's.
+        self._zeros: Any = None
+        self._zeros_size = -1
+        self._summarize()
+        self._refuse_overlaps(np.array([x.address for x in self.views[: self._count]]))
+
+    def find(self, arrays: Sequence[Any], grads: Sequence[Any], missing: list[int]) -> None:
+        """`missing` has the positions of the gradients that are None, in order."""
+        addresses, forms = fingerprints(arrays)
+        found, their_forms = fingerprints([g for g in grads if g is not None] if missing else grads)
+        addresses += found
+        forms += their_forms
+        for i in missing:
+            addresses.insert(self._count + i, 0)
+            forms.insert(self._count + i, self._forms[self._count + i])
+        table = np.array(addresses, "int64")
+        if forms != self._forms or not self._are_known(addresses, table):
+            self._look_again([*arrays, *grads], addresses, forms)
+        if missing:
+            absent = np.array(missing) + self._count
+            table[absent] = self._zeros_for(absent) - self._lows[absent]
+        if not np.array_equal(table, self.addresses):
+            self._refuse_overlaps(table)
+            self.addresses = table
+
+    def view(self, index: int, array: Any) -> View:
+        view, p = view_of(array, self._labels[index]), self._params[index % self._count]
+        self._backend.require_here(view)
+        is_parameter, allowed = index < self._count, [p.variable.dtype]
+        if allowed == ["float32"]:
+            allowed += ["bfloat16"] if is_parameter else ["bfloat16", "float16"]
+        if view.dtype not in allowed:
+            raise TypeError(f"{view.label} has dtype {view.dtype}. Convert it to {allowed[0]}.")
+        if view.shape != p.shape:
+            raise ValueError(shape_message(view.label, p.shape, view.shape))
+        if is_parameter:
+            if view.read_only:
+                raise ValueError(f"{view.label} is read-only, so it cannot be updated in place.")
+            refuse_repeated_elements(view)
+        return view
+
+    def _are_known(self, addresses: list[int], table: np.ndarray) -> bool:
+        is_aligned = not (table & self._misalignments).any()
+        return is_aligned and (not self._hides_devices or self._known.issuperset(addresses))
+
+    def _look_again(self, arrays: list[Any], addresses: list[int], forms: list[Any]) -> None:
+        views = list(self.views)
+        for i, (array, address) in enumerate(zip(arrays, addresses, strict=True)):
+            is_new = self._hides_devices and address not in self._known
+            changed = forms[i] != self._forms[i] or address % SIZES[views[i].dtype]
+            if array is not None and (changed or is_new):
+                views[i] = self.view(i, array)
+        if len(self._known) > 64 * len(views):
+            self._known.clear()
+        self._known.update(addresses)
+        self.views, self._forms = views, forms
+        self._summarize()
+
+    def _summarize(self) -> None:
+        views = list(enumerate(self.views))
+        self.arrangement = Arrangement(
+            tuple((i, x.layout) for i, x in views if x.layout is not None),
+            tuple((i, x.dtype) for i, x in views if SIZES[x.dtype] == 2),
+        )
+        self.streams = {x.stream for x in self.views}
+        self.unordered = [i - self._count for i, x in views[self._count :] if x.unordered]
+        # An array that names a stream, or none at all, is not torch's, which tells its device.
+        self._hides_devices = any(x.unordered or x.stream is not None for x in self.views)
+        self._lows, self._highs = np.array([(x.low, x.high) for x in self.views]).T
+        self._misalignments = np.array([SIZES[x.dtype] - 1 if x.high else 0 for x in self.views])
+        self.addresses = np.zeros(len(views), "int64")  # So that overlaps are checked again.
+
+    def _zeros_for(self, absent: np.ndarray) -> int:
+        if (size := int((self._highs - self._lows)[absent].max())) > self._zeros_size:
+            with self._backend.memory.current():
+                self._zeros, self._zeros_size = self._backend.memory.allocate(size), size
+        return self._zeros.address
+
+    def _refuse_overlaps(self, table: np.ndarray) -> None:
+        lows, highs = (table + ends[: len(table)] for ends in (self._lows, self._highs))
+        for pair in suspects(lows, highs, self._count):
+            refuse_sharing(*(self.views[i]._replace(address=int(table[i])) for i in pair))
+
+
+def _dense(view: View) -> View:
+    size = SIZES[view.dtype]
+    extent = size * int(np.prod(view.shape))
+    return view._replace(layout=view.layout and dense_layout(view, size), low=0, high=extent)

@@ -1,0 +1,153 @@
+"""Where an array's elements are, be it NumPy's, torch's, or one with `__cuda_array_interface__`."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optrules.cpu.cells import DATA_FIELD
+from optrules.graph import Shape
+
+SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
+_CUDA_INTERFACE = "__cuda_array_interface__"
+
+
+class View(NamedTuple):
+    """`layout` is None for C order, or else the strides of the axes longer than 1.
+
+    The array's bytes lie from `address + low` up to `address + high`. An `unordered` array's
+    library, as JAX does, may reuse its memory on a stream that it does not name.
+    """
+
+    label: str
+    address: int
+    dtype: str
+    shape: Shape
+    layout: tuple[int, ...] | None
+    low: int
+    high: int
+    read_only: bool = False
+    on_device: bool = False
+    stream: int | None = None
+    unordered: bool = False
+
+    @property
+    def strides(self) -> list[int] | None:
+        if self.layout is None:
+            return None
+        given = iter(self.layout)
+        return [next(given) if n > 1 else 0 for n in self.shape]
+
+
+def torch_tensor() -> Any:
+    """The class, or one with no instances if torch has not been imported."""
+    return getattr(sys.modules.get("torch"), "Tensor", ())
+
+
+def detached(array: Any) -> Any:
+    """torch gives the interface only for tensors that are outside autograd."""
+    return array.detach() if hasattr(array, "requires_grad") else array
+
+
+def is_on_device(array: Any) -> bool:
+    if isinstance(array, torch_tensor()) and not _is_dense(array):
+        return False
+    return hasattr(detached(array), _CUDA_INTERFACE)
+
+
+def _is_dense(tensor: Any) -> bool:
+    return str(tensor.layout) == "torch.strided"
+
+
+def view_of(array: Any, label: str) -> View:
+    on_device = is_on_device(array)
+    interface = detached(array).__cuda_array_interface__ if on_device else _on_host(array, label)
+    if interface.get("mask") is not None or np.ma.isMaskedArray(array):
+        raise ValueError(f"{label} has a mask. Give an array without one.")
+    dtype, shape = np.dtype(interface["typestr"]), tuple(map(int, interface["shape"]))
+    address, read_only = interface["data"]
+    name = str(getattr(array, "dtype", dtype) if dtype.kind == "V" else dtype)  # Such as bfloat16.
+    size, stream = dtype.itemsize, interface.get("stream")
+    layout, low, high = None, 0, size * math.prod(shape)
+    if high and interface.get("strides") is not None:
+        axes = [(n, int(x)) for n, x in zip(shape, interface["strides"], strict=True) if n > 1]
+        lengths = [n for n, _ in axes]
+        if any(x != size * math.prod(lengths[i + 1 :]) for i, (_, x) in enumerate(axes)):
+            layout = tuple(stride for _, stride in axes)
+            low = sum(min(0, (n - 1) * stride) for n, stride in axes)
+            high = sum(max(0, (n - 1) * stride) for n, stride in axes) + size
+    if high and any(x % size for x in (address, *(layout or ()))):
+        raise ValueError(f"{label} has elements that do not start at multiples of {size} bytes.")
+    unordered = on_device and stream is None and not isinstance(array, torch_tensor())
+    where = address, name.removeprefix("torch."), shape, layout, low, high
+    return View(label, *where, read_only, on_device, stream, unordered)
+
+
+def _on_host(array: Any, label: str) -> dict[str, Any]:
+    if isinstance(array, np.ndarray):
+        return array.__array_interface__
+    if not isinstance(array, torch_tensor()):
+        raise TypeError(
+            f"{label} is a {type(array).__name__}. Give a NumPy array, a torch tensor, or an array "
+            "with __cuda_array_interface__."
+        )
+    if not array.is_cpu or not _is_dense(array) or (array.numel() and not array.data_ptr()):
+        raise TypeError(
+            f"{label} is a {type(array).__name__} on {array.device}, with layout {array.layout}. "
+            "Give a dense tensor that is on the CPU or a CUDA device."
+        )
+    size = array.element_size()
+    return {
+        "typestr": f"V{size}",
+        "shape": array.shape,
+        "strides": [size * x for x in array.stride()],
+        "data": (array.data_ptr(), False),
+    }
+
+
+def fingerprints(arrays: Sequence[Any]) -> tuple[list[int], list[Any]]:
+    """Each array's address, and a value that changes if anything else in its view does.
+
+    This runs at every step, so it keeps to what each library can tell quickly.
+    """
+    kinds, tensor = set(map(type, arrays)), torch_tensor()
+    if all(issubclass(kind, tensor) for kind in kinds) and kinds:
+        try:
+            addresses, strides = list(map(tensor.data_ptr, arrays)), map(tensor.stride, arrays)
+            dtypes, shapes = (map(attrgetter(name), arrays) for name in ("dtype", "shape"))
+            devices = map(tensor.get_device, arrays)
+            return addresses, list(zip(dtypes, shapes, strides, devices, strict=True))
+        except RuntimeError:  # One has no storage.
+            return _unknown(arrays)
+    if kinds == {np.ndarray}:
+        word = ctypes.c_int64.from_address
+        forms = attrgetter("dtype", "shape", "strides", "flags.writeable")
+        return [word(id(x) + DATA_FIELD).value for x in arrays], list(map(forms, arrays))
+    if len(kinds) > 1:
+        each = [fingerprints([x]) for x in arrays]
+        return [x for (x,), _ in each], [x for _, (x,) in each]
+    is_numpy = all(issubclass(kind, np.ndarray) for kind in kinds)
+    name = "__array_interface__" if is_numpy else _CUDA_INTERFACE
+    found = [dict(getattr(x, name, ())) for x in arrays]
+    if not all(found):
+        return _unknown(arrays)
+    return [x.pop("data")[0] for x in found], found
+
+
+def _unknown(arrays: Sequence[Any]) -> tuple[list[int], list[Any]]:
+    """Fingerprints that match none, so that `view_of` is asked, and names the array at fault."""
+    return [0] * len(arrays), [object()] * len(arrays)
+
+
+def dense_layout(view: View, size: int) -> tuple[int, ...] | None:
+    """The layout with no gaps, for elements of `size` bytes, that has the view's order of axes."""
+    if view.layout is None:
+        return None
+    lengths, strides = [n for n in view.shape if n > 1], [0] * len(view.layout)
+    for axis in np.argsort(np.abs(view.layout)):
+        strides[axis], size = size, size * lengths[axis]
+    return tuple(strides)
