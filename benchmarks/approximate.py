@@ -6,26 +6,26 @@ Each fit is a new process with an empty cache.
 import argparse
 import json
 import logging
-import multiprocessing
-import os
 import resource
-import tempfile
+import signal
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
-from unittest import mock
 
 import arviz
 import numpy as np
 import nutpie
 import pymc as pm
 import pymc_extras as pmx
+from pymc_extras.inference import fit_dadvi
 from real_models import DATA, MODELS, POSTERIORS, build, compare, group_effects
+from timing import cold
 
 import optrules
 
 REFERENCES = DATA / "references.json"
+MOST_SECONDS = 90
 QUIET = {"random_seed": 1, "progressbar": False}
 
 
@@ -38,7 +38,7 @@ METHODS = {
     "approximate": lambda: optrules.approximate(**QUIET),
     "pm.fit": lambda: pm.fit(**QUIET).sample(1000),
     "pathfinder": lambda: pmx.fit_pathfinder(**QUIET),
-    "DADVI": lambda: pmx.fit_dadvi(**QUIET),
+    "DADVI": lambda: fit_dadvi(**QUIET),
     "Laplace": lambda: pmx.fit_laplace(**QUIET),
     "nutpie": by_nutpie,
 }
@@ -75,7 +75,15 @@ def timed(model: Any, method: str) -> tuple[Any, float]:
         return METHODS[method]().posterior, time.perf_counter() - start
 
 
+def within_time(name: str, method: str) -> str:
+    try:
+        return cold(cell, name, method)
+    except BrokenProcessPool:
+        return f"over {MOST_SECONDS} s"
+
+
 def cell(name: str, method: str) -> str:
+    signal.alarm(MOST_SECONDS)  # It ends the process, even inside compiled code.
     try:
         posterior, seconds = timed(build(name), method)
     except Exception as error:
@@ -99,15 +107,6 @@ def at_scale(groups: int, method: str) -> str:
     )
 
 
-def cold(function: Any, *args: Any) -> str:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, PYTENSOR_FLAGS=f"base_compiledir={folder}"),
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-    ):
-        return pool.submit(function, *args).result()
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", choices=[[], *MODELS, "scale"])
@@ -121,5 +120,5 @@ if __name__ == "__main__":
             continue
         reference(name)
         unknowns = sum(x.size for x in build(name).initial_point().values())
-        cells = " | ".join(cold(cell, name, method) for method in args.methods)
+        cells = " | ".join(within_time(name, method) for method in args.methods)
         print(f"| {name} ({unknowns:,}) | {cells} |", flush=True)

@@ -1,13 +1,10 @@
 """`Optimizer` and the torch class beside torch's fused AdamW, and the host's work for a GPU."""
 
 import argparse
-import multiprocessing
-import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +13,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from timing import race, report
+from timing import cold, race, report
 
 import optrules
 from optrules import adamw, clip, low_precision, nan_guard
@@ -89,17 +86,10 @@ def first_step(rule: Any, shapes: Any) -> float:
     return time.perf_counter() - start
 
 
-def cold() -> None:
+def start() -> None:
     varied = [(1 + i % 25, 1 + i // 25) for i in range(1000)]
     for rule, shapes in [(adamw, SMALL), (STACK, SMALL), (adamw, varied)]:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            mock.patch.dict(
-                os.environ, PYTENSOR_FLAGS=f"base_compiledir={folder}", NUMBA_CACHE_DIR=folder
-            ),
-            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-        ):
-            seconds = pool.submit(first_step, rule, shapes).result()
+        seconds = cold(first_step, rule, shapes)
         print(
             f"First step of {rule} on 1,000 tensors of {len(set(shapes))} shapes: {seconds:.1f} s"
         )
@@ -135,7 +125,7 @@ def host() -> None:
 
 
 if __name__ == "__main__":
-    sections = {x.__name__: x for x in (large, small, cold, host)}
+    sections = {x.__name__: x for x in (large, small, start, host)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", choices=[[], *sections])
     for name in parser.parse_args().sections or sections:

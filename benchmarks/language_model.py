@@ -1,7 +1,7 @@
 """Rules on a character-level transformer, through the torch class, on one core.
 
 Every run has the same model, batches and number of steps. The rules that have a rate try three.
-Then the best of each runs again, with only as many steps as fit in 0.7 of AdamW's seconds.
+Then the clear winners run again, with only as many steps as fit in 0.7 of AdamW's seconds.
 """
 
 import argparse
@@ -20,13 +20,13 @@ from torch import nn
 
 import optrules
 
-WIDTH, LAYERS, HEADS, LENGTH, BATCH = 256, 3, 4, 64, 32
+WIDTH, LAYERS, HEADS, LENGTH, BATCH = 256, 3, 4, 64, 24
 WARMUP_SHARE, DECAY, SHORT = 0.1, 0.01, 0.7
 DEFINITIONS = Path(__file__).parent.parent / "examples/data/definitions.tsv.xz"
 
 
 def texts() -> tuple[torch.Tensor, torch.Tensor]:
-    """The Python language reference and WordNet's definitions, with one paragraph in 20 held out."""
+    """The Python language reference and WordNet's definitions. One paragraph in 20 is held out."""
     paragraphs = "\n\n".join(topics.values()).split("\n\n")
     paragraphs += [
         x.split("\t")[1] for x in lzma.decompress(DEFINITIONS.read_bytes()).decode().splitlines()
@@ -78,6 +78,10 @@ def adamw(rate: float, steps: int) -> Any:
     return optrules.adamw(learning_rate=rate, beta2=0.95, weight_decay=DECAY)
 
 
+def soap(rate: float, steps: int) -> Any:
+    return optrules.soap(learning_rate=rate, weight_decay=DECAY)
+
+
 def ademamix(rate: float, steps: int) -> Any:
     """Its slow average is shortened to suit the run, and grows in, as its paper advises."""
     alpha = optrules.schedules.linear(0, 5, steps)
@@ -96,13 +100,14 @@ def schedule_free(rate: float, steps: int) -> Any:
 PEER = "pytorch-optimizer's SOAP"
 # Each rule, and the rate from which its search starts or the rule whose best rate it takes.
 RULES: dict[str, tuple[Callable[[float, int], Any] | None, float | str | None]] = {
-    "adamw": (adamw, 3e-3),
+    "adamw": (adamw, 1e-3),
     "low_precision(adamw)": (lambda *x: optrules.low_precision(adamw(*x)), "adamw"),
-    "muon": (muon, 6e-3),
-    "soap": (lambda rate, _: optrules.soap(learning_rate=rate, weight_decay=DECAY), 3e-3),
+    "muon": (muon, 4e-3),
+    "soap(max_size=256)": (lambda *x: soap(*x)(max_size=WIDTH), 2e-3),
+    "soap": (soap, "soap(max_size=256)"),
     PEER: (None, "soap"),
-    "schedule_free_adamw": (schedule_free, 6e-3),
-    "ademamix": (ademamix, 1.5e-3),
+    "schedule_free_adamw": (schedule_free, 2e-3),
+    "ademamix": (ademamix, 1e-3),
     "prodigy": (lambda *_: optrules.prodigy, None),
 }
 
@@ -159,7 +164,7 @@ def tuned(name: str, first: float, steps: int) -> Result:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=240)
     steps = parser.parse_args().steps
     torch.set_num_threads(1), optrules.set_num_threads(1)
     size = sum(p.numel() for p in Transformer().parameters())
@@ -172,7 +177,7 @@ def main() -> None:
             best[name] = trained(name, best[start].rate if start else 1.0, steps)
     target = best["adamw"]
     for name, run in best.items():
-        if run.loss < 0.98 * target.loss:
+        if run.loss < 0.98 * target.loss and slowdown(run) < 1.6:
             trained(name, run.rate, int(SHORT * steps * slowdown(target) / slowdown(run)))
 
 

@@ -132,8 +132,9 @@ def rows(workload: str) -> list[str]:
             share = limit / ours * (ADAM_BYTES + 4 * stack - 8 * low) / ADAM_BYTES
             wanted = 2 if workload == "small" else 1.3 if stack else 1.25 if low else 1
             met = theirs / ours >= wanted and (share >= 0.9 or stack or workload != "billion")
+            name = workload + ", stack" * stack + ", low" * low
             found.append(
-                f"{workload + ', stack' * stack + ', low' * low:<22}{ours * 1e3:>9.3f} ms{share:>9.0%}"
+                f"{name:<22}{ours * 1e3:>9.3f} ms{share:>9.0%}"
                 f"{theirs / ours:>8.2f}{optax / ours:>8.2f}   {'met' if met else 'MISSED'}"
             )
             print(found[-1], flush=True)

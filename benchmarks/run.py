@@ -37,7 +37,7 @@ from timing import race, report
 
 import optrules
 
-NOT_BOUND_BY_MEMORY = ["lbfgs", "muon", "natural_gradient", "soap"]
+NOT_BOUND_BY_MEMORY = ["lbfgs", "levenberg_marquardt", "muon", "natural_gradient", "soap"]
 TINY = [(50,)] * 2
 RULES = {
     "bare p - lr*g": lambda: bare_rule,

@@ -1,7 +1,13 @@
 """Times contenders in alternating rounds, so that all of them meet the same noise."""
 
+import multiprocessing
+import os
+import tempfile
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -11,7 +17,7 @@ ROUND_SECONDS = 0.15
 def race(
     steps: Mapping[str, Callable[[], object]], count: int = 15, pause: float = 0.15
 ) -> dict[str, np.ndarray]:
-    """Each contender's mean seconds per call, in each round. One that returns a float times itself."""
+    """Each one's mean seconds per call, in each round. One that returns a float times itself."""
     rounds: dict[str, list[float]] = {name: [] for name in steps}
     for step in steps.values():
         step()
@@ -36,3 +42,12 @@ def report(title: str, rounds: Mapping[str, np.ndarray]) -> None:
         seconds, ratio = times.mean(), times.mean() / rounds[first].mean()
         shown = f"{seconds * 1e3:.2f} ms" if seconds > 2e-3 else f"{seconds * 1e6:.1f} µs"
         print(f"  {name:<32}{shown:>12}   {ratio:.2f} ({low:.2f} to {high:.2f})", flush=True)
+
+
+def cold(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it in a new process, with empty caches."""
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"PYTENSOR_FLAGS": f"base_compiledir={folder}", "NUMBA_CACHE_DIR": folder}
+        context = multiprocessing.get_context("spawn")
+        with mock.patch.dict(os.environ, caches), ProcessPoolExecutor(1, context) as pool:
+            return pool.submit(function, *args).result()

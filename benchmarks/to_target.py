@@ -18,8 +18,10 @@ import optrules
 
 MAX_STEPS, TUNING_RUNS, TUNING_SEED, SEEDS = 2000, 6, 0, (1, 2, 3)
 CHECKS = set(np.geomspace(10, MAX_STEPS, 90).round().astype(int).tolist())
-# natural_gradient needs a constraint that is made for the model.
-RULES = [name for name in optrules.names() if name != "natural_gradient"]
+# These two need a constraint or residuals that are made for the model.
+RULES = [
+    name for name in optrules.names() if name not in ("natural_gradient", "levenberg_marquardt")
+]
 
 
 class Result(NamedTuple):

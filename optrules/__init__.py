@@ -31,6 +31,7 @@ from optrules.core.partition import partition
 from optrules.core.rules import Rule
 from optrules.core.running_average import running_average
 from optrules.cpu.threads import get_num_threads, set_num_threads
+from optrules.minimizing.minimize import minimize
 from optrules.optimizer import Optimizer
 from optrules.released.names import keep_old_names
 from optrules.rmsprop import graves_rmsprop, rmsprop
@@ -60,6 +61,7 @@ from optrules.runs.model_state import guarded
 from optrules.runs.snapshots import load_state_dict, reset, state_dict
 from optrules.sgd import sgd
 from optrules.solvers.lbfgs import lbfgs
+from optrules.solvers.levenberg_marquardt import levenberg_marquardt
 from optrules.solvers.line_search import line_search
 from optrules.solvers.natural_gradient import natural_gradient
 from optrules.solvers.sam import sam
@@ -67,6 +69,7 @@ from optrules.solvers.svrg import svrg
 from optrules.variational.advi import advi
 from optrules.variational.approximating import approximate
 from optrules.variational.fitting import fit
+from optrules.variational.mode import find_map
 from optrules.wrappers.accumulation import accumulate
 from optrules.wrappers.averaging import ema, local_average, lookahead, swa
 from optrules.wrappers.cautious import cautious
@@ -123,6 +126,7 @@ __all__ = [
     "ema",
     "eve",
     "explain",
+    "find_map",
     "fit",
     "freeze",
     "from_config",
@@ -135,6 +139,7 @@ __all__ = [
     "lamb",
     "lars",
     "lbfgs",
+    "levenberg_marquardt",
     "line_search",
     "lion",
     "load",
@@ -147,6 +152,7 @@ __all__ = [
     "max_norm",
     "mean_normalize",
     "metrics",
+    "minimize",
     "momentum",
     "muon",
     "nadam",

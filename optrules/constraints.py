@@ -89,7 +89,7 @@ def unit_norm(
     return _for_rank(1, constrained, params, inner(grads), only)
 
 
-@wrapper(alike=True, projects=True)
+@wrapper(alike=True, projects=True, bounds=("low", "high"))
 def box(
     inner: Inner,
     params: list[Tensor],
@@ -108,7 +108,7 @@ def box(
     return [_into(p, step, low, high) for p, step in zip(params, inner(grads), strict=True)]
 
 
-@wrapper(alike=True, projects=True)
+@wrapper(alike=True, projects=True, bounds=(0.0, math.inf))
 def non_negative(
     inner: Inner,
     params: list[Tensor],

@@ -149,14 +149,17 @@ def test_both_compilers_run_a_stack(mode):
 
 def test_lowers_a_loss(definition):
     w, b = params = sample()
-    rule = Late.resolve(build(definition), params)
-    rates = dict.fromkeys(
-        ["adadelta", "adamdelta", "adasecant", "prodigy", "lbfgs", "natural_gradient"], 1
-    )
+    rates = dict.fromkeys(["adadelta", "adamdelta", "adasecant", "prodigy", "lars"], 1)
+    rates |= dict.fromkeys(["lbfgs", "natural_gradient", "levenberg_marquardt"], 1)
     rates |= {"adagrad": 0.1, "project": 0.1, "momentum": 0.002}
     # The optimum meets every constraint, and tanh hardly moves it.
     best = np.eye(3, 4) * (0.1 if definition.name == "project" else 1)
+    residuals = pt.concatenate(
+        [((w - best) * np.arange(1.0, 5) ** 0.5).ravel(), 0.1 * (b - np.eye(4)[0])]
+    )
     loss = ((w - best) ** 2 * np.arange(1.0, 5)).sum() + 0.01 * ((b - np.eye(4)[0]) ** 2).sum()
+    options = {"residuals": residuals} if "residuals" in definition.kinds else {}
+    rule = Late.resolve(build(definition, **options), params)
     updates = rule(loss, params, learning_rate=rates.get(definition.name, 0.01))
     step = pytensor.function([], loss, updates=updates, mode="FAST_COMPILE")
     losses = [step() for _ in range(200 if definition.searches else 1500)]

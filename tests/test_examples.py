@@ -98,7 +98,9 @@ def loss_in_numpy(name, epochs):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_every_rule_is_compared(example):
     printed = dict(re.findall(r"(\w+) +loss (\S+)", example("compare_rules", "--epochs", "2")))
-    assert sorted([*printed, "natural_gradient", "rprop"]) == optrules.names()
+    assert (
+        sorted([*printed, "levenberg_marquardt", "natural_gradient", "rprop"]) == optrules.names()
+    )
     assert float(printed.pop("lbfgs")) < 0.7
     for name, loss in printed.items():
         # These magnify rounding.
@@ -127,6 +129,11 @@ def test_embeddings_learn(example):
 def test_the_posterior_is_plotted(example):
     ours, default = numbers(r"off by (\S+)", example("posterior", "--steps", "200"))
     assert ours < 0.25 < default
+
+
+def test_the_curve_fit_matches_nist_and_then_its_bound(example):
+    free, bounded = re.findall(r"converged in .* size (\S+),", example("curve_fit"))
+    assert (free, bounded) == ("699.642", "680")
 
 
 def test_finetune_learns_and_resumes(tmp_path):

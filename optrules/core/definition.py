@@ -58,7 +58,12 @@ class Declarations(TypedDict, total=False):
         guards: The name of a whole-model slot that is above 0 after a call with a bad batch.
         searches: It judges steps by the loss of one call, as the user gave it.
         changes_loss: Its gradients are those of another loss, so a search is refused.
-        projects: Its steps end in a set that they must not leave, so a search outside is refused.
+        projects: Its steps end in a set that they must not leave, so a search is refused.
+        bounds: The least and the greatest value that a wrapper that `projects` leaves an entry,
+            each as a number or an option's name. A search inside it is then told of them.
+        eager: The joint rule does all its work through its `Objective`, with `objective.xp` in
+            place of `pytensor.tensor`. `minimize` then runs it on NumPy arrays, uncompiled.
+            If it calls `linearized`, its options for that must be `residuals` and `max_entries`.
         one_process: Its state holds what one process has seen of the data, so MPI is refused.
     """
 
@@ -73,11 +78,13 @@ class Declarations(TypedDict, total=False):
     searches: bool
     changes_loss: bool
     projects: bool
+    bounds: tuple[float | str, float | str]
+    eager: bool
     one_process: bool
 
 
-_ONLY_FOR = {"joint": "rule", "extends": "rule"} | dict.fromkeys(
-    ["default_rule", "ignores_zeros", "runs_first", "freezes", "guards"], "wrapper"
+_ONLY_FOR = dict.fromkeys(["joint", "extends", "eager"], "rule") | dict.fromkeys(
+    ["default_rule", "ignores_zeros", "runs_first", "freezes", "guards", "bounds"], "wrapper"
 )
 
 
@@ -88,7 +95,8 @@ class Supplied:
 class Definition:
     # See `Declarations`.
     joint = ignores_zeros = freezes = searches = changes_loss = projects = one_process = False
-    alike = False
+    alike = eager = False
+    bounds: Any = None
     runs_first = 0
     extends: Any = None
     default_rule: Any = None
@@ -134,6 +142,10 @@ class Definition:
         """The variables of which it steps only some rows, with their indices."""
         chosen = [options[x] for x, kind in self.kinds.items() if isinstance(kind, kinds.Tables)]
         return {table: indices for pairs in chosen for table, indices in pairs}
+
+    def limits(self, options: Mapping[str, Any]) -> list[Any]:
+        """The values of its `bounds`."""
+        return [options[x] if isinstance(x, str) else x for x in self.bounds]
 
     def clean(self, options: Mapping[str, Any]) -> dict[str, Any]:
         for name in options:

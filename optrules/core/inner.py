@@ -13,6 +13,7 @@ from optrules.core.arguments import Parameter
 from optrules.core.definition import Configured
 from optrules.core.divergence import Handed
 from optrules.core.exchange import Exchange
+from optrules.core.objective import Bounds
 from optrules.core.ranks import Ranks
 from optrules.core.rows import Rows
 from optrules.core.stack import Layer, walk
@@ -29,7 +30,7 @@ class Setting:
     """What a layer gets from those around it.
 
     `tensors` is what it sees as the parameters, which for those in `rows` is only some rows.
-    Its work counts only while `active`.
+    Its work counts only while `active`. `bounds` has those of each wrapper outside that has any.
     """
 
     tensors: Tensors
@@ -39,6 +40,7 @@ class Setting:
     rate_factors: Mapping[Parameter, Any] = field(default_factory=dict)
     active: Condition = None
     rows: Mapping[Parameter, Rows] = field(default_factory=dict)
+    bounds: tuple[Bounds, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,8 @@ class Inner:
         if when is not None:
             run = partial(trace.steps_when, when if when.dtype == "bool" else pt.neq(when, 0))
         if rows:
-            run = partial(trace.steps_of_rows, {self._params[p]: x for p, x in rows.items()}, run)
+            indices = {self._params[p]: x for p, x in rows.items()}
+            run = partial(trace.steps_of_rows, layer.scope, indices, run)
         trace.handed.append(Handed(layer, conditions, [*given.values(), *losses], factors))
         with trace.store.in_bfloat16(layer.chosen if bfloat16 else (), setting.t):
             self._outcome = outcome = run(self._inside, setting, self._grads | given)
@@ -243,10 +246,13 @@ class Inner:
 
 def run_wrapper(trace: Any, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
     """Run the first of the layers, and through it the rest."""
-    layer, inner = layers[0], Inner(trace, layers, setting, grads)
-    steps = layer.rule._definition.function(
-        inner, *trace.together(layer, setting, grads), **trace.options(layer, setting)
-    )
+    layer, definition = layers[0], layers[0].rule._definition
+    options = trace.options(layer, setting)
+    if definition.bounds:
+        bounds = Bounds(layer.chosen, *definition.limits(options))
+        setting = replace(setting, bounds=(*setting.bounds, bounds))
+    inner = Inner(trace, layers, setting, grads)
+    steps = definition.function(inner, *trace.together(layer, setting, grads), **options)
     if (outcome := inner._outcome) is None:
         raise ValueError(
             f"{layer.scope} must call inner(grads) to get the steps of the rule it wraps."

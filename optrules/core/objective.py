@@ -3,19 +3,44 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedGrad, ZeroGrad, grad
 from pytensor.graph.traversal import ancestors
 
+from optrules.core.arguments import Parameter
 from optrules.core.definition import Supplied
 from optrules.core.stack import Layer
 from optrules.graph import Tensor
+from optrules.graph.checks import checked
+from optrules.graph.jacobians import jacobian, too_large
 from optrules.graph.precision import settle
-from optrules.graph.repeating import substituted
+from optrules.graph.repeating import repeated, substituted
 from optrules.graph.tracing_flags import tracing_flags
+
+
+class Bounds(NamedTuple):
+    params: list[Parameter]
+    low: Any
+    high: Any
+
+
+def bound_vectors(
+    xp: Any, params: list[Parameter], all_bounds: Sequence[Bounds]
+) -> tuple[Any, Any]:
+    """The tightest of the bounds, for each entry of the parameters' vector."""
+    sizes = [math.prod(p.shape) for p in params]
+    low, high = np.full(sum(sizes), -np.inf), np.full(sum(sizes), np.inf)
+    for chosen, *limits in all_bounds:
+        for dtype in {p.variable.dtype for p in chosen}:
+            inside = np.repeat([p in chosen and p.variable.dtype == dtype for p in params], sizes)
+            # As the parameters hold them, or else one at its bound would seem to be beside it.
+            least, most = ((xp.zeros(()) + x).astype(dtype) for x in limits)
+            low = xp.where(inside, xp.maximum(low, least), low)
+            high = xp.where(inside, xp.minimum(high, most), high)
+    return low, high
 
 
 class Objective(Supplied):
@@ -26,9 +51,20 @@ class Objective(Supplied):
 
     Work on vectors stays outside the kernels. `given`, `scalar` and `steps_to` bring its results
     back into the step.
+
+    A rule that is declared `eager` must keep to what works on NumPy arrays too: all but `grads`,
+    `differentiate`, `grads_at` and `at`.
+
+    Attributes:
+        xp: `pytensor.tensor`, or NumPy with its names when `minimize` runs the rule.
+        repeated: `toolkit.repeated`, or a plain loop that does the same.
     """
 
-    def __init__(self, trace: Any, layer: Layer) -> None:
+    xp: Any = pt
+    repeated = staticmethod(repeated)
+
+    def __init__(self, trace: Any, layer: Layer, bounds: Sequence[Bounds] = ()) -> None:
+        self._bounds = bounds
         self._trace, self._name, self._params = trace, layer.rule._definition.name, layer.chosen
         self._variables = [p.variable for p in self._params]
 
@@ -55,6 +91,39 @@ class Objective(Supplied):
                 "of the parameters."
             )
         return self.differentiate(arguments.loss)
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        """`grads`, as a vector."""
+        return self.vector(self.grads, settled=True)
+
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor] | None:
+        """The least and the greatest vector that the wrappers outside allow, if any has bounds."""
+        return bound_vectors(pt, self._params, self._bounds) if self._bounds else None
+
+    def loss_and_gradient_at(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss and the gradient's vector at a vector, in float64."""
+        loss, *grads = self.at(point, self.loss, *self.grads)
+        return loss.astype("float64"), self.vector(grads, settled=True)
+
+    def residuals_at(self, point: Tensor, residuals: Tensor) -> Tensor:
+        """A tensor of the user's graph at a vector, flat and in float64."""
+        return self.at(point, residuals)[0].astype("float64").ravel()
+
+    def linearized(self, residuals: Tensor, most_entries: int) -> tuple[Tensor, Tensor]:
+        """The flat residuals and their Jacobian, which is refused if it would be too large."""
+        if not self._varies(residuals):
+            raise ValueError(f"{self._name}'s residuals do not depend on the parameters.")
+        flat, count = residuals.astype("float64").ravel(), int(self._ends[-1])
+        message = too_large(self._name, count, most_entries)
+        if count**2 > most_entries:
+            raise MemoryError(message)
+        eye = checked(
+            pt.eye(count, dtype="float64"), flat.size * count <= most_entries, MemoryError, message
+        )
+        with tracing_flags(on=False):
+            return flat, jacobian(flat, self._variables, self.parts, eye)
 
     def differentiate(self, scalar: Tensor, disconnected: str = "ignore") -> list[Tensor]:
         """The gradients of another scalar of the user's graph."""

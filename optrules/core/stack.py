@@ -71,11 +71,20 @@ def resolve(rule: Any, params: list[Parameter]) -> Stack:
     return Stack(first + stack.layers)
 
 
-def _refuse_misled_searches(stack: Stack, outside: list[Any]) -> None:
-    path = outside + [x.rule._definition for x in stack.layers if isinstance(x.rule, Configured)]
+def _refuse_misled_searches(stack: Stack, outside: list[Layer]) -> None:
+    layers = outside + [x for x in stack.layers if isinstance(x.rule, Configured)]
+    path = [x.rule._definition for x in layers]
     for i, search in enumerate(path):
         if not search.searches:
             continue
+        searched = set(layers[i].chosen)
+        for x, layer in zip(path, layers, strict=True):
+            if x.projects and not x.bounds and searched.intersection(layer.chosen):
+                raise ValueError(
+                    f"{search.name} cannot search within {x.name}, and would end at a wrong point. "
+                    "It takes only bounds. Write the parameters so that they always meet the "
+                    "constraint, or use a rule with no search."
+                )
         if names := [x.name for x in path[i:] if x.projects]:
             raise ValueError(
                 f"{search.name} would stretch a step past {names[0]}. Put {names[0]} outside."
@@ -86,7 +95,7 @@ def _refuse_misled_searches(stack: Stack, outside: list[Any]) -> None:
                 f"gradients of another loss. Build that loss yourself, and leave {names[0]} out."
             )
     for group in stack.layers[-1].groups:
-        _refuse_misled_searches(group, path)
+        _refuse_misled_searches(group, layers)
 
 
 def _take_gradient_makers(stack: Stack) -> list[Layer]:

@@ -172,6 +172,7 @@ class _Trace:
 
     def steps_of_rows(
         self,
+        scope: str,
         indices: Tensors,
         run: Callable[..., Outcome],
         layers: Sequence[Layer],
@@ -184,7 +185,7 @@ class _Trace:
         for p, chosen in rows.items():
             tensors[p] = chosen.padded(chosen.of(tensors[p]))
             tensors[p].name = p.label
-            self.parts.append(("The lookup of rows", tensors[p]))
+            self.parts.append((f"{scope}'s lookup of rows", tensors[p]))
             if (lookups := self._lookups(grads[p])) is None:
                 grads[p] = chosen.padded(chosen.of(grads[p]))
             else:
@@ -222,7 +223,9 @@ class _Trace:
                     "or pass loss= beside the gradients. For PyMC, use optrules.fit."
                 )
             options["loss"] = setting.loss
-        return options | {name: Objective(self, layer) for name in definition.objectives}
+        return options | {
+            name: Objective(self, layer, setting.bounds) for name in definition.objectives
+        }
 
     def per_parameter(
         self, values: Any, params: list[Parameter], setting: Setting, what: str

@@ -1,15 +1,19 @@
 """Limited-memory BFGS."""
 
 import math
+from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 
 from optrules.solvers.line_search import count_failure, wolfe
 from optrules.toolkit import Fraction, NonNegative, Objective, PositiveInt, State, Tensor, rule
 
+# Sizes differ starkly if the SD of their logarithms is above the first of these, or for a single
+# one if it is further than the second from their mean.
+_WIDE, _OUTLYING = 1.5, math.log(100)
 
-@rule(joint=True, searches=True)
+
+@rule(joint=True, searches=True, eager=True)
 def lbfgs(
     params: list[Tensor],
     grads: list[Tensor],
@@ -29,46 +33,90 @@ def lbfgs(
     change come from one call, so the batch may differ between calls. `learning_rate` scales the
     first trial. When a search fails, as it does at the optimum, it takes no step and forgets its
     pairs. A call costs one gradient, and one more for each trial.
+
+    Where the pairs show that the parameters have very different scales, the model starts from a
+    diagonal matrix. Inside `box` or `non_negative`, entries that are about to meet a bound go
+    straight to it, and the model moves the others (Bertsekas, 1982).
     """
-    for p in params:
-        state[p].declare(**dict.fromkeys("sy", np.zeros((memory, *p.type.shape), p.dtype)))
+    xp, bounds = objective.xp, objective.bounds
+    shapes = [state[p].shape_of_parameter for p in params]
+    for p, shape in zip(params, shapes, strict=True):
+        state[p].declare(**dict.fromkeys("sy", np.zeros((memory, *shape), p.dtype)))
 
     def pairs(name: str) -> Tensor:
-        rows = [getattr(state[p], name).reshape((memory, math.prod(p.type.shape))) for p in params]
-        return pt.concatenate([x.astype("float64") for x in rows], axis=1)
+        own = zip(params, shapes, strict=True)
+        rows = [getattr(state[p], name).reshape((memory, math.prod(x))) for p, x in own]
+        return xp.concatenate([x.astype("float64") for x in rows], axis=1)
 
-    start, g = objective.vector(params), objective.vector(grads)
-    direction = -learning_rate * _two_loops(pairs("s"), pairs("y"), g, memory)
-    found = wolfe(objective, start, direction, c1, c2, max_trials)
-    s = found.point - start
-    y = found.gradient - objective.vector(objective.grads, settled=True)
-    curved = (s * y).sum() > 1e-10 * pt.sqrt((s * s).sum()) * pt.sqrt((y * y).sum())
-    moved, curved = objective.scalar(found.moved), objective.scalar(curved)
+    start, g, s, y = objective.vector(params), objective.vector(grads), pairs("s"), pairs("y")
+    diagonal = _diagonal(xp, start, s, y, g, t)
+    if bounds:
+        ahead = start - diagonal * g
+        free = (bounds[0] < ahead) & (ahead < bounds[1]) | ~(abs(g) > 0)
+        inside = _two_loops(xp, s * free, y * free, g * free, diagonal, memory)
+        direction = xp.where(free, -inside, xp.clip(ahead, *bounds) - start)
+    else:
+        direction = -_two_loops(xp, s, y, g, diagonal, memory)
+    found = wolfe(objective, start, learning_rate * direction, c1, c2, max_trials)
+
+    s, y = found.point - start, found.gradient - objective.gradient
+    # A search that met no curvature went far beyond the model's step, so the model was wrong.
+    moved, kept = objective.scalar(found.moved), objective.scalar(found.moved & _is_curved(s, y))
     for name, vector in {"s": s, "y": y}.items():
-        for p, new in zip(params, objective.given(objective.parts(vector)), strict=True):
+        for p, shape, new in zip(
+            params, shapes, objective.given(objective.parts(vector)), strict=True
+        ):
             old = getattr(state[p], name)
-            newer = pt.specify_shape(pt.concatenate([old[1:], new[None]]), old.type.shape)
-            setattr(state[p], name, pt.switch(moved, pt.switch(curved, newer, old), 0))
+            newer = xp.specify_shape(xp.concatenate([old[1:], new[None]]), (memory, *shape))
+            setattr(state[p], name, xp.where(kept, newer, 0))
     count_failure(state, moved)
     return objective.steps_to(found.point, params, found.moved)
 
 
-def _two_loops(s: Tensor, y: Tensor, g: Tensor, memory: int) -> Tensor:
-    """The modelled inverse Hessian times g. Rows are pairs, the newest last, and zero if unused.
+def _is_curved(s: Tensor, y: Tensor) -> Tensor:
+    return (s * y).sum(axis=-1) > 1e-10 * abs(s * y).sum(axis=-1)
 
-    Each loop of the usual recursion is one triangular solve.
-    """
-    curvatures, eye = (s * y).sum(axis=1), np.eye(memory)
-    diagonal = eye * pt.switch(curvatures > 0, curvatures, 1)
-    upper = diagonal + pt.dot(s, y.T) * np.triu(1 - eye)
-    known = curvatures[-1] > 0
-    # With no pair yet, the first trial has length 1.
-    divisor = pt.switch(known, (y[-1] * y[-1]).sum(), pt.sqrt((g * g).sum()))
-    scale = pt.switch(known, curvatures[-1], 1) / pt.switch(divisor > 0, divisor, 1)
+
+def _diagonal(xp: Any, start: Tensor, s: Tensor, y: Tensor, g: Tensor, t: Tensor) -> Tensor:
+    """The inverse Hessian that the model starts from. Rows are pairs, and zero if unused."""
+    curvatures = (s * y).sum(axis=1)
+    weights = _ratio(xp, curvatures > 0, curvatures)
+    # Rounding may have swallowed a small change of gradient.
+    changes = xp.dot(weights, y**2 + (1e-15 * g) ** 2)
+    shape = _stark_differences(xp, xp.sqrt(_ratio(xp, xp.dot(weights, s**2), changes)))
+    fitted = shape * _ratio(xp, curvatures[-1], (shape * y[-1] ** 2).sum())
+    # With no pair, the first trial has length 1. In turn, that is in units of the parameters' own
+    # sizes where those differ starkly, and in plain units.
+    shape, top = xp.where(t % 2 > 0, _stark_differences(xp, start) ** 2, 1), abs(g).max()
+    guessed = _ratio(xp, shape, top * xp.sqrt((shape * _ratio(xp, g, top) ** 2).sum()))
+    return xp.where(curvatures[-1] > 0, fitted, guessed)
+
+
+def _stark_differences(xp: Any, sizes: Tensor) -> Tensor:
+    """The sizes if they differ by orders of magnitude, and else ones. 0 counts as their mean."""
+    known = (abs(sizes) > 0) & (abs(sizes) < np.inf)
+    logs = xp.log(xp.where(known, abs(sizes), 1))
+    middle = _ratio(xp, logs.sum(), known.sum())
+    logs = known * (logs - middle)
+    share = xp.clip(xp.sqrt(_ratio(xp, (logs**2).sum(), known.sum())) - _WIDE, 0, 1)
+    usual = xp.clip(logs, -_OUTLYING, _OUTLYING)
+    return xp.exp(logs - (1 - share) * usual + share * middle)
+
+
+def _ratio(xp: Any, a: Tensor, b: Tensor) -> Tensor:
+    return a / xp.where(b > 0, b, 1)
+
+
+def _two_loops(xp: Any, s: Tensor, y: Tensor, g: Tensor, diagonal: Tensor, memory: int) -> Tensor:
+    """The modelled inverse Hessian times g. Each loop of the usual recursion is one solve."""
+    usable, eye = _is_curved(s, y)[:, None], np.eye(memory)
+    s, y = s * usable, y * usable
+    curvatures = (s * y).sum(axis=1)
+    upper = eye * xp.where(curvatures > 0, curvatures, 1) + xp.dot(s, y.T) * np.triu(1 - eye)
 
     def solve(matrix: Tensor, vector: Tensor, lower: bool) -> Tensor:
-        return pt.linalg.solve_triangular(matrix, vector, lower=lower, check_finite=False)
+        return xp.linalg.solve_triangular(matrix, vector, lower=lower, check_finite=False)
 
-    alphas = solve(upper, pt.dot(s, g), lower=False)
-    r = scale * (g - pt.dot(alphas, y))
-    return r + pt.dot(solve(upper.T, curvatures * alphas - pt.dot(y, r), lower=True), s)
+    alphas = solve(upper, xp.dot(s, g), lower=False)
+    r = diagonal * (g - xp.dot(alphas, y))
+    return r + xp.dot(solve(upper.T, curvatures * alphas - xp.dot(y, r), lower=True), s)

@@ -31,8 +31,14 @@ class Judge:
         names = [set(group.shared_params or ()) for group in approx.groups]
         if names not in ([{"mu", "rho"}], [{"mu", "L_tril"}]):
             return None
-        found = cls(approx, compile_kwargs)
-        return None if found._density.is_random else found
+        try:
+            found = cls(approx, compile_kwargs)
+            if found._density.is_random:
+                return None
+            found._density(found._density.start[None])
+        except ValueError:  # The model's shapes fit only a minibatch, and not all the data.
+            return None
+        return found
 
     def elbo(self) -> float:
         """On the same draws each time, so that two fits can be compared."""

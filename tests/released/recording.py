@@ -111,7 +111,7 @@ def interface():
 
 
 def _arguments(value):
-    if type(value).__module__ == "typing":
+    if type(value).__module__ == "typing" or Warning in getattr(value, "__mro__", ()):
         return []
     return [
         [x.name, x.kind.name, None if x.default is x.empty else repr(x.default)]

@@ -384,6 +384,7 @@ def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
 w = pytensor.shared(np.ones(2**25, "float32"), "w", borrow=True)
 updates = optrules.adam([w], [w])
+optrules.reset(updates)  # Zeros take no memory until they are written.
 before = peak()
 optrules.save(sys.argv[1], updates)
 optrules.load(sys.argv[1], updates)

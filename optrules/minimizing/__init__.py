@@ -1,0 +1,1 @@
+"""Steps a rule until it converges, and says whether it did."""

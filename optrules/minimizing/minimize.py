@@ -1,0 +1,138 @@
+"""`minimize`."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
+
+from optrules.core.arguments import (
+    labelled,
+    read_arguments,
+    refuse_shared_memory,
+    shared_parameters,
+)
+from optrules.core.convergence import ConvergenceWarning
+from optrules.core.definition import Configured
+from optrules.core.objective import Bounds, bound_vectors
+from optrules.core.presets import as_rule
+from optrules.core.rules import is_rule
+from optrules.core.stack import Layer, Stack, resolve
+from optrules.graph import Tensor
+from optrules.minimizing.eager import eager_points
+from optrules.minimizing.problem import Point, Problem, SharedProblem, SumOfSquares, flat
+from optrules.minimizing.running import check_limits, run
+from optrules.minimizing.watch import Result
+from optrules.solvers.lbfgs import lbfgs
+
+
+def minimize(
+    loss: Tensor,
+    params: Any,
+    rule: Any = lbfgs,
+    *,
+    inputs: Mapping[Tensor, Any] | None = None,
+    tolerance: float | None = None,
+    max_steps: int = 10_000,
+    callback: Callable[[Result], Any] | None = None,
+    progressbar: bool = True,
+    mode: Any = None,
+) -> Result:
+    """Step `rule` until it converges, and leave the best point in the parameters.
+
+    If it does not converge, it gives a `ConvergenceWarning`, and the result says why.
+
+    Args:
+        loss: A symbolic scalar.
+        params: The shared variables to change.
+        rule: Any rule or stack, such as `box(lbfgs, 0, 1)` or `levenberg_marquardt(residuals=r)`.
+        inputs: Values for the loss's symbolic inputs, by variable.
+        tolerance: How far each entry may be from the minimum, as a share of its own size. It is
+            1e-6, or 1e-3 in float32.
+        max_steps: The most calls of the rule.
+        callback: Called after each step, with a result so far. It returns True to stop.
+        progressbar: Whether a run that takes more than two seconds shows its progress.
+        mode: PyTensor's mode, for the functions that it compiles.
+    """
+    check_limits(tolerance, max_steps)
+    if not is_rule(rule := as_rule(rule)):
+        raise TypeError(f"rule must be a rule, such as lbfgs or from_config(name), not {rule!r}.")
+    if not isinstance(loss, Variable):
+        raise TypeError(f"loss must be a symbolic scalar, not {loss!r}.")
+    found = shared_parameters(labelled(params))
+    stack = resolve(rule, found)
+    refuse_shared_memory(found, trained := stack.trained)
+    grads = read_arguments(loss, found, trained, None).grads
+    whole = SharedProblem(loss, [grads[p.position] for p in trained], trained, inputs or {}, mode)
+    layers = [x for x in stack.all_layers if isinstance(x.rule, Configured)]
+    limits = {x: _fixed_bounds(x) for x in layers if x.rule._definition.projects}
+    known = [x for x in limits.values() if x]
+    bounds = bound_vectors(np, trained, known) if known else None
+    if bounds and (bounds[0] > bounds[1]).any():
+        raise ValueError(f"The bounds of {rule!r} leave no value: a low one is above a high one.")
+
+    problem: Problem = whole
+    if _is_eager(stack) and all(limits.values()):
+        base = stack.layers[-1].rule
+        if (residuals := base._options.get("residuals")) is not None:
+            most = base._options.get("max_entries", np.inf)
+            problem = SumOfSquares(whole, base.__name__, residuals, most)
+        points_from = partial(eager_points, base, problem, bounds=bounds)
+    else:
+        points_from = partial(_compiled_points, whole, rule(loss, params))
+    result, _ = run(
+        problem,
+        points_from,
+        tolerance=tolerance,
+        max_steps=max_steps,
+        progressbar=progressbar,
+        callback=callback,
+        bounds=bounds,
+        searches=any(x.rule._definition.searches for x in layers),
+        has_minimum=all(limits.values())
+        and not any(x.rule._definition.changes_loss for x in layers),
+    )
+    if result.reason not in ("converged", "callback"):
+        warnings.warn(
+            f"minimize did not converge. {result.message}", ConvergenceWarning, stacklevel=2
+        )
+    return result
+
+
+def _fixed_bounds(layer: Layer) -> Bounds | None:
+    """None for another kind of constraint, or for bounds that may move."""
+    if not layer.rule._definition.bounds:
+        return None
+    limits = layer.rule._definition.limits(layer.rule._options)
+    limits = [float(x.get_value()) if isinstance(x, SharedVariable) else x for x in limits]
+    return Bounds(layer.chosen, *limits) if all(map(_is_number, limits)) else None
+
+
+def _is_eager(stack: Stack) -> bool:
+    """Whether it is an eager rule with constant options, inside nothing but bounds."""
+    *wrappers, base = (x.rule for x in stack.layers)
+    if not isinstance(base, Configured) or not base._definition.eager:
+        return False
+    numbers = [x for name, x in base._options.items() if base._definition.kinds[name].numeric]
+    return all(x._definition.bounds for x in wrappers) and all(map(_is_number, numbers))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _compiled_points(problem: SharedProblem, updates: Any, here: Point) -> Iterator[Point]:
+    """A call gives the loss where it steps from, so the parameters run one step ahead."""
+    step = problem.compiled(problem.loss_and_grads, updates=updates)
+    problem.show(here.x)
+    step()
+    x = problem.current()
+    while True:
+        problem.show(x)
+        loss, *grads = step()
+        problem.evaluations += 1
+        here, x = Point(x, float(loss), flat(grads)), problem.current()
+        yield here

@@ -1,0 +1,100 @@
+"""The Levenberg-Marquardt method."""
+
+from typing import Annotated, Any
+
+import numpy as np
+import pytensor.tensor as pt
+
+from optrules.solvers.line_search import blocked, count_failure
+from optrules.toolkit import Kind, NonNegative, Objective, PositiveInt, State, Tensor, rule
+
+# The dampings on offer, as shares of one that is surely enough. Neighbours are 19% apart.
+_DAMPINGS = np.append(2 ** -np.arange(0, 120, 0.25), 0)
+
+
+class _Residuals(Kind):
+    def clean(self, value: Any, where: str) -> Any:
+        if not isinstance(value, pt.TensorVariable) or not value.dtype.startswith("float"):
+            raise TypeError(f"{where} must be a symbolic tensor of floats, not {value!r}.")
+        return value
+
+
+@rule(joint=True, searches=True, eager=True)
+def levenberg_marquardt(
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    *,
+    learning_rate: NonNegative = 1,
+    residuals: Annotated[Any, _Residuals()] = None,
+    max_trials: PositiveInt = 30,
+    max_entries: PositiveInt = 2**27,
+    objective: Objective,
+) -> list[Tensor]:
+    """Levenberg-Marquardt with a trust region (Moré, 1978), for the sum of squares of `residuals`.
+
+    One call is one iteration. J is the Jacobian of r, and D has the largest norm that each of its
+    columns has had, which makes the steps the same in any units.
+
+        Δ = lr·argmin ‖r + J·δ‖² + λ·‖D·δ‖², for the least λ ≥ 0 that gives ‖D·δ‖ ≤ radius
+
+    That is solved by the SVD of J·D⁻¹, so the condition number is not squared. The radius shrinks
+    until the sum falls, and grows when the linear model is good. After `max_trials` there is no
+    step. Inside `box` or `non_negative`, entries that press on a bound stay there.
+
+    The loss should be a multiple of that sum. The rule reads only the residuals, so a wrapper that
+    changes gradients has no effect. A Jacobian of more than `max_entries` raises `MemoryError`.
+    """
+    if residuals is None:
+        raise TypeError("levenberg_marquardt needs residuals=, whose squares add up to the loss.")
+    xp, bounds, start = objective.xp, objective.bounds, objective.vector(params)
+
+    def length(vector: Tensor) -> Tensor:
+        return xp.sqrt((vector**2).sum(axis=0))
+
+    r, jacobian = objective.linearized(residuals, max_entries)
+    columns = length(jacobian)
+    usable = (columns < np.inf).all() & (length(r) < np.inf)
+    scale = xp.maximum(
+        objective.vector([state[p].scale for p in params]), xp.where(usable, columns, 0)
+    )
+    divisor, free = xp.where(scale > 0, scale, 1), usable
+    if bounds:
+        usable = usable & ((bounds[0] <= start) & (start <= bounds[1])).all()
+        free = usable & ~blocked(start, -xp.dot(r, jacobian), bounds)
+    u, values, vt = xp.linalg.svd(xp.where(free, jacobian / divisor, 0), full_matrices=False)
+    is_real = values > 1e-15 * values[0]
+    pull, squares = is_real * values * xp.dot(r, u), xp.where(is_real, values**2, 1)
+    noise = 4 * np.finfo(residuals.dtype).eps * length(r) * (length(r) + length(columns * start))
+
+    def trial(radius: Tensor, point: Tensor, moved: Tensor) -> Any:
+        dampings = _DAMPINGS * length(pull) / radius
+        steps = pull[:, None] / (squares[:, None] + dampings)
+        step = steps[:, xp.maximum((length(steps) <= radius).sum() - 1, 0)]
+        point = start - learning_rate * free * xp.dot(step, vt) / divisor
+        point = xp.clip(point, *bounds) if bounds else point
+        change, there = xp.dot(jacobian, point - start), objective.residuals_at(point, residuals)
+        expected, fall = -xp.dot(change, 2 * r + change), xp.dot(r - there, r + there)
+        # Where rounding hides the fall, the model is the better judge.
+        hidden = (expected <= noise) & (abs(fall) <= noise)
+        good, fair = (
+            usable & (expected > 0) & (hidden | (fall > x * expected)) for x in (0.75, 0.25)
+        )
+        moved = fair | usable & (expected > 0) & (fall > 1e-4 * expected)
+        grown = xp.where(good, xp.maximum(radius, 2 * length(step)), radius)
+        values = {"radius": xp.where(fair, grown, length(step) / 4), "point": point, "moved": moved}
+        return values, moved | ~usable | ~(length(change) > 0) & hidden
+
+    first = length(scale * start)
+    first = xp.where(state.radius > 0, state.radius, xp.where(first > 0, first, length(r)))
+    end = objective.repeated(
+        trial, max_trials, radius=xp.where(first > 0, first, 1), point=start, moved=np.False_
+    )
+    moved = objective.scalar(end["moved"])
+    # After a failure it starts afresh.
+    state.radius = xp.where(moved, objective.scalar(end["radius"]), 0)
+    for p, new in zip(params, objective.given(objective.parts(scale)), strict=True):
+        state[p].scale = xp.where(moved, new, 0)
+    count_failure(state, moved)
+    return objective.steps_to(end["point"], params, end["moved"])
