@@ -39,12 +39,14 @@ nav:
       - regularization.md
       - groups.md
       - averaging.md
+      - minimize.md
       - line-search.md
   - Running:
       - configs.md
       - checkpoints.md
       - speed.md
       - pymc.md
+      - arrays.md
       - gpu.md
       - distributed.md
       - migration.md

@@ -1,9 +1,9 @@
 import os
-import re
 from pathlib import Path
 
 import pytensor
 import pytest
+import tiers
 from hypothesis import HealthCheck, settings
 
 from optrules.core import definition
@@ -22,22 +22,15 @@ os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--hardware", action="store_true", help="run tests/gpu on a real GPU")
-    parser.addoption("--quick", action="store_true", help="leave out the cases in SLOW")
-
-
-# Long compilations, each of code that other cases also run. CI has no time for them.
-SLOW = re.compile(
-    r"modes_agree\[(simplex|line_search|natural_gradient|decorrelate)-FAST_RUN"
-    r"|matches_the_plain_graph\[(?!adam-).*-bare"
-    r"|closed_form\[float64-JAX"
-    r"|nothing_as_large_as_the_table_is_built\[CVM"
-)
+    parser.addoption("--size", choices=["fast", "ci", "all"], default="all", help="see tiers.py")
+    parser.addoption("--oldest", action="store_true", help="only what the oldest stack adds")
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if config.getoption("quick") and SLOW.search(item.name):
-            item.add_marker(pytest.mark.skip("slow"))
+    size, oldest = config.getoption("size"), config.getoption("oldest")
+    kept = {x for x in items if tiers.is_run(x.nodeid.removeprefix("tests/"), size, oldest)}
+    config.hook.pytest_deselected(items=[x for x in items if x not in kept])
+    items[:] = [x for x in items if x in kept]
 
 
 def pytest_configure(config):
@@ -61,9 +54,13 @@ def native_jax(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_cxx_unless_asked_for(request):
+def _no_cxx_unless_asked_for(request, monkeypatch):
     """From a cold cache, g++ would spend minutes on folding constants and on loops' bodies."""
     asked = "CVM" in request.node.name or request.node.get_closest_marker("uses_cxx")
     is_the_default = pytensor.__version__.startswith("2.")
-    with pytensor.config.change_flags(**{} if asked or is_the_default else {"cxx": ""}):
+    if asked or is_the_default:
+        yield
+        return
+    monkeypatch.setenv("PYTENSOR_FLAGS", "cxx=", prepend=",")  # For other interpreters.
+    with pytensor.config.change_flags(cxx=""):
         yield

@@ -132,8 +132,8 @@ def test_modes_agree(definition, rule, mode):
 
         wanted = finish(Run(optrules.adam, *mixed(0)), noisy)
         return assert_same_steps(finish(Run(rule, *mixed(0), mode=mode)), wanted, mixed(0))
-    # A loop compiles each tensor's part anew, so two must do.
-    make = (lambda seed: mixed(seed)[:2]) if definition.searches else mixed
+    # Numba compiles each tensor's part anew, so two must do. A test below has every shape.
+    make = (lambda seed: mixed(seed)[:2]) if definition.searches or mode == "FAST_RUN" else mixed
     ends = (finish(Run(rule, *make(0), mode=x), make) for x in (mode, "FAST_COMPILE"))
     assert_same_steps(*ends, make(0))
 

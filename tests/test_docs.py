@@ -20,8 +20,10 @@ CODE = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text
 
 @pytest.mark.parametrize("page", sorted(name for name in CODE if CODE[name] and name != "gpu.md"))
 def test_code_blocks_run(page, tmp_path):
+    if page == "arrays.md":
+        pytest.importorskip("torch")
     # Most are too short to repay compiling.
-    quick = {} if page in ("README.md", "pymc.md") else {"PYTENSOR_FLAGS": "mode=FAST_COMPILE"}
+    quick = {} if page in ("README.md", "pymc.md") else {"PYTENSOR_FLAGS": "mode=FAST_COMPILE,cxx="}
     script = "\n".join([*CODE[page], "print('done')"])
     assert python("-c", script, cwd=tmp_path, env=os.environ | quick).endswith("done\n")
 

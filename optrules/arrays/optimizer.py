@@ -25,6 +25,8 @@ from optrules.plan.running import Placement
 
 
 class ArrayOptimizer:
+    """A subclass gives `_choose_backend`."""
+
     def __init__(self, rule: Rule[Any], params: Any) -> None:
         self._rule = rule = printable(rule)
         self._params, self._given = parameters.read(params)

@@ -13,7 +13,8 @@ def jacobian_times(values: Tensor, variables: list[Tensor], directions: Sequence
     """J·v, as the derivative of uᵀ·J·v in u, since more Ops have a gradient than a pushforward."""
     weights = values.type()
     pulled = grad(None, variables, known_grads={values: weights}, disconnected_inputs="ignore")
-    along = pt.add(*((x * v).sum() for x, v in zip(pulled, directions, strict=True)))
+    pairs = zip(pulled, directions, strict=True)
+    along = pt.add(*((x * v).sum() for x, v in pairs if 0 not in v.type.shape))
     pushed = grad(along, weights, disconnected_inputs="ignore")
     return graph_replace(pushed, {weights: values}, strict=False)  # Only its shape is left.
 

@@ -1,6 +1,7 @@
 """`approximate`: a Gaussian posterior with nothing to tune, and a verdict on it."""
 
 import math
+import sys
 import warnings
 from typing import Any
 
@@ -31,7 +32,7 @@ def approximate(
     `ConvergenceWarning` that names the worst variables. Ctrl-C returns the fit so far.
 
     Args:
-        model: The model, unless you are inside its `with` block.
+        model: The model, unless you are inside its `with` block. It may be a Bambi model.
         draws: How many draws to return, as one chain.
         random_seed: A seed or a NumPy generator.
         progressbar: Whether to show progress on a long fit.
@@ -48,6 +49,10 @@ def approximate(
     """
     draws = Integer(1).clean(draws, "draws")
     rank = None if rank is None else Integer(0).clean(rank, "rank")
+    bambi_model: Any = getattr(sys.modules.get("bambi"), "Model", ())
+    if is_bambi := isinstance(model, bambi_model):
+        model.build()
+        backend, model = model.backend, model.backend.model
     model, rng = continuous_model(model, "approximate"), np.random.default_rng(random_seed)
     density = Density(model, first_point(model, initvals, rng), compile_kwargs=compile_kwargs)
     if density.is_random:
@@ -74,11 +79,14 @@ def approximate(
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     with np.errstate(all="ignore"):
         values = density.variables(q.points(rng.standard_normal((draws, q.mean.size))))
-    figures = {"converged": int(ascent.converged), "reliable": int(reliable)}  # netCDF has no bool.
+    # netCDF has no bool.
+    figures: dict[str, Any] = {"converged": int(ascent.converged), "reliable": int(reliable)}
     figures |= {"gradient_evaluations": used, "check_evaluations": density.evaluations - used}
-    return as_posterior(
-        model, values, {**figures, "elbo": verdict.elbo, "pareto_k": verdict.pareto_k}
-    )
+    figures |= {"elbo": verdict.elbo, "pareto_k": verdict.pareto_k}
+    if not is_bambi:
+        return as_posterior(model, values, figures)
+    # Bambi centres the predictors, and has no public way to undo that in the intercept.
+    return backend._clean_results(as_posterior(model, values, figures), True, False)
 
 
 def as_posterior(model: Any, values: dict[str, np.ndarray], attrs: dict[str, Any]) -> Any:

@@ -40,7 +40,7 @@ REQUIRED = {
 # These hold variables, so they are made of the parameters, which start with a matrix and its bias.
 FROM_PARAMETERS = {
     "levenberg_marquardt": lambda *params: {
-        "residuals": pt.concatenate([pt.exp(p).ravel() - 40 for p in params])
+        "residuals": pt.concatenate([pt.exp(p.astype("float64")).ravel() - 40 for p in params])
     },
     "mean_normalize": lambda w, b, *_: {"layers": [(_inputs(w), w, b)]},
     "natural_gradient": lambda *params: {

@@ -36,7 +36,6 @@ def test_it_matches_the_reference_where_a_gaussian_can(name):
     assert posterior.attrs["gradient_evaluations"] <= 5000
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "worst"), [("gp_pois_regr", "rho|alpha"), ("slopes", "tau|rho")])
 def test_it_warns_where_no_gaussian_can(name, worst):
     with pytest.warns(ConvergenceWarning, match=f"The worst: .*({worst}).*pm.sample"):
@@ -113,7 +112,6 @@ def test_the_elbo_of_a_conjugate_model_is_its_evidence():
     assert attrs["pareto_k"] < 0.7
 
 
-@pytest.mark.slow
 def test_correlated_coefficients_among_many_group_effects():
     model, sd = group_effects(1000)
     posterior = approximate(model, progressbar=False, random_seed=0).posterior
@@ -189,28 +187,24 @@ def error_of_means(approx, name):
     )
 
 
-@pytest.mark.slow
 def test_full_rank_advi_works_past_22_unknowns():
     approx, messages = fitted("diamonds", method="fullrank_advi")
     assert error_of_means(approx, "diamonds") < 0.25
     assert not messages
 
 
-@pytest.mark.slow
 def test_a_fit_that_is_too_short_says_so():
     approx, messages = fitted("logearn_interaction", 2000, "fullrank_advi")
     assert error_of_means(approx, "logearn_interaction") < 0.25 or "not converged" in messages[0]
     assert optrules.metrics(approx)["reliable"] == (not messages)
 
 
-@pytest.mark.slow
 def test_mean_field_says_when_it_cannot_hold_the_posterior():
     approx, (message,) = fitted("kilpisjarvi")
     assert "Mean-field cannot hold this posterior" in message
     assert optrules.metrics(approx).keys() >= {"converged", "reliable", "elbo", "pareto_k"}
 
 
-@pytest.mark.slow
 def test_a_longer_fit_is_never_worse(tmp_path):
     elbos = [
         optrules.metrics(fitted("slopes", n, checkpoint=tmp_path / "fit")[0])["elbo"]
@@ -226,3 +220,14 @@ def test_fit_stops_when_the_elbo_has_settled():
     assert optrules.metrics(approx)["step"] < 5000
     assert optrules.metrics(approx)["reliable"]
     assert_close(approx.params[0].get_value(), 20 / 11, 0, 0.05)
+
+
+def test_bambi_predicts_from_the_result():
+    bambi, pandas = pytest.importorskip("bambi"), pytest.importorskip("pandas")
+    x = np.linspace(0, 9, 40)
+    model = bambi.Model("y ~ x", pandas.DataFrame({"x": x, "y": 5 + 2 * x + np.sin(9 * x)}))
+    found = approximate(model, **QUICK)
+    assert found.posterior.attrs["reliable"]
+    predicted = model.predict(found, data=pandas.DataFrame({"x": [0.0, 10]}), inplace=False)
+    groups = [x for x in ("predictions", "posterior") if hasattr(predicted, x)]
+    assert_close(predicted[groups[0]]["mu"].values.mean(axis=(0, 1)), np.array([5, 25]), 0.05)
