@@ -38,6 +38,8 @@ class Operands:
         self.views += [_dense(x) for x in self.views]
         self.addresses = np.zeros(len(self.views), "int64")
         self._forms: list[Any] = [None] * len(self.views)
+        self._of_parameters: Any = None  # The last fingerprints.
+        self._of_gradients: Any = None
         self._known: set[int] = set()  # Addresses that were found to be the back end's.
         self._zeros: Any = None
         self._zeros_size = -1
@@ -46,22 +48,30 @@ class Operands:
 
     def find(self, arrays: Sequence[Any], grads: Sequence[Any], missing: list[int]) -> None:
         """`missing` has the positions of the gradients that are None, in order."""
-        addresses, forms = fingerprints(arrays)
-        found, their_forms = fingerprints([g for g in grads if g is not None] if missing else grads)
-        addresses += found
-        forms += their_forms
-        for i in missing:
-            addresses.insert(self._count + i, 0)
-            forms.insert(self._count + i, self._forms[self._count + i])
-        table = np.array(addresses, "int64")
-        if forms != self._forms or not self._are_known(addresses, table):
-            self._look_again([*arrays, *grads], addresses, forms)
+        count, table = self._count, self.addresses
+        if (found := fingerprints(arrays, moving=False)) != self._of_parameters:
+            addresses, columns = found
+            self._look_again(range(count), arrays, addresses, zip(addresses, *columns, strict=True))
+            table[:count], self._of_parameters = addresses, found
+        present: Any = range(count, 2 * count)
+        if missing:
+            present = [i for i, g in enumerate(grads, count) if g is not None]
+            grads = [g for g in grads if g is not None]
+        addresses, columns = fingerprints(grads, moving=True)
+        table[present if missing else slice(count, None)] = addresses
+        is_known = not self._hides_devices or self._known.issuperset(addresses)
+        if (
+            (missing, columns) != self._of_gradients
+            or not is_known
+            or (table & self._misalignments).any()
+        ):
+            self._of_gradients = None
+            self._look_again(present, grads, addresses, zip(*columns, strict=True))
+            self._of_gradients = missing, columns
         if missing:
             absent = np.array(missing) + self._count
             table[absent] = self._zeros_for(absent) - self._lows[absent]
-        if not np.array_equal(table, self.addresses):
-            self._refuse_overlaps(table)
-            self.addresses = table
+        self._refuse_overlaps(table)
 
     def view(self, index: int, array: Any) -> View:
         view, p = view_of(array, self._labels[index]), self._params[index % self._count]
@@ -79,22 +89,19 @@ class Operands:
             refuse_repeated_elements(view)
         return view
 
-    def _are_known(self, addresses: list[int], table: np.ndarray) -> bool:
-        is_aligned = not (table & self._misalignments).any()
-        return is_aligned and (not self._hides_devices or self._known.issuperset(addresses))
-
-    def _look_again(self, arrays: list[Any], addresses: list[int], forms: list[Any]) -> None:
-        views = list(self.views)
-        for i, (array, address) in enumerate(zip(arrays, addresses, strict=True)):
+    def _look_again(self, indices: Any, arrays: Any, addresses: list[int], forms: Any) -> None:
+        changes = {}
+        for i, array, address, form in zip(indices, arrays, addresses, forms, strict=True):
             is_new = self._hides_devices and address not in self._known
-            changed = forms[i] != self._forms[i] or address % SIZES[views[i].dtype]
-            if array is not None and (changed or is_new):
-                views[i] = self.view(i, array)
-        if len(self._known) > 64 * len(views):
+            if form != self._forms[i] or is_new or address % SIZES[self.views[i].dtype]:
+                changes[i] = self.view(i, array), form
+        if len(self._known) > 64 * len(self.views):
             self._known.clear()
         self._known.update(addresses)
-        self.views, self._forms = views, forms
-        self._summarize()
+        for i, (view, form) in changes.items():
+            self.views[i], self._forms[i] = view, form
+        if changes:
+            self._summarize()
 
     def _summarize(self) -> None:
         views = list(enumerate(self.views))
@@ -108,7 +115,6 @@ class Operands:
         self._hides_devices = any(x.unordered or x.stream is not None for x in self.views)
         self._lows, self._highs = np.array([(x.low, x.high) for x in self.views]).T
         self._misalignments = np.array([SIZES[x.dtype] - 1 if x.high else 0 for x in self.views])
-        self.addresses = np.zeros(len(views), "int64")  # So that overlaps are checked again.
 
     def _zeros_for(self, absent: np.ndarray) -> int:
         if (size := int((self._highs - self._lows)[absent].max())) > self._zeros_size:

@@ -86,7 +86,8 @@ class ArrayOptimizer:
         data = self._followed.data(given)
         operands.find(self._arrays(), grads, missing)
         addresses[self._targets] = operands.addresses[self._sources]
-        addresses[[step.gates[i] for i in missing if i in step.gates]] = 0
+        if missing:
+            addresses[[step.gates[i] for i in missing if i in step.gates]] = 0
         with backend.memory.current(streams | operands.streams):
             if operands.arrangement is not self._arrangement:
                 self._run = self._program(operands.arrangement)

@@ -14,6 +14,7 @@ from optrules.graph import Shape
 
 SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 _CUDA_INTERFACE = "__cuda_array_interface__"
+_BYTES = attrgetter("nbytes")
 
 
 class View(NamedTuple):
@@ -109,38 +110,39 @@ def _on_host(array: Any, label: str) -> dict[str, Any]:
     }
 
 
-def fingerprints(arrays: Sequence[Any]) -> tuple[list[int], list[Any]]:
-    """Each array's address, and a value that changes if anything else in its view does.
+def fingerprints(arrays: Sequence[Any], moving: bool) -> tuple[list[int], list[list[Any]]]:
+    """The arrays' addresses, and columns of values that change if anything else in a view does.
 
-    This runs at every step, so it keeps to what each library can tell quickly.
+    Unless the arrays are `moving`, that holds only while they stay at their addresses. This runs
+    at every step, so it keeps to what each library can tell quickly.
     """
     kinds, tensor = set(map(type, arrays)), torch_tensor()
-    if all(issubclass(kind, tensor) for kind in kinds) and kinds:
+    if kinds and all(issubclass(kind, tensor) for kind in kinds):
         try:
-            addresses, strides = list(map(tensor.data_ptr, arrays)), map(tensor.stride, arrays)
-            dtypes, shapes = (map(attrgetter(name), arrays) for name in ("dtype", "shape"))
-            devices = map(tensor.get_device, arrays)
-            return addresses, list(zip(dtypes, shapes, strides, devices, strict=True))
+            layouts = list(map(tensor.is_contiguous, arrays))
+            layouts = layouts if all(layouts) else list(map(tensor.stride, arrays))
+            getters = [attrgetter("dtype"), attrgetter("shape"), tensor.get_device]
+            columns = [list(map(get, arrays)) for get in (getters if moving else [_BYTES])]
+            return list(map(tensor.data_ptr, arrays)), [layouts, *columns]
         except RuntimeError:  # One has no storage.
             return _unknown(arrays)
     if kinds == {np.ndarray}:
         word = ctypes.c_int64.from_address
-        forms = attrgetter("dtype", "shape", "strides", "flags.writeable")
-        return [word(id(x) + DATA_FIELD).value for x in arrays], list(map(forms, arrays))
+        names = ["dtype", "shape", "strides"] + ([] if moving else ["flags.writeable"])
+        columns = [list(map(attrgetter(name), arrays)) for name in names]
+        return [word(id(x) + DATA_FIELD).value for x in arrays], columns
     if len(kinds) > 1:
-        each = [fingerprints([x]) for x in arrays]
-        return [x for (x,), _ in each], [x for _, (x,) in each]
+        each = [fingerprints([x], moving) for x in arrays]
+        return [x for (x,), _ in each], [[columns for _, columns in each]]
     is_numpy = all(issubclass(kind, np.ndarray) for kind in kinds)
     name = "__array_interface__" if is_numpy else _CUDA_INTERFACE
     found = [dict(getattr(x, name, ())) for x in arrays]
-    if not all(found):
-        return _unknown(arrays)
-    return [x.pop("data")[0] for x in found], found
+    return ([x.pop("data")[0] for x in found], [found]) if all(found) else _unknown(arrays)
 
 
-def _unknown(arrays: Sequence[Any]) -> tuple[list[int], list[Any]]:
+def _unknown(arrays: Sequence[Any]) -> tuple[list[int], list[list[Any]]]:
     """Fingerprints that match none, so that `view_of` is asked, and names the array at fault."""
-    return [0] * len(arrays), [object()] * len(arrays)
+    return [0] * len(arrays), [[object()] * len(arrays)]
 
 
 def dense_layout(view: View, size: int) -> tuple[int, ...] | None:

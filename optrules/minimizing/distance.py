@@ -40,11 +40,14 @@ def distance(problem: Problem, point: Point, sizes: np.ndarray, bounds: Any) -> 
     if not len(free):
         return found
     slope = (point.gradient * sizes)[free]
+    is_small = len(free) <= _MOST_FOR_A_HESSIAN
+    is_linearized = point.jacobian is not None
     if point.jacobian is not None:
         steps, flat = _gauss_newton(point.jacobian[:, free] * sizes[free], point.residuals, eps)
-    elif len(free) <= _MOST_FOR_A_HESSIAN:
+    # Where a column of the Jacobian vanishes, the residuals' own curvature may make a minimum.
+    if is_small and (not is_linearized or flat.any() or abs(steps).max() > 1):
         steps, flat = _newton(np.array(list(map(hessian_times, np.eye(len(free))))), slope, eps)
-    else:
+    elif not is_linearized:
         steps, flat = _conjugate_gradients(hessian_times, slope)
     found.steps[free], found.flat[free] = np.nan_to_num(steps, nan=np.inf), flat
     # An entry that is about to meet its bound has only that far to go.

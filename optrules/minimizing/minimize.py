@@ -10,6 +10,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
 from optrules.core.arguments import (
+    as_list,
     labelled,
     read_arguments,
     refuse_shared_memory,
@@ -62,6 +63,7 @@ def minimize(
         raise TypeError(f"rule must be a rule, such as lbfgs or from_config(name), not {rule!r}.")
     if not isinstance(loss, Variable):
         raise TypeError(f"loss must be a symbolic scalar, not {loss!r}.")
+    params = params if isinstance(params, Mapping) else as_list(params)
     found = shared_parameters(labelled(params))
     stack = resolve(rule, found)
     refuse_shared_memory(found, trained := stack.trained)

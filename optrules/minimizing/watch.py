@@ -17,8 +17,8 @@ _MESSAGES = {
     "max_steps": "It reached max_steps{far}. Raise that, or start nearer.",
     "stalled": "It can find no lower point{far}. The loss may have a kink or no minimum there, or "
     "rounding may hide its fall. Try another start, float64, or a looser tolerance.",
-    "flat": "The loss is flat or curves down along {names}, so this is not a minimum. Try another "
-    "start.",
+    "flat": "The loss is flat or curves down along {names}, so no minimum is settled there. "
+    "Try another start.",
     "unbounded": "The loss falls without end, as {names} grows. Check its sign, or add bounds.",
     "nan": "The loss or its gradient is NaN or infinite{when}.",
     "callback": "The callback stopped it{far}.",

@@ -1,7 +1,8 @@
 """`optrules.torch.Optimizer`."""
 
 from collections.abc import Callable, Mapping
-from operator import attrgetter
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -110,7 +111,7 @@ class Optimizer(torch.optim.Optimizer):
         """The optimizer for the groups as they are now. It is rebuilt only if it must be."""
         self._groups.follow(self.param_groups)
         groups, old = self.param_groups, self._arrays
-        tensors = [p for group in groups for p in group["params"]]
+        tensors = list(chain.from_iterable(group["params"] for group in groups))
         if old is None or not old.fits(tensors, self._groups.adjustments):
             self._arrays = _Grouped(self._rule, groups, self._groups.adjustments)
             if old is not None:
@@ -123,7 +124,7 @@ class _Grouped(optimizer.Optimizer):
     def __init__(self, rule: Rule[Any], groups: list[Any], adjustments: list[Adjustment]) -> None:
         tensors = [p for group in groups for p in group["params"]]
         names = [name for group in groups for name in group.get("param_names", ())]
-        self._by_group, self._ids = adjustments, list(map(id, tensors))
+        self._by_group = adjustments
         self._sizes = [len(group["params"]) for group in groups]
         self._home = [(x.device, x.dtype) for x in tensors[:1]]
         named = dict(zip(names, tensors, strict=False))
@@ -136,8 +137,10 @@ class _Grouped(optimizer.Optimizer):
 
     def fits(self, tensors: list[Any], adjustments: list[Adjustment]) -> bool:
         """`model.to(device)` keeps the parameters, but their state must follow them."""
-        same = adjustments == self._by_group and list(map(id, tensors)) == self._ids
-        return same and [(x.device, x.dtype) for x in tensors[:1]] == self._home
+        if adjustments != self._by_group or len(tensors) != len(self._given):
+            return False
+        homes = [(x.device, x.dtype) for x in tensors[:1]]
+        return homes == self._home and all(map(is_, tensors, self._given))
 
     def _adjustments(self) -> Mapping[Parameter, Adjustment]:
         each = (x for x, size in zip(self._by_group, self._sizes, strict=True) for _ in range(size))
@@ -165,8 +168,8 @@ def _load(arrays: _Grouped, values: Mapping[tuple[Any, str], np.ndarray]) -> Non
 
 
 def _carry_over(old: _Grouped, new: _Grouped) -> None:
-    positions: dict[Any, Any] = {x: i for i, x in enumerate(new._ids)}
-    moved: dict[Any, Any] = {i: positions.get(x) for i, x in enumerate(old._ids)}
+    positions: dict[Any, Any] = {id(x): i for i, x in enumerate(new._given)}
+    moved: dict[Any, Any] = {i: positions.get(id(x)) for i, x in enumerate(old._given)}
     entries = _state(new)
     for (owner, slot), entry in _state(old).items():
         target = entries.get((moved.get(owner, owner), slot))

@@ -16,10 +16,10 @@ def test_a_torch_tensor_that_changes_in_place_is_noticed():
     torch = pytest.importorskip("torch")
     x = torch.nn.Parameter(torch.ones(4, 4))
     for change in (torch.t, torch.Tensor.double, torch.clone, lambda data: data[:2]):
-        before, old = fingerprints([x]), x.data
-        assert fingerprints([x]) == before
+        before, old = fingerprints([x], moving=False), x.data
+        assert fingerprints([x], moving=False) == before
         x.data = change(old)
-        assert fingerprints([x]) != before
+        assert fingerprints([x], moving=False) != before
 
 
 def test_pycuda(hardware):

@@ -68,9 +68,9 @@ def test_a_gradient_may_be_broadcast_and_read_only():
 
 def test_tensors_like_torchs_may_move_between_steps(monkeypatch):
     class Tensor(DeviceArray):
-        dtype, shape = "float64", (2,)
+        dtype, shape, nbytes = "float64", (2,), 16
         layout = "torch.strided"
-        stride = get_device = lambda self: 0
+        is_contiguous = get_device = lambda self: 1
 
         def data_ptr(self):
             return self.address

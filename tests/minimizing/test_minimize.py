@@ -154,6 +154,13 @@ def test_the_reason_is_honest_in_any_units(formula, start, reason, unit, size):
         assert result.loss < 1e-9 * size
 
 
+def test_a_minimum_at_which_the_jacobian_vanishes():
+    w = shared(np.ones(2))
+    r = pt.stack([w[0] ** 2 + 1, w[1] - 2])
+    assert minimize((r**2).sum(), iter([w]), levenberg_marquardt(residuals=r)).converged
+    assert_close(w.get_value(), np.array([0, 2]), 0, 1e-8)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("size", [5, 400])
 def test_a_regression_with_inputs(dtype, size):
