@@ -20,8 +20,8 @@ def only_when(
     """`function(xp, value, *others)` on calls where the scalar `condition` holds, or else `value`.
 
     The function gets arrays, and `xp` is their library: NumPy, `jax.numpy`, torch or CuPy. It
-    returns an array of `value`'s
-    shape. Define it at the top of a module, so that compiled functions can be pickled.
+    returns an array of `value`'s shape. Define it at the top of a module, so that compiled
+    functions can be pickled.
     """
     return Occasional(function)(*map(settle, (condition, value, *others)))
 

@@ -52,9 +52,9 @@ def adagrad_window(
     state.declare(squares=np.zeros((*shape[:axis], n_win, *shape[axis:]), p.dtype))
     state["model"].declare(places=np.arange(n_win))
     places = pt.shape_padright(state["model"].places, p.ndim - axis)
-    oldest = pt.eq(places, pt.expand_dims(t - n_win * (t // n_win), axis))
+    kept = pt.neq(places, pt.expand_dims(t - n_win * (t // n_win), axis))
     before = state.squares
-    state.squares = pt.switch(oldest, pt.expand_dims(g**2, axis), before)
+    state.squares = pt.switch(kept, before, pt.expand_dims(g**2, axis))
     if include_current:
         total = state.squares.sum(axis, acc_dtype=p.dtype)
     else:

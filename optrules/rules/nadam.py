@@ -1,5 +1,6 @@
 """NAdam."""
 
+import numpy as np
 import pytensor.tensor as pt
 
 from optrules.toolkit import Fraction, NonNegative, State, Tensor, rule, total_weight
@@ -27,7 +28,8 @@ def nadam(
         Π ← Π·μ(t), from 1
         Δ = −lr·[(1 − μ(t))·g / (1 − Π) + μ(t+1)·m / (1 − Π·μ(t+1))] / (√v̂ + ε)
     """
-    mu, next_mu = (beta1 * (1 - 0.5 * 0.96 ** (step * momentum_decay)) for step in (t, t + 1))
+    log_decay = momentum_decay * np.log(0.96)  # PyTorch mode has no general power.
+    mu, next_mu = (beta1 * (1 - 0.5 * pt.exp(step * log_decay)) for step in (t, t + 1))
     state[t].declare(product=1)
     product = state[t].product = state[t].product * mu
     state.m = beta1 * state.m + (1 - beta1) * g

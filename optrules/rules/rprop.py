@@ -32,6 +32,6 @@ def rprop(
     rate = pt.switch(pt.gt(learning_rate, 0), learning_rate, 1)
     gain = state.gain * pt.switch(agreement > 0, eta_plus, eta_minus)
     gain = pt.clip(gain, min_step_size / rate, max_step_size / rate)
-    state.gain = pt.switch(pt.eq(agreement, 0), state.gain, gain)
+    state.gain = pt.switch(pt.neq(agreement, 0), gain, state.gain)
     state.sign = pt.switch(agreement < 0, 0, pt.sign(g))
     return -learning_rate * state.gain * state.sign

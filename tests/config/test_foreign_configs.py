@@ -80,6 +80,8 @@ def test_torchs_classes_take_torchs_steps(name, given):
     if name == "RAdam":
         options.pop("eps", None)  # torch adds it before the bias correction, as the docs say.
     rule = from_config({"_target_": f"torch.optim.{name}", **options})
+    if name == "AdamW":
+        options.pop("decoupled_weight_decay", None)  # It saves this key, but does not take it.
     assert_same_steps(final(rule), with_torch(name, **options), START, 1e-6)
 
 

@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import pytensor
 import pytest
 from harness import ROOT, assert_close
 
@@ -20,8 +21,8 @@ QUICK = {"progressbar": False, "compile_kwargs": {"mode": "FAST_COMPILE"}}
 
 @pytest.mark.parametrize("name", ["logearn_interaction", "mesquite", "kilpisjarvi"])
 def test_it_is_like_pymcs_and_never_worse(name):
-    with build(name) as model:
-        ours, theirs = find_map(**QUICK), pm.find_MAP(**QUICK)
+    with build(name) as model, pytensor.config.change_flags(mode="FAST_COMPILE"):
+        ours, theirs = find_map(**QUICK), pm.find_MAP(progressbar=False)
     forms = [
         {key: (type(x), x.shape, x.dtype) for key, x in each.items()} for each in (ours, theirs)
     ]
