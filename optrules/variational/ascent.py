@@ -1,5 +1,6 @@
 """Fits a Gaussian to a density by natural-gradient steps, and stops by itself."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from optrules.core.convergence import Progress
 from optrules.variational.density import Density
 from optrules.variational.gaussian import Gaussian, NaturalStep
 
-_MOST_ROUNDS, _AVERAGING_ROUNDS = 200, 20
+_WIDENING_ROUNDS, _MOST_ROUNDS, _AVERAGING_ROUNDS = 10, 200, 20
 _WIDEST = 1e40
 
 
@@ -38,7 +39,7 @@ class Ascent:
     def _climb(self) -> float:
         """Raise the ELBO on one set of draws. Returns what the last step promised."""
         z = self.q.balanced_draws(self._rng)
-        here, length, stalls = self._finite_trial(z), 1.0, 0
+        here, length, stalls = self._widen(z, self._finite_trial(z)), 1.0, 0
         for _ in range(_MOST_ROUNDS):
             step = NaturalStep(self.q, z, here.grads)
             if step.promise < self._tolerance or stalls == 3:
@@ -51,6 +52,15 @@ class Ascent:
             self.q, here = q, there
             self._refuse_improper()
         return step.promise
+
+    def _widen(self, z: np.ndarray, here: _Trial) -> _Trial:
+        """Grow the fit about its start, since a narrow one pulls a hierarchy into its funnel."""
+        for _ in range(_WIDENING_ROUNDS):
+            q = replace(NaturalStep(self.q, z, here.grads).taken(1), mean=self.q.mean)
+            if (q.sd < 2 * self.q.sd).all() or (there := self._trial(q, z)).elbo <= here.elbo:
+                break
+            self.q, here = q, there
+        return here
 
     def _average(self) -> float:
         """Take ever shorter steps on fresh draws. Returns their mean slope, as a promise."""

@@ -112,8 +112,9 @@ def test_the_elbo_of_a_conjugate_model_is_its_evidence():
     assert attrs["pareto_k"] < 0.7
 
 
-def test_correlated_coefficients_among_many_group_effects():
-    model, sd = group_effects(1000)
+@pytest.mark.parametrize("groups", [1000, 10_000])
+def test_correlated_coefficients_among_many_group_effects(groups):
+    model, sd = group_effects(groups)
     posterior = approximate(model, progressbar=False, random_seed=0).posterior
     assert_close(posterior["beta"].values.std(axis=(0, 1)), sd, 0.2)
 
