@@ -11,7 +11,7 @@ from optrules.variational.density import Density
 from optrules.variational.gaussian import Gaussian, NaturalStep
 
 _WIDENING_ROUNDS, _MOST_ROUNDS, _AVERAGING_ROUNDS = 10, 200, 20
-_WIDEST = 1e40
+_TOLERANCE, _WIDEST = 0.05, 1e40
 
 
 class _Trial(NamedTuple):
@@ -27,7 +27,8 @@ class Ascent:
     ) -> None:
         self.q, self.converged = Gaussian.around(density.start, dense, 0.01), False
         self._density, self._rng, self._progress = density, rng, progress
-        self._tolerance = 0.05 * max(1, density.start.size / 100)
+        # The noise in a promise grows with the number of unknowns.
+        self._tolerance = _TOLERANCE * max(1, density.start.size / 100)
 
     def run(self) -> None:
         with np.errstate(all="ignore"):
@@ -42,7 +43,7 @@ class Ascent:
         here, length, stalls = self._widen(z, self._finite_trial(z)), 1.0, 0
         for _ in range(_MOST_ROUNDS):
             step = NaturalStep(self.q, z, here.grads)
-            if step.promise < self._tolerance or stalls == 3:
+            if step.promise < _TOLERANCE or stalls == 3:
                 break
             length = min(1, 2 * length)
             while (there := self._trial(q := step.taken(length), z)).elbo <= here.elbo:
