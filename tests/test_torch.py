@@ -176,6 +176,21 @@ def test_storage_may_move_and_groups_may_be_added():
     assert_same_steps(*ends, values(network()), 1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_gradient_of_another_form_is_noticed_in_a_steady_run():
+    p, g = torch.zeros(4, 4), torch.arange(16.0).reshape(4, 4)
+    optimizer = optrules.Optimizer(sgd(learning_rate=1), [p])
+    for other in (g.T, g.bfloat16(), g[0].expand(4, 4)):
+        optimizer.step([g]), optimizer.step([g.clone()])
+        p.zero_()
+        optimizer.step([other])
+        assert torch.equal(p, -other.float())
+    for bad in (g.reshape(2, 8), g.int(), g.to_sparse(), g.to_sparse_csr(), g.to("meta")):
+        optimizer.step([g]), optimizer.step([g.clone()])
+        with pytest.raises((TypeError, ValueError), match="The gradient of"):
+            optimizer.step([bad])
+
+
 def test_state_follows_a_model_to_another_dtype():
     a, b = network(), network()
     ours = Optimizer(adam, a.parameters())

@@ -64,6 +64,7 @@ class Operands:
             (missing, columns) != self._of_gradients
             or not is_known
             or (table & self._misalignments).any()
+            or self._highs[table == 0].any()  # Such as a tensor on torch's meta device.
         ):
             self._of_gradients = None
             self._look_again(present, grads, addresses, zip(*columns, strict=True))
@@ -93,7 +94,8 @@ class Operands:
         changes = {}
         for i, array, address, form in zip(indices, arrays, addresses, forms, strict=True):
             is_new = self._hides_devices and address not in self._known
-            if form != self._forms[i] or is_new or address % SIZES[self.views[i].dtype]:
+            is_odd = not address or address % SIZES[self.views[i].dtype]
+            if form != self._forms[i] or is_new or is_odd:
                 changes[i] = self.view(i, array), form
         if len(self._known) > 64 * len(self.views):
             self._known.clear()

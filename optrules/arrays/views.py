@@ -114,7 +114,8 @@ def fingerprints(arrays: Sequence[Any], moving: bool) -> tuple[list[int], list[l
     """The arrays' addresses, and columns of values that change if anything else in a view does.
 
     Unless the arrays are `moving`, that holds only while they stay at their addresses. This runs
-    at every step, so it keeps to what each library can tell quickly.
+    at every step, so it keeps to what each library can tell quickly. torch's private `TensorGuards`
+    is faster, but aborts the process when it meets a sparse or nested tensor.
     """
     kinds, tensor = set(map(type, arrays)), torch_tensor()
     if kinds and all(issubclass(kind, tensor) for kind in kinds):

@@ -76,10 +76,14 @@ class SharedProblem(Problem):
         for variable, part in zip(self._variables, self._parts(x), strict=True):
             overwrite(variable, part)
 
-    def compiled(self, outputs: list[Tensor], *more: Tensor, **options: Any) -> Callable[..., Any]:
+    def compiled(
+        self, outputs: list[Tensor], *more: Tensor, updates: Any = ()
+    ) -> Callable[..., Any]:
         """With the user's inputs given. Random draws stay the same from call to call."""
-        roots = graph_inputs([*outputs, *options.get("updates", {}).values()])
-        for x in roots:
+        updates = dict(updates)
+        for x in graph_inputs([*outputs, *updates.values()]):
+            if getattr(x, "default_update", None) is not None:
+                updates.setdefault(x, x)
             if not isinstance(x, SharedVariable | Constant) and x not in {*self._inputs, *more}:
                 raise ValueError(
                     f"The loss needs a value for {x}. Give it as inputs={{{x}: value}}."
@@ -89,9 +93,8 @@ class SharedProblem(Problem):
             outputs,
             mode=self._mode,
             on_unused_input="ignore",
-            no_default_updates=True,
             trust_input=True,
-            **options,
+            updates=updates,
         )
         return lambda *values: function(*self._inputs.values(), *values)
 

@@ -13,10 +13,14 @@ from optrules.graph.bfloat16 import nearest, widened
 EVERY_PATTERN = np.arange(2**16).astype("uint16")
 
 
-@rule
-def remember(p, g, state, t):
-    state.last = g
-    return 0 * p
+@pytest.fixture
+def remember():
+    @rule
+    def remember(p, g, state, t):
+        state.last = g
+        return 0 * p
+
+    return remember
 
 
 def test_rounding_to_the_nearest():
@@ -28,7 +32,7 @@ def test_rounding_to_the_nearest():
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
-def test_every_16_bit_gradient_is_read_exactly(dtype):
+def test_every_16_bit_gradient_is_read_exactly(dtype, remember):
     optimizer = Optimizer(remember, {"w": np.zeros(2**16, "float32")})
     optimizer.step(g := EVERY_PATTERN.view(dtype))
     np.testing.assert_array_equal(
@@ -38,7 +42,7 @@ def test_every_16_bit_gradient_is_read_exactly(dtype):
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("mode", [PYTHON, NUMBA, C, JAX])
-def test_a_store_takes_a_neighbour_without_bias_and_alike_in_every_mode(mode, fused):
+def test_a_store_takes_a_neighbour_without_bias_and_alike_in_every_mode(mode, fused, remember):
     g = np.full((400, 250), 1 + 0.3 / 128, "float32")
     g[0, :5] = np.nan, np.inf, -np.inf, 0, -3
     g[0, :1].view("uint32")[0] = 2**31 - 1  # A NaN that would carry into the sign.
