@@ -17,6 +17,7 @@ from scipy.optimize import least_squares, minimize
 from timing import cold
 
 import optrules
+from optrules.graph.jacobians import jacobian
 
 TIGHT = 1e-15
 
@@ -36,9 +37,9 @@ def of_vector(b: Any, outputs: Any) -> Any:
 
 def with_least_squares(**options: Any) -> Any:
     def solve(b: Any, r: Any) -> tuple[np.ndarray, int, bool]:
-        function, calls = of_vector(b, r), []
-        result = least_squares(lambda x: calls.append(1) or function(x), b.get_value(), **options)
-        return result.x, len(calls), result.success
+        exact = jacobian(r, [b], lambda row: [row], pt.eye(len(b.get_value())))
+        result = least_squares(of_vector(b, r), b.get_value(), of_vector(b, exact), **options)
+        return result.x, result.nfev, result.success
 
     return solve
 
@@ -55,9 +56,7 @@ def with_lbfgsb(**options: Any) -> Any:
 SOLVERS = {
     "levenberg_marquardt": with_optrules(lambda r: optrules.levenberg_marquardt(residuals=r)),
     "least_squares": with_least_squares(),
-    "least_squares, tight": with_least_squares(
-        ftol=TIGHT, xtol=TIGHT, gtol=TIGHT, max_nfev=10_000, jac="3-point"
-    ),
+    "least_squares, tight": with_least_squares(ftol=TIGHT, xtol=TIGHT, gtol=TIGHT, max_nfev=10_000),
     "lbfgs": with_optrules(lambda r: optrules.lbfgs),
     "L-BFGS-B": with_lbfgsb(),
     "L-BFGS-B, tight": with_lbfgsb(ftol=0, gtol=0),
