@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from optrules.released.roles import once_left_out
 from optrules.runs.finding import records
 from optrules.runs.races import undisturbed
 from optrules.runs.snapshots import LoadReport, entries_of, matched, restore
-from optrules.runs.tensor_file import TensorFile, checksums
+from optrules.runs.tensor_file import TensorFile, checksums, fill_in_metadata
 
 VERSION = 1
 _METADATA = "__metadata__"  # No entry can have this name.
@@ -96,11 +97,15 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
 
 
 def _write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
+    """The checksums are taken while the file is written, and then fill a blank in its header."""
     tensors = {name: entry.read() for name, entry in entries.items()}
-    size = sum(x.nbytes for x in tensors.values())
-    sums = dict(zip(tensors, checksums(zlib.crc32, tensors.values(), size), strict=True))
-    sums[_METADATA] = _metadata_checksum(metadata)
-    save_file(tensors, path, metadata | {"optrules.checksums": json.dumps(sums)})
+    names, size = [*tensors, _METADATA], sum(x.nbytes for x in tensors.values())
+    blank = json.dumps(dict.fromkeys(names, 2**32))
+    with ThreadPoolExecutor(1) as thread:
+        pending = thread.submit(checksums, zlib.crc32, tensors.values(), size)
+        save_file(tensors, path, metadata | {"optrules.checksums": blank})
+    sums = dict(zip(names, [*pending.result(), _metadata_checksum(metadata)], strict=True))
+    fill_in_metadata(path, "optrules.checksums", json.dumps(sums).ljust(len(blank)))
 
 
 def _metadata_checksum(metadata: dict[str, str]) -> int:

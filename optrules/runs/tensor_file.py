@@ -5,6 +5,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import numpy as np
@@ -52,6 +53,15 @@ class TensorFile:
             self._file.seek(position)
             if self._file.readinto(room) != room.size:  # type: ignore[attr-defined]
                 raise OSError(f"{self._file.name} was cut short while it was being read.")
+
+
+def fill_in_metadata(path: Path, key: str, text: str) -> None:
+    """Replace a value in place, with ASCII text that takes as much room in JSON."""
+    field = f'"{key}":'.encode()
+    with path.open("r+b") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+        file.seek(8 + header.index(field) + len(field))
+        file.write(json.dumps(text).encode())
 
 
 def checksums(checksum: Callable[[T], int], items: Iterable[T], size: int) -> list[int]:
