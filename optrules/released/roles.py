@@ -1,5 +1,6 @@
 """The roles of slots in pickles and files from before slots declared any."""
 
+import re
 from collections.abc import Iterable
 
 from optrules.core.record import Record
@@ -32,3 +33,8 @@ def add_roles(record: Record) -> None:
 def once_left_out(names: Iterable[str]) -> set[str]:
     """The entries that a checkpoint with no checksums lacks, even if the rule was a user's."""
     return {name for name in names if name.endswith(".bad_gradients")}
+
+
+def is_newer(name: str) -> bool:
+    """Whether release 1819164 lacked this entry. Its rule goes on from any value of it."""
+    return bool(re.search(r"\blbfgs(_\d+)?\.(end_loss|same_batch)$", name))

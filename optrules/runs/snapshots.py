@@ -11,6 +11,7 @@ from optrules.core.entries import Entry, InGenerator
 from optrules.core.kinds import Flag
 from optrules.core.record import Record
 from optrules.graph import Shape
+from optrules.released.roles import is_newer
 from optrules.runs.finding import named_entries, records
 from optrules.runs.model_state import PREFIX, model_entries
 from optrules.runs.races import require_idle, undisturbed
@@ -97,7 +98,8 @@ def matched(
     report, faults = LoadReport(unexpected=[name for name in forms if name not in entries]), {}
     for name, entry in entries.items():
         if name not in forms:
-            report.missing.append(name)
+            if not is_newer(name):
+                report.missing.append(name)
         elif forms[name] != (entry.dtype, entry.shape):
             report.mismatched.append(name)
             faults[name] = f"{name} is {_form(*forms[name])}, not {_form(entry.dtype, entry.shape)}"

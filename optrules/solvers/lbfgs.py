@@ -35,13 +35,14 @@ def lbfgs(
     pairs. A call costs one gradient, and one more for each trial.
 
     Where the pairs show that the parameters have very different scales, the model starts from a
-    diagonal matrix. Inside `box` or `non_negative`, entries that are about to meet a bound go
-    straight to it, and the model moves the others (Bertsekas, 1982).
+    diagonal matrix, unless the batch has changed. Inside `box` or `non_negative`, entries that are
+    about to meet a bound go straight to it, and the model moves the others (Bertsekas, 1982).
     """
     xp, bounds = objective.xp, objective.bounds
     shapes = [state[p].shape_of_parameter for p in params]
     for p, shape in zip(params, shapes, strict=True):
         state[p].declare(**dict.fromkeys("sy", np.zeros((memory, *shape), p.dtype)))
+    state.declare(end_loss=np.array(0.0), same_batch=np.array(False))
 
     def pairs(name: str) -> Tensor:
         own = zip(params, shapes, strict=True)
@@ -49,7 +50,8 @@ def lbfgs(
         return xp.concatenate([x.astype("float64") for x in rows], axis=1)
 
     start, g, s, y = objective.vector(params), objective.vector(grads), pairs("s"), pairs("y")
-    diagonal = _diagonal(xp, start, s, y, g, t)
+    same_batch = _is_same_batch(objective, state, (s[-1] * y[-1]).sum())
+    diagonal = _diagonal(xp, start, s, y, g, t, same_batch)
     if bounds:
         ahead = start - diagonal * g
         free = (bounds[0] < ahead) & (ahead < bounds[1]) | ~(abs(g) > 0)
@@ -69,6 +71,7 @@ def lbfgs(
             old = getattr(state[p], name)
             newer = xp.specify_shape(xp.concatenate([old[1:], new[None]]), (memory, *shape))
             setattr(state[p], name, xp.where(kept, newer, 0))
+    state.end_loss, state.same_batch = objective.scalar(found.loss), objective.scalar(same_batch)
     count_failure(state, moved)
     return objective.steps_to(found.point, params, found.moved)
 
@@ -77,13 +80,24 @@ def _is_curved(s: Tensor, y: Tensor) -> Tensor:
     return (s * y).sum(axis=-1) > 1e-10 * abs(s * y).sum(axis=-1)
 
 
-def _diagonal(xp: Any, start: Tensor, s: Tensor, y: Tensor, g: Tensor, t: Tensor) -> Tensor:
+def _is_same_batch(objective: Objective, state: State, curvature: Tensor) -> Tensor:
+    """Whether each call since the oldest pair began at the loss at which the one before ended."""
+    loss = objective.loss
+    slack = 1e-3 * curvature + 16 * np.finfo(loss.dtype).eps * abs(loss)
+    return ~(curvature > 0) | state.same_batch & (abs(loss - state.end_loss) <= slack)
+
+
+def _diagonal(
+    xp: Any, start: Tensor, s: Tensor, y: Tensor, g: Tensor, t: Tensor, same_batch: Tensor
+) -> Tensor:
     """The inverse Hessian that the model starts from. Rows are pairs, and zero if unused."""
     curvatures = (s * y).sum(axis=1)
     weights = _ratio(xp, curvatures > 0, curvatures)
     # Rounding may have swallowed a small change of gradient.
     changes = xp.dot(weights, y**2 + (1e-15 * g) ** 2)
     shape = _stark_differences(xp, xp.sqrt(_ratio(xp, xp.dot(weights, s**2), changes)))
+    # An entry that earlier batches hardly used would seem to have no curvature.
+    shape = xp.where(same_batch, shape, 1)
     fitted = shape * _ratio(xp, curvatures[-1], (shape * y[-1] ** 2).sum())
     # With no pair, the first trial has length 1. In turn, that is in units of the parameters' own
     # sizes where those differ starkly, and in plain units.

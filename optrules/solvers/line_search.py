@@ -20,9 +20,10 @@ _NOISE = 256  # Times the loss's own rounding. Sums that cancel are that much le
 
 
 class Found(NamedTuple):
-    """The best point that was tried and the gradient there, as vectors, if it `moved` at all."""
+    """The best point that was tried, with its loss and gradient, if it `moved` at all."""
 
     point: Tensor
+    loss: Tensor
     gradient: Tensor
     moved: Tensor
 
@@ -119,7 +120,7 @@ def wolfe(
     end = objective.repeated(
         trial, most, length=1.0, best=origin, other=origin, closed=np.False_, kept=gradient
     )
-    return Found(point_at(end["best"][0]), end["kept"], end["best"][0] > 0)
+    return Found(point_at(end["best"][0]), end["best"][1], end["kept"], end["best"][0] > 0)
 
 
 def blocked(point: Tensor, direction: Tensor, bounds: tuple[Tensor, Tensor]) -> Tensor:

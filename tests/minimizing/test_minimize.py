@@ -237,7 +237,7 @@ def test_the_built_in_solvers_compile_one_function(solver, monkeypatch):
     )
     w = shared(np.ones(2))
     minimize(((w - 2) ** 2).sum(), w, box(solver(w - 2), 0, 5))
-    assert ["updates" in x for x in compiled] == [False]
+    assert [len(x["updates"]) for x in compiled] == [0]
 
 
 def test_what_cannot_work_is_refused():

@@ -57,6 +57,17 @@ def test_lbfgs_on_logistic_regression():
     assert_as_quick_as_scipy(loss, [w, b], function, gradient, PYTHON)
 
 
+def test_lbfgs_is_stable_on_minibatches_that_leave_entries_out():
+    rng, x, y = np.random.default_rng(0), pt.matrix(), pt.vector()
+    truth, w = rng.standard_normal(200), shared(np.zeros(200))
+    step = stepper(lbfgs, ((x @ w - y) ** 2).mean(), [w], [x, y])
+    for _ in range(150):
+        batch = rng.standard_normal((32, 200)) * (rng.random(200) < 0.2)
+        step(batch, batch @ truth)
+        assert abs(w.get_value()).max() < 10
+    assert np.linalg.norm(w.get_value() - truth) < 0.5 * np.linalg.norm(truth)
+
+
 def test_lbfgs_steps_along_the_two_loop_direction():
     root, start = normal(0, [(6, 6), (6,)])
     hessian, x = root @ root.T + np.eye(6), shared(start)
