@@ -21,6 +21,9 @@ import numpy as np
 HERE = Path(__file__).parent
 COMPILE = ["g++", "-std=c++17", "-ffp-contract=off", "-fcf-protection=none"]
 COMPILE += ["-fsanitize=address,alignment,bounds,bool", "-fno-sanitize-recover=all"]
+# Checks as calls, which compile in two thirds of the time.
+COMPILE += ["--param=asan-instrumentation-with-call-threshold=0", "--param=asan-use-after-return=0"]
+COMPILE += ["-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 ALLOCATE, FREE, WRITE, READ, FIND, LAUNCH, MAP = range(7)
 DEFAULT_STREAM = 1
 

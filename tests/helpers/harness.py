@@ -9,6 +9,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.mode import get_mode
 
 from optrules import Rule
 from optrules.core.stack import walk
@@ -24,6 +25,8 @@ needs_c = pytest.mark.skipif(not pytensor.config.cxx, reason="there is no C++ co
 
 NUMBA, C, PYTHON = "NUMBA", pytest.param("CVM", marks=needs_c), "FAST_COMPILE"
 IN_PLACE = pytensor.Mode("py", "fast_run")  # Every rewrite, and no compiler to wait for.
+# Most tests are about the step, and would spend half their time on PyTensor's rewrites.
+QUICK = get_mode(PYTHON).clone(optimizer="merge")
 TORCH = pytest.param("PYTORCH", marks=needs_torch)
 JAX = pytest.param("JAX", marks=needs_jax)
 # FAST_COMPILE runs the same native kernels as the other CPU modes, and compiles nothing else.
@@ -58,7 +61,7 @@ def loss_of(grads):
 
 
 class Run:
-    def __init__(self, rule, *values, mode=PYTHON, names="abcdefghijklmnopqrstuvwxyz", **options):
+    def __init__(self, rule, *values, mode=QUICK, names="abcdefghijklmnopqrstuvwxyz", **options):
         values = [x if isinstance(x, np.ndarray) else np.array(x, "float64") for x in values]
         labels = [*names, *[None] * len(values)]
         self.params = [pytensor.shared(x, name) for x, name in zip(values, labels, strict=False)]

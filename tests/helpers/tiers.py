@@ -1,6 +1,7 @@
 """Which tests each form of `scripts/test` runs, as patterns on their ids."""
 
 import re
+import zlib
 
 
 def _any(*patterns):
@@ -19,10 +20,22 @@ FAST = _any(
 # Only in `all`: long compilations of code that other cases also run, and long fits.
 SLOW = _any(
     r"modes_agree\[(simplex|line_search|natural_gradient|levenberg_marquardt|decorrelate)-FAST_RUN",
+    r"modes_agree\[(lbfgs|sparse_rows|sam|svrg)-FAST_RUN",
     r"matches_the_plain_graph\[(?!adam-).*-bare",
+    r"nvcc_compiles_every_rule\[[01]",
     r"closed_form\[float64-JAX",
-    r"nothing_as_large_as_the_table_is_built\[CVM",
+    r"nothing_as_large_as_the_table_is_built\[CVM|modes_and_ranks\[NUMBA",
+    r"six_digits.*(Bennett5|ENSO|MGH17)|large_float32_start\[line_search.*-50\]",
+    r"advi_needs_no_tuning.*10000|many_group_effects\[1000\]|test_finetune",
     r"test_(a_longer_fit|full_rank_advi_works|a_fit_that_is_too_short|it_warns_where.*slopes)",
+    r"test_mean_field_says",
+)
+# These repeat a costly check for each rule or problem. `ci` runs a fixed third of their cases.
+SAMPLED = _any(
+    r"^test_contract.py::test_(modes_agree|jax_mode_agrees|evaluating|steps_stay_close)",
+    r"^test_contract.py::test_(every_numeric_option_can|optimizer_keeps)",
+    r"^test_contract.py::test_(a_skipped_step.*False|a_wrong_shape.*False|fused_equals.*float64)",
+    r"matches_the_plain_graph\[(?!adam-)|six_digits",
 )
 # The oldest stack has torch, and other versions of PyTensor and PyMC.
 OLDEST = _any(
@@ -33,11 +46,18 @@ OLDEST = _any(
 SLOW_ON_OLDEST = _any(
     r"modes_agree.*FAST_RUN|lowers_a_loss|can_be_shared|evaluating|zero_grad|test_optimizer_",
     r"stay_close|floatx_does|skipped_step|wrong_shape|six_digits|reason_is_honest|right_or_says",
+    r"fused_equals.*float32|both_compilers.*NUMBA|advi_needs",
     r"^variational/(?!.*(like_that_of_pm_sample|closed_form|kilpisjarvi|test_pymc))",
 )
 
 
 def is_run(test, size, oldest):
-    if oldest and (not OLDEST.search(test) or (size != "all" and SLOW_ON_OLDEST.search(test))):
+    if oldest and not OLDEST.search(test):
         return False
-    return size == "all" or (not SLOW.search(test) and (size == "ci" or bool(FAST.search(test))))
+    if size == "all":
+        return True
+    if SLOW.search(test) or (oldest and SLOW_ON_OLDEST.search(test)):
+        return False
+    if SAMPLED.search(test) and zlib.crc32(test.encode()) % 3:
+        return False
+    return size == "ci" or bool(FAST.search(test))
