@@ -139,8 +139,8 @@ def resumable(definition):
     return Run(build(definition, around), *mixed(0))
 
 
-def continue_all(folder):
-    for definition in DEFINITIONS:
+def resume(folder, part):
+    for definition in DEFINITIONS[part::3]:
         run = resumable(definition)
         load(Path(folder) / definition.name, run.function)
         finish(run, steps=7)
@@ -150,9 +150,10 @@ def continue_all(folder):
     print(run.step(-1))
 
 
-def test_every_rule_resumes_bit_for_bit_in_a_new_process_and_mid_accumulation(tmp_path):
+@pytest.mark.parametrize("part", range(3))
+def test_every_rule_resumes_bit_for_bit_in_a_new_process_and_mid_accumulation(tmp_path, part):
     wanted = {}
-    for definition in DEFINITIONS:
+    for definition in DEFINITIONS[part::3]:
         run = resumable(definition)
         finish(run, steps=11)
         save(tmp_path / definition.name, run.updates)
@@ -161,7 +162,7 @@ def test_every_rule_resumes_bit_for_bit_in_a_new_process_and_mid_accumulation(tm
     run = Run(ADAM, 1)
     run.step(1), save(tmp_path / "case", run.updates)
     printed = python(
-        "-c", f"import test_checkpoints as t; t.continue_all({str(tmp_path)!r})", cwd=HERE
+        "-c", f"import test_checkpoints as t; t.resume({str(tmp_path)!r}, {part})", cwd=HERE
     )
     assert_close(float(printed), 0.905263, 1e-6)
     for name, state in wanted.items():
