@@ -46,7 +46,8 @@ def distance(problem: Problem, point: Point, sizes: np.ndarray, bounds: Any) -> 
         steps, flat = _gauss_newton(point.jacobian[:, free] * sizes[free], point.residuals, eps)
     # Where a column of the Jacobian vanishes, the residuals' own curvature may make a minimum.
     if is_small and (not is_linearized or flat.any() or abs(steps).max() > 1):
-        steps, flat = _newton(np.array(list(map(hessian_times, np.eye(len(free))))), slope, eps)
+        hessian = np.array(list(map(hessian_times, np.eye(len(free)))))
+        steps, flat = _newton(hessian, slope, point.loss, eps)
     elif not is_linearized:
         steps, flat = _conjugate_gradients(hessian_times, slope)
     found.steps[free], found.flat[free] = np.nan_to_num(steps, nan=np.inf), flat
@@ -62,7 +63,7 @@ def _gauss_newton(jacobian: np.ndarray, residuals: Any, eps: float) -> Distance:
     return Distance(steps, (norms == 0) & residuals.any())
 
 
-def _newton(hessian: np.ndarray, slope: np.ndarray, eps: float) -> Distance:
+def _newton(hessian: np.ndarray, slope: np.ndarray, loss: float, eps: float) -> Distance:
     curvatures = np.diag(hessian)
     if not np.isfinite(hessian).all():
         return Distance(np.full_like(slope, np.inf), np.zeros(len(slope), bool))
@@ -72,7 +73,12 @@ def _newton(hessian: np.ndarray, slope: np.ndarray, eps: float) -> Distance:
     values, vectors = np.linalg.eigh((hessian + hessian.T) / 2 / roots / roots[:, None])
     pulls = slope / roots @ vectors
     # Along a valley of equal minima, both the slope and the curvature are only rounding.
-    pulls[(values < eps**0.5) & (abs(pulls) < 16 * eps * np.linalg.norm(roots))] = 0
+    stiffness = np.linalg.norm(roots)
+    rounding = 16 * eps * stiffness
+    left = abs(loss - (pulls**2 / np.maximum(values, eps**0.5)).sum() / 2)
+    # But between steep walls, rounding could hide a slope that takes off much of the loss.
+    if left <= 1e-3 * abs(loss) + rounding**2 or rounding * stiffness < 0.1 * left:
+        pulls[(values < eps**0.5) & (abs(pulls) < rounding)] = 0
     steps = -vectors @ (pulls / np.maximum(abs(values), eps)) / roots
     downward = abs(vectors[:, 0]) * (values[0] < -(eps ** (1 / 3)))
     return Distance(steps, downward > downward.max() / 2)

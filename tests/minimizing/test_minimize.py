@@ -154,6 +154,15 @@ def test_the_reason_is_honest_in_any_units(formula, start, reason, unit, size):
         assert result.loss < 1e-9 * size
 
 
+def test_a_narrow_valley_that_leads_away_is_no_minimum():
+    b, r = nist.graph("MGH17", 0)
+    # Three huge terms that nearly cancel. The loss is 850 times its minimum.
+    sizes = [870241.6344077648, 373101.6631229474, -1243342.3096851516]
+    b.set_value([*sizes, 4.926288473389416e-06, 1.475931324773087e-06])
+    with pytest.warns(ConvergenceWarning):
+        assert not minimize((r**2).sum(), b, max_steps=20).converged
+
+
 def test_a_minimum_at_which_the_jacobian_vanishes():
     w = shared(np.ones(2))
     r = pt.stack([w[0] ** 2 + 1, w[1] - 2])
