@@ -162,9 +162,7 @@ def test_lowers_a_loss(definition):
     rule = Late.resolve(build(definition, **options), params)
     updates = rule(loss, params, learning_rate=rates.get(definition.name, 0.01))
     step = pytensor.function([], loss, updates=updates, mode="FAST_COMPILE")
-    losses, most = [step()], 200 if definition.searches else 1500
-    while len(losses) < most and losses[-1] > 1e-4 * losses[0]:
-        losses.append(step())
+    losses = [step() for _ in range(200 if definition.searches else 1500)]
     assert losses[-1] < 0.05 * losses[0]
 
 
