@@ -1,12 +1,16 @@
 import gc
 import os
+import runpy
+import sys
 from pathlib import Path
 
+import precompiled
 import pytensor
 import pytest
 import tiers
 from hypothesis import HealthCheck, settings
 
+import optrules
 from optrules.core import definition
 
 gc.set_threshold(100_000)  # Compiling makes many small objects, and few cycles.
@@ -40,6 +44,12 @@ def pytest_configure(config):
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
+def pytest_runtest_logfinish():
+    # What outlives a test is mostly modules and compiled code. Later collections skip it.
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _forget_rules_that_a_test_defines():
     before = dict(definition.RULES_AND_WRAPPERS)
@@ -49,10 +59,37 @@ def _forget_rules_that_a_test_defines():
 
 
 @pytest.fixture
+def run_script(tmp_path, monkeypatch, capsys):
+    """Runs a file as `python` would, but with no wait for imports, and gives what it prints."""
+
+    def run(path, *args, mode="FAST_COMPILE"):  # Most are too short to repay compiling.
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(path.parent)
+        monkeypatch.setattr(sys, "argv", [str(path), *args])
+        with pytensor.config.change_flags(mode=mode):
+            runpy.run_path(str(path), run_name="__main__")
+        return capsys.readouterr().out
+
+    threads = optrules.get_num_threads()
+    yield run
+    optrules.set_num_threads(threads)
+
+
+@pytest.fixture
 def native_jax(monkeypatch):
     """JAX mode calls the kernels for a step of any size, as it does for a large one."""
     pytest.importorskip("jax")
     monkeypatch.setattr("optrules.fusion.in_jax.SMALL_NODES", 0)
+
+
+@pytest.fixture(scope="session")
+def _quick_cxx(tmp_path_factory):
+    if Path(pytensor.config.cxx).name == "g++":
+        pytensor.config.gcc__cxxflags += " -g0"
+        precompiled.build(folder := tmp_path_factory.mktemp("headers"))
+        # The flags are part of the cache's key, so they hold no path.
+        os.environ["CPLUS_INCLUDE_PATH"] = str(folder)
+        pytensor.config.gcc__cxxflags += f" -include {precompiled.NAME}"
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +98,7 @@ def _no_cxx_unless_asked_for(request, monkeypatch):
     asked = "CVM" in request.node.name or request.node.get_closest_marker("uses_cxx")
     is_the_default = pytensor.__version__.startswith("2.")
     if asked or is_the_default:
+        request.getfixturevalue("_quick_cxx")
         yield
         return
     monkeypatch.setenv("PYTENSOR_FLAGS", "cxx=", prepend=",")  # For other interpreters.

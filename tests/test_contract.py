@@ -5,6 +5,7 @@ import json
 import pickle
 import pydoc
 from collections import OrderedDict
+from copy import deepcopy
 
 import numpy as np
 import pytensor
@@ -44,8 +45,9 @@ import optrules
 NOT_IN_TORCH = ["gradient_noise", "low_precision", "sparse_rows", "soap"]
 
 
-@pytest.fixture(params=DEFINITIONS, ids=lambda definition: definition.name)
+@pytest.fixture(scope="module", params=DEFINITIONS, ids=lambda definition: definition.name)
 def definition(request):
+    """Its scope makes each rule's tests run together."""
     return request.param
 
 
@@ -54,8 +56,31 @@ def rule(definition):
     return build(definition)
 
 
+@pytest.fixture(scope="module")
+def restarted(definition):
+    """Gives a run of the rule, put back at its start. The rule's tests share each compiled one."""
+    runs = {}
+
+    def run_at_its_start(make=mixed, fused=True, floatX="float64"):
+        key = (make, fused, floatX)
+        if key not in runs:
+            with pytensor.config.change_flags(floatX=floatX):
+                run = Run(build(definition), *make(0), fused=fused)
+            runs[key] = run, {x: deepcopy(x.get_value()) for x in run.function.get_shared()}
+        run, start = runs[key]
+        for variable, value in start.items():
+            variable.set_value(deepcopy(value))
+        return run
+
+    return run_at_its_start
+
+
 def doubles(seed):
     return normal(seed, SHAPES[:2])
+
+
+def two_mixed(seed):
+    return mixed(seed)[:2]
 
 
 def numeric_options(definition):
@@ -85,9 +110,8 @@ def test_updates_start_with_the_parameters_and_state_has_unique_names(rule):
 
 
 @pytest.mark.parametrize("floatX", ["float32", "float64"])
-def test_fused_equals_plain_and_keeps_dtypes(definition, rule, floatX):
-    with pytensor.config.change_flags(floatX=floatX):
-        fused, plain = (Run(rule, *mixed(0), fused=x) for x in (True, False))
+def test_fused_equals_plain_and_keeps_dtypes(definition, restarted, floatX):
+    fused, plain = (restarted(fused=x, floatX=floatX) for x in (True, False))
     assert len(fused_steps(fused.function)) == 1 or definition.name in PARTLY_FUSED + REEVALUATING
     assert not fused_steps(plain.function)
     for a, b, start in zip(finish(fused), finish(plain), mixed(0), strict=True):
@@ -106,16 +130,16 @@ def test_fused_equals_plain_and_keeps_dtypes(definition, rule, floatX):
                 assert variable.dtype == p.dtype
 
 
-def test_floatx_does_not_change_float64_results(rule):
+def test_floatx_does_not_change_float64_results(restarted):
     results = []
     for floatX in ("float32", "float64"):
         with pytensor.config.change_flags(floatX=floatX):
-            results.append(finish(Run(rule, *doubles(0)), doubles))
+            results.append(finish(restarted(doubles, floatX=floatX), doubles))
     assert_close(*results, 0)
 
 
-@pytest.mark.parametrize("mode", ["FAST_RUN", JAX, TORCH])
-def test_modes_agree(definition, rule, mode):
+@pytest.mark.parametrize("mode", ["FAST_COMPILE", "FAST_RUN", JAX, TORCH])
+def test_modes_agree(definition, rule, restarted, mode):
     if mode == "PYTORCH" and (definition.searches or definition.name in NOT_IN_TORCH):
         pytest.skip("PyTorch mode lacks the Ops")
     if (mode, definition.name) == ("JAX", "gradient_noise"):
@@ -133,9 +157,9 @@ def test_modes_agree(definition, rule, mode):
         wanted = finish(Run(optrules.adam, *mixed(0)), noisy)
         return assert_same_steps(finish(Run(rule, *mixed(0), mode=mode)), wanted, mixed(0))
     # Numba compiles each tensor's part anew, so two must do. A test below has every shape.
-    make = (lambda seed: mixed(seed)[:2]) if definition.searches or mode == "FAST_RUN" else mixed
-    ends = (finish(Run(rule, *make(0), mode=x), make) for x in (mode, "FAST_COMPILE"))
-    assert_same_steps(*ends, make(0))
+    make = two_mixed if definition.searches or mode == "FAST_RUN" else mixed
+    wanted = finish(restarted(make), make)
+    assert_same_steps(finish(restarted(make).in_mode(mode), make), wanted, make(0))
 
 
 @pytest.mark.parametrize("mode", [NUMBA, C])
@@ -178,8 +202,8 @@ def test_a_call_is_pure(rule):
     assert (p.get_value() == 1).all()
 
 
-def test_evaluating_an_update_moves_nothing(rule):
-    run = Run(rule, *mixed(0))
+def test_evaluating_an_update_moves_nothing(restarted):
+    run = restarted()
     before, update = run.bits(), run.updates[run.params[0]]
     peek = pytensor.function(run.grads, update, mode=IN_PLACE, on_unused_input="ignore")
     seen = peek(*mixed(1))
@@ -202,8 +226,8 @@ def test_a_skipped_step_keeps_every_bit(definition, fused):
         finish(run, steps=3)
 
 
-def test_state_can_be_copied_reset_and_restored(rule):
-    run = Run(rule, *mixed(0))
+def test_state_can_be_copied_reset_and_restored(restarted):
+    run = restarted()
     start = optrules.state_dict(run.updates)
     finish(run, steps=3)
     middle, ended = optrules.state_dict(run.function), finish(run)
@@ -216,8 +240,8 @@ def test_state_can_be_copied_reset_and_restored(rule):
     assert_close(finish(run), ended, 0)
 
 
-def test_zero_gradients_stay_finite(rule):
-    values = finish(Run(rule, *mixed(0)), lambda seed: [0 * x for x in mixed(0)])
+def test_zero_gradients_stay_finite(restarted):
+    values = finish(restarted(), lambda seed: [0 * x for x in mixed(0)])
     assert all(np.isfinite(x).all() for x in values)
 
 
@@ -279,10 +303,10 @@ def test_is_a_value(definition):
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_a_wrong_shape_at_run_time_is_named_and_changes_nothing(definition, rule, fused):
+def test_a_wrong_shape_at_run_time_is_named_and_changes_nothing(definition, restarted, fused):
     # The loss may meet the wrong shape first, and PyTensor then refuses to broadcast it.
     in_the_loss = r"|broadcast" * definition.needs_objective
-    run, (_, *others) = Run(rule, *mixed(0), fused=fused), mixed(1)
+    run, (_, *others) = restarted(fused=fused), mixed(1)
     run.step(*mixed(1))
     before = run.bits()
     for wrong in (np.ones((1, 4)), np.ones((4, 3))):
@@ -296,22 +320,24 @@ def test_a_wrong_shape_at_run_time_is_named_and_changes_nothing(definition, rule
     assert run.bits() == before
 
 
-def test_jax_mode_agrees_when_it_calls_the_kernels(definition, rule, native_jax):
+def test_jax_mode_agrees_when_it_calls_the_kernels(definition, restarted, native_jax):
     if definition.name == "gradient_noise" or definition.searches:
         pytest.skip("JAX draws other noise, and a search has little in its kernels")
-    runs = [Run(rule, *mixed(0)[:2], mode=mode) for mode in ("JAX", "FAST_COMPILE")]
-    assert fused_steps(runs[0].function)
-    assert_same_steps(*(finish(x, lambda seed: mixed(seed)[:2]) for x in runs), mixed(0)[:2])
+    wanted, run = finish(restarted(two_mixed), two_mixed), restarted(two_mixed).in_mode("JAX")
+    assert fused_steps(run.function)
+    assert_same_steps(finish(run, two_mixed), wanted, two_mixed(0))
 
 
-def test_optimizer_agrees_in_any_layout_and_shares_checkpoints(definition, rule, tmp_path):
+def test_optimizer_agrees_in_any_layout_and_shares_checkpoints(
+    definition, rule, restarted, tmp_path
+):
     if definition.name in NOT_ON_ARRAYS:
         with pytest.raises(ValueError, match=r"cannot be printed|cannot work from"):
             ArrayRun(rule, *mixed(0))
         return
     # Rounding draws its noise by position in memory.
     layouts = [whole] if definition.name == "low_precision" else [transposed, sliced, whole]
-    arrays, function = ArrayRun(rule, *mixed(0), layouts=layouts), Run(rule, *mixed(0))
+    arrays, function = ArrayRun(rule, *mixed(0), layouts=layouts), restarted()
     assert_same_steps(finish(arrays), middle := finish(function), mixed(0))
     assert optrules.metrics(arrays.optimizer).keys() == optrules.metrics(function.updates).keys()
     optrules.save(tmp_path / "run", arrays.optimizer)
@@ -340,8 +366,8 @@ def test_optimizer_keeps_every_bit_for_a_missing_or_bad_gradient(definition):
     assert run.bits(leaving_out=counters) == before
 
 
-def test_steps_stay_close_in_low_precision(definition):
-    exact = finish(Run(build(definition), *doubles(0)), doubles)
+def test_steps_stay_close_in_low_precision(definition, restarted):
+    exact = finish(restarted(doubles), doubles)
     rounded = finish(Run(build(definition, optrules.low_precision), *doubles(0)), doubles)
     for a, b, x in zip(rounded, exact, doubles(0), strict=True):
         assert np.linalg.norm(a - b) <= 0.02 * np.linalg.norm(b - x)

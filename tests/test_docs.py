@@ -1,7 +1,6 @@
 """Runs the examples in the README and the docs. tests/gpu runs those in gpu.md."""
 
 import inspect
-import os
 import re
 from pathlib import Path
 from typing import Annotated, get_origin
@@ -19,13 +18,16 @@ CODE = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text
 
 
 @pytest.mark.parametrize("page", sorted(name for name in CODE if CODE[name] and name != "gpu.md"))
-def test_code_blocks_run(page, tmp_path):
+def test_code_blocks_run(page, tmp_path, run_script):
     if page == "arrays.md":
         pytest.importorskip("torch")
-    # Most are too short to repay compiling.
-    quick = {} if page in ("README.md", "pymc.md") else {"PYTENSOR_FLAGS": "mode=FAST_COMPILE,cxx="}
-    script = "\n".join([*CODE[page], "print('done')"])
-    assert python("-c", script, cwd=tmp_path, env=os.environ | quick).endswith("done\n")
+    script = tmp_path / "page.py"
+    script.write_text("\n".join([*CODE[page], "print('done')"]), "utf-8")
+    if page == "README.md":
+        printed = python(script, cwd=tmp_path)
+    else:
+        printed = run_script(script, mode="FAST_RUN" if page == "pymc.md" else "FAST_COMPILE")
+    assert printed.endswith("done\n")
 
 
 def test_the_site_builds_and_has_every_public_name(tmp_path):

@@ -1,6 +1,5 @@
 """Runs examples/."""
 
-import os
 import re
 import runpy
 import subprocess
@@ -59,11 +58,9 @@ def test_digits_explains_an_unknown_rule():
 
 
 @pytest.fixture
-def example(tmp_path):
+def example(tmp_path, run_script):
     def run(name, *args):
-        # These runs are too short to repay compiling.
-        quick = os.environ | {"PYTENSOR_FLAGS": "mode=FAST_COMPILE,cxx=", "OMP_NUM_THREADS": "1"}
-        printed = python(EXAMPLES / f"{name}.py", *args, cwd=tmp_path, env=quick)
+        printed = run_script(EXAMPLES / f"{name}.py", *args)
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         return printed
 

@@ -8,6 +8,8 @@ import hashlib
 import itertools
 import mmap
 import os
+import re
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -24,8 +26,15 @@ COMPILE += ["-fsanitize=address,alignment,bounds,bool", "-fno-sanitize-recover=a
 # Checks as calls, which compile in two thirds of the time.
 COMPILE += ["--param=asan-instrumentation-with-call-threshold=0", "--param=asan-use-after-return=0"]
 COMPILE += ["-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
+KERNELS = [*COMPILE, "-w", "-fPIC"]
 ALLOCATE, FREE, WRITE, READ, FIND, LAUNCH, MAP = range(7)
 DEFAULT_STREAM = 1
+
+
+def split(source):
+    """The prelude, and the text of each stage, with N for its number."""
+    prelude, *stages = re.split(r"(?=DEVICE void stage_\d+_loop_0\()", source)
+    return prelude, [x.replace(f"stage_{i}", "stage_N").strip() for i, x in enumerate(stages)]
 
 
 class OutOfMemoryError(Exception):
@@ -69,10 +78,14 @@ class FakeGpu:
     """`waits` lists the calls that block the host, and `launches` the kernels by name."""
 
     def __init__(self, folder):
-        self.folder = folder
+        self.folder, self.libraries = folder, {}
         program = folder / "device"
         flags = ["-O1", "-rdynamic", "-U_FORTIFY_SOURCE"]
         subprocess.run([*COMPILE, *flags, HERE / "device.cpp", "-o", program, "-ldl"], check=True)
+        shutil.copy(HERE / "shim.h", folder)
+        subprocess.run(
+            [*KERNELS, "-x", "c++-header", folder / "shim.h"], check=True
+        )  # Precompiled.
         options = "detect_leaks=0:detect_stack_use_after_return=0:quarantine_size_mb=16"
         self.process = subprocess.Popen(
             program,
@@ -181,14 +194,26 @@ class FakeGpu:
     def _source_module(self, source, options, no_extern_c):
         assert no_extern_c
         self.compiled.append(source)
-        library = self.folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
-        if not library.exists():
-            flags = ["-w", "-shared", "-fPIC", "-include", HERE / "shim.h", "-x", "c++", "-"]
-            subprocess.run([*COMPILE, *flags, "-o", library], input=source.encode(), check=True)
-        return SimpleNamespace(get_function=lambda name: self._function(library, name))
+        prelude, texts = split(source)
+        # Rules share many stages word for word, so each text is compiled once.
+        names = [f"stage_{hashlib.sha256((prelude + x).encode()).hexdigest()}" for x in texts]
+        new = {name: x for name, x in zip(names, texts, strict=True) if name not in self.libraries}
+        if new or not self.libraries:
+            renamed = "\n".join(x.replace("stage_N", name) for name, x in new.items())
+            self.libraries |= dict.fromkeys([*new, "deliver"], self._built(prelude + renamed))
+        symbols = {f"stage_{i}": name for i, name in enumerate(names)} | {"deliver": "deliver"}
+        return SimpleNamespace(get_function=lambda name: self._function(name, symbols[name]))
 
-    def _function(self, library, name):
-        address, home = self.ask(FIND, data=f"{library}\0{name}\0".encode()), self.current
+    def _built(self, source):
+        library = self.folder / f"{next(self._handles)}.so"
+        # The device has loaded the standard libraries already.
+        flags = ["-shared", "-nostdlib", "-include", self.folder / "shim.h", "-x", "c++", "-"]
+        subprocess.run([*KERNELS, *flags, "-o", library], input=source.encode(), check=True)
+        return library
+
+    def _function(self, name, symbol):
+        place = f"{self.libraries[symbol]}\0{symbol}\0"
+        address, home = self.ask(FIND, data=place.encode()), self.current
         assert address
 
         def prepare(signature):

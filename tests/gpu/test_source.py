@@ -18,6 +18,7 @@ from catalogue import (
     guarded,
     sample,
 )
+from fake_cuda import split
 from formulas import FUSABLE, OPAQUE, from_formula
 from harness import Late, python
 
@@ -27,12 +28,6 @@ from optrules.gpu.driver import NVCC_OPTIONS
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 _compiled = set()
-
-
-def split(source):
-    """The prelude, and the text of each stage."""
-    prelude, *stages = re.split(r"(?=DEVICE void stage_\d+_loop_0\()", source)
-    return prelude, stages
 
 
 def nvcc(folder, source, *options):
@@ -49,7 +44,7 @@ def assert_compiles_without_spills(folder, rules, *targets):
     for made in rules:
         for dtype in ("float32", "float64"):
             prelude, texts = split(gpu.source(made, dtype))
-            stages |= {re.sub(r"stage_\d+", "stage_N", x).strip(): None for x in texts}
+            stages |= dict.fromkeys(texts)
     new = [x for x in stages if x not in _compiled]
     source = prelude + "\n".join(x.replace("stage_N", f"stage_{i}") for i, x in enumerate(new))
     report = nvcc(folder, source, "--fatbin", "--resource-usage", *targets)

@@ -1,5 +1,6 @@
 """Runs a rule on gradients that are given directly."""
 
+import copy
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -73,9 +74,18 @@ class Run:
             pairs = zip(self.params, self.grads, strict=True)
             options["loss"] = sum((p * (g + p / 8)).sum(dtype="float64") for p, g in pairs)
         self.updates = rule(self.grads, self.params, **options)
-        self.function = pytensor.function(
+        self.function = self._compiled(mode)
+
+    def _compiled(self, mode):
+        return pytensor.function(
             self.grads, [], updates=self.updates, mode=mode, on_unused_input="ignore"
         )
+
+    def in_mode(self, mode):
+        """The same variables and updates, compiled again."""
+        other = copy.copy(self)
+        other.function = self._compiled(mode)
+        return other
 
     def step(self, *grads, loss=None):
         """Returns the new value of a lone parameter, or a list of them all."""

@@ -1,7 +1,6 @@
 """Which tests each form of `scripts/test` runs, as patterns on their ids."""
 
 import re
-import zlib
 
 
 def _any(*patterns):
@@ -20,23 +19,12 @@ FAST = _any(
 # Only in `all`: long compilations of code that other cases also run, and long fits.
 SLOW = _any(
     r"modes_agree\[(simplex|line_search|natural_gradient|levenberg_marquardt|decorrelate)-FAST_RUN",
-    r"modes_agree\[(lbfgs|sam|svrg)-FAST_RUN",
     r"matches_the_plain_graph\[(?!adam-).*-bare",
-    r"nvcc_compiles_every_rule|new_process_and_mid_accumulation\[[12]",
     r"closed_form\[float64-JAX",
-    r"nothing_as_large_as_the_table_is_built|modes_and_ranks\[NUMBA",
+    r"nothing_as_large_as_the_table_is_built\[CVM",
     r"six_digits.*(Bennett5|ENSO|MGH17)|large_float32_start\[line_search.*-50\]",
-    r"advi_needs_no_tuning|many_group_effects|test_finetune|test_svgd",
+    r"many_group_effects|test_finetune|test_mean_field_says",
     r"test_(a_longer_fit|full_rank_advi_works|a_fit_that_is_too_short|it_warns_where.*slopes)",
-    r"test_(mean_field_says|compile_train|compiled_modes|a_file_moves_between_graphs)",
-    r"^test_examples.py::test_(embeddings|the_recurrent|mean_normalize|digits_(takes|ends))",
-)
-# These repeat a costly check for each rule or problem. `ci` runs a fixed third of their cases.
-SAMPLED = _any(
-    r"^test_contract.py::test_(modes_agree|jax_mode_agrees|evaluating|steps_stay_close)",
-    r"^test_contract.py::test_(every_numeric_option_can|optimizer_|state_can|lowers_a_loss)",
-    r"^test_contract.py::test_(a_skipped_step.*False|a_wrong_shape.*False|fused_equals.*float64)",
-    r"matches_the_plain_graph\[(?!adam-)|six_digits|large_float32_start|that_allows_it|keras_steps",
 )
 # The oldest stack has torch, and other versions of PyTensor and PyMC.
 OLDEST = _any(
@@ -45,10 +33,9 @@ OLDEST = _any(
     r"^(rules/test_trajectories|rules/test_muon|wrappers/test_low_precision)",
 )
 SLOW_ON_OLDEST = _any(
-    r"modes_agree.*FAST_RUN|lowers_a_loss|can_be_shared|evaluating|zero_grad|test_optimizer_",
-    r"stay_close|floatx_does|skipped_step|wrong_shape|six_digits|reason_is_honest|right_or_says",
-    r"fused_equals|both_compilers.*NUMBA|state_can|updates_start|is_pure",
-    r"against_numpy|a_steep_start|refine_carries|draws_afresh|a_checkpoint_resumes",
+    r"modes_agree.*FAST_RUN|lowers_a_loss|can_be_shared|evaluating|zero_grad",
+    r"test_optimizer_|stay_close|six_digits|reason_is_honest|right_or_says|a_steep_start",
+    r"against_numpy|a_checkpoint_resumes",
     r"^variational/(?!.*(like_that_of_pm_sample|closed_form|kilpisjarvi|test_pymc))",
 )
 
@@ -59,7 +46,5 @@ def is_run(test, size, oldest):
     if size == "all":
         return True
     if SLOW.search(test) or (oldest and SLOW_ON_OLDEST.search(test)):
-        return False
-    if SAMPLED.search(test) and zlib.crc32(test.encode()) % 3:
         return False
     return size == "ci" or bool(FAST.search(test))
