@@ -124,7 +124,9 @@ def test_a_guard_sees_through_clip(path, rule, bad):
 
 @pytest.mark.parametrize("mode", [NUMBA, C])
 def test_a_plain_guard_survives_fast_math(mode):
-    run = Run(clip(nan_guard(SGD)), [1, 1], mode=mode, fused=False)
+    optimized = pytensor.config.gcc__cxxflags.replace("-O0", "")  # Which scripts/test passes.
+    with pytensor.config.change_flags(gcc__cxxflags=optimized):
+        run = Run(clip(nan_guard(SGD)), [1, 1], mode=mode, fused=False)
     for bad in ([np.nan, 1], [1, np.nan], [np.inf, 1]):
         assert run.step(bad).tolist() == [1, 1]
     assert_close(run.step([3, 4]), [0.94, 0.92])
