@@ -1,7 +1,7 @@
 """Compiles a kernel to a vectorized loop.
 
-It hands LLVM instructions straight to Numba's code generator, which is several times faster than
-having Numba work out the types of Python source.
+It writes LLVM instructions itself, which is several times faster than having Numba work out the
+types of Python source.
 """
 
 from collections.abc import Callable
@@ -10,22 +10,19 @@ from itertools import count
 from typing import Any
 
 from llvmlite import ir
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 
 from optrules.cpu.conversions import CONVERSIONS
 from optrules.cpu.intrinsics import WORD
+from optrules.cpu.machine_code import address_of
 from optrules.cpu.operations import TYPES, Operations
 from optrules.plan.stages import Kernel, Output
 
 _STORED = TYPES | {"bool": TYPES["int8"]}
 _STREAMS, _LEAST_PART = 4, 256
 _numbers = count()
-_libraries: list[Any] = []  # They own the code.
 
 
 @cache
-@global_compiler_lock
 def compiled_kernel(kernel: Kernel, moving: tuple[int, ...]) -> int:
     """The address of `kernel(addresses, count)`, which does `count` > 0 consecutive elements.
 
@@ -33,8 +30,7 @@ def compiled_kernel(kernel: Kernel, moving: tuple[int, ...]) -> int:
     addresses are followed by the first element's position in its tensor.
     """
     name = f"optrules_kernel_{next(_numbers)}"
-    library = cpu_target.target_context.codegen().create_library(name)
-    module = library.create_ir_module(name)
+    module = ir.Module(name)
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), WORD]), name)
     builder, (table, size) = ir.IRBuilder(entry.append_basic_block()), entry.args
     loop = _loop(module, kernel, moving, streams=1)
@@ -52,9 +48,7 @@ def compiled_kernel(kernel: Kernel, moving: tuple[int, ...]) -> int:
     with builder.if_then(builder.icmp_signed(">", size, WORD(0))):
         builder.call(loop, [*pointers, position, size])
     builder.ret_void()
-    library.add_ir_module(module)
-    _libraries.append(library)
-    return library.get_pointer_to_function(name)
+    return address_of(entry)
 
 
 def _loop(module: Any, kernel: Kernel, moving: tuple[int, ...], streams: int) -> Any:

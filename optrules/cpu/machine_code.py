@@ -1,0 +1,36 @@
+"""Turns a module of LLVM instructions into machine code, for the processor that Numba targets.
+
+Numba's own route optimizes a module three times, and each module that it holds slows the next.
+"""
+
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+
+@global_compiler_lock
+def address_of(function: ir.Function) -> int:
+    """Compile the function's module. Its name must be new, and the code is never freed."""
+    machine, engine = _compiler()
+    module = llvm.parse_assembly(str(function.module))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization, options.slp_vectorization = True, False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    engine.add_module(module)
+    engine.finalize_object()
+    return engine.get_function_address(function.name)
+
+
+@cache
+def _compiler() -> tuple[Any, Any]:
+    triple, processor, features = cpu_target.target_context.codegen().magic_tuple()
+    target = llvm.Target.from_triple(triple)
+    machine = target.create_target_machine(processor, features, opt=3, jit=True)
+    return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
