@@ -59,7 +59,15 @@ def _forget_rules_that_a_test_defines():
 
 
 @pytest.fixture
-def run_script(tmp_path, monkeypatch, capsys):
+def set_threads():
+    """Puts the number of threads back afterwards, however it was changed."""
+    before = optrules.get_num_threads()
+    yield optrules.set_num_threads
+    optrules.set_num_threads(before)
+
+
+@pytest.fixture
+def run_script(tmp_path, monkeypatch, capsys, set_threads):
     """Runs a file as `python` would, but with no wait for imports, and gives what it prints."""
 
     def run(path, *args, mode="FAST_COMPILE"):  # Most are too short to repay compiling.
@@ -70,9 +78,7 @@ def run_script(tmp_path, monkeypatch, capsys):
             runpy.run_path(str(path), run_name="__main__")
         return capsys.readouterr().out
 
-    threads = optrules.get_num_threads()
-    yield run
-    optrules.set_num_threads(threads)
+    return run
 
 
 @pytest.fixture
@@ -88,7 +94,8 @@ def _quick_cxx(tmp_path_factory):
         pytensor.config.gcc__cxxflags += " -g0"
         precompiled.build(folder := tmp_path_factory.mktemp("headers"))
         # The flags are part of the cache's key, so they hold no path.
-        os.environ["CPLUS_INCLUDE_PATH"] = str(folder)
+        paths = [str(folder), os.environ.get("CPLUS_INCLUDE_PATH")]
+        os.environ["CPLUS_INCLUDE_PATH"] = os.pathsep.join(filter(None, paths))
         pytensor.config.gcc__cxxflags += f" -include {precompiled.NAME}"
 
 

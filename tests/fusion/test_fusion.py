@@ -44,13 +44,6 @@ def mode(request):
     return request.param
 
 
-@pytest.fixture
-def set_threads():
-    before = optrules.get_num_threads()
-    yield optrules.set_num_threads
-    optrules.set_num_threads(before)
-
-
 def pair():
     return pytensor.shared(np.array([1.0, 2]), "a"), pytensor.shared(np.array([3.0, 4]), "b")
 

@@ -82,10 +82,8 @@ class FakeGpu:
         program = folder / "device"
         flags = ["-O1", "-rdynamic", "-U_FORTIFY_SOURCE"]
         subprocess.run([*COMPILE, *flags, HERE / "device.cpp", "-o", program, "-ldl"], check=True)
-        shutil.copy(HERE / "shim.h", folder)
-        subprocess.run(
-            [*KERNELS, "-x", "c++-header", folder / "shim.h"], check=True
-        )  # Precompiled.
+        shim = shutil.copy(HERE / "shim.h", folder)  # g++ looks beside it for the precompiled form.
+        subprocess.run([*KERNELS, "-x", "c++-header", shim], check=True)
         options = "detect_leaks=0:detect_stack_use_after_return=0:quarantine_size_mb=16"
         self.process = subprocess.Popen(
             program,

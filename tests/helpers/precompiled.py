@@ -6,7 +6,7 @@ import pytensor
 from pytensor.link.c.cmodule import GCC_compiler, std_include_dirs
 
 NAME = "precompiled.h"
-# Every module starts with these.
+# What the modules start with.
 HEADERS = ["Python.h", "math.h", "numpy/arrayobject.h", "numpy/arrayscalars.h", "numpy/npy_math.h"]
 HEADERS += ["vector", "algorithm"]
 

@@ -80,13 +80,13 @@ def test_steps_far_below_a_parameters_precision_add_up():
     assert_close(moved.std(), (0.02 / 256) ** 0.5, 0.1)
 
 
-def test_the_bits_depend_on_neither_threads_nor_a_resume(tmp_path):
+def test_the_bits_depend_on_neither_threads_nor_a_resume(tmp_path, set_threads):
     def start():
         return ArrayRun(low_precision(adam), normal(0, [(700, 900)])[0].astype(bfloat16))
 
-    ends, before = [], optrules.get_num_threads()
+    ends = []
     for threads in (1, 3):
-        optrules.set_num_threads(threads)
+        set_threads(threads)
         run = start()
         for seed in range(1, 5):
             run.optimizer.step(normal(seed, [(700, 900)], "float16"))
@@ -94,7 +94,6 @@ def test_the_bits_depend_on_neither_threads_nor_a_resume(tmp_path):
                 optrules.save(tmp_path / "run", run.optimizer)
                 optrules.load(tmp_path / "run", (run := start()).optimizer)
         ends.append(run.bits())
-    optrules.set_num_threads(before)
     assert ends[0] == ends[1]
 
 
