@@ -26,6 +26,7 @@ from harness import (
     IN_PLACE,
     JAX,
     NUMBA,
+    QUICK,
     SHAPES,
     TORCH,
     C,
@@ -185,9 +186,11 @@ def test_lowers_a_loss(definition):
     options = {"residuals": residuals} if "residuals" in definition.kinds else {}
     rule = Late.resolve(build(definition, **options), params)
     updates = rule(loss, params, learning_rate=rates.get(definition.name, 0.01))
-    step = pytensor.function([], loss, updates=updates, mode="FAST_COMPILE")
-    losses = [step() for _ in range(200 if definition.searches else 1500)]
-    assert losses[-1] < 0.05 * losses[0]
+    step = pytensor.function([], [], updates=updates, mode="FAST_COMPILE")
+    first = loss.eval(mode=QUICK)
+    for _ in range(200 if definition.searches else 1500):
+        step()
+    assert loss.eval(mode=QUICK) < 0.05 * first
 
 
 def test_a_call_is_pure(rule):

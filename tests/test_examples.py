@@ -29,8 +29,8 @@ def test_digits_passes_95_percent():
     assert accuracy(printed) > 95
 
 
-def test_digits_takes_an_expression():
-    printed = python(DIGITS, "--rule", "Momentum(SGD(lr=0.05))", "--epochs", "5")
+def test_digits_takes_an_expression(run_script):
+    printed = run_script(Path(DIGITS), "--rule", "Momentum(SGD(lr=0.05))", "--epochs", "5")
     assert "Compiling momentum(sgd(learning_rate=0.05))" in printed
     assert accuracy(printed) > 90
 
