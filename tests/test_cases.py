@@ -20,6 +20,14 @@ def path(request):
     return request.param
 
 
+@pytest.fixture
+def optimizing_numba(monkeypatch):
+    """Fast-math does its harm in the optimizer, which scripts/test turns down."""
+    monkeypatch.setenv("NUMBA_OPT", "3")
+    with pytensor.config.change_flags(numba__cache=False):
+        yield
+
+
 @pytest.mark.parametrize("rate", [0.1, np.float64(0.1), np.array(0.1), pytensor.shared(0.1)])
 def test_a_float64_rate_keeps_a_float32_scalar(path, rate):
     with pytensor.config.change_flags(floatX="float64"):
@@ -63,7 +71,7 @@ def test_clip_does_not_overflow(path):
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("mode", [NUMBA, JAX])
-def test_extreme_norms_survive_each_compiler(mode, fused):
+def test_extreme_norms_survive_each_compiler(mode, fused, optimizing_numba):
     limit = pytensor.shared(1.0)
     for dtype, sizes in {"float32": [1e-30, 1e19, 1e37], "float64": [1e-300, 1e160, 1e300]}.items():
         run = Run(clip(sgd(learning_rate=1), limit), np.zeros(2, dtype), mode=mode, fused=fused)
@@ -123,7 +131,7 @@ def test_a_guard_sees_through_clip(path, rule, bad):
 
 
 @pytest.mark.parametrize("mode", [NUMBA, C])
-def test_a_plain_guard_survives_fast_math(mode):
+def test_a_plain_guard_survives_fast_math(mode, optimizing_numba):
     optimized = pytensor.config.gcc__cxxflags.replace("-O0", "")  # Which scripts/test passes.
     with pytensor.config.change_flags(gcc__cxxflags=optimized):
         run = Run(clip(nan_guard(SGD)), [1, 1], mode=mode, fused=False)

@@ -300,7 +300,7 @@ def test_hugging_faces_trainer_trains_and_resumes(tmp_path):
     assert_close(again, ours, 0)
 
 
-def test_the_example_trains_past_a_broken_image():
-    printed = python(str(ROOT / "examples/torch_digits.py"))
+def test_the_example_trains_past_a_broken_image(run_script):
+    printed = run_script(ROOT / "examples/torch_digits.py")
     assert "epoch  15  bad steps skipped so far: 15" in printed
     assert float(printed.split()[-1].rstrip("%")) > 95

@@ -139,8 +139,8 @@ def resumable(definition):
     return Run(build(definition, around), *mixed(0))
 
 
-def resume(folder, part):
-    for definition in DEFINITIONS[part::3]:
+def resume(folder):
+    for definition in DEFINITIONS:
         run = resumable(definition)
         load(Path(folder) / definition.name, run.function)
         finish(run, steps=7)
@@ -150,10 +150,9 @@ def resume(folder, part):
     print(run.step(-1))
 
 
-@pytest.mark.parametrize("part", range(3))
-def test_every_rule_resumes_bit_for_bit_in_a_new_process_and_mid_accumulation(tmp_path, part):
+def test_every_rule_resumes_bit_for_bit_in_a_new_process_and_mid_accumulation(tmp_path):
     wanted = {}
-    for definition in DEFINITIONS[part::3]:
+    for definition in DEFINITIONS:
         run = resumable(definition)
         finish(run, steps=11)
         save(tmp_path / definition.name, run.updates)
@@ -161,9 +160,7 @@ def test_every_rule_resumes_bit_for_bit_in_a_new_process_and_mid_accumulation(tm
         wanted[definition.name] = bits(state_dict(run.updates))
     run = Run(ADAM, 1)
     run.step(1), save(tmp_path / "case", run.updates)
-    printed = python(
-        "-c", f"import test_checkpoints as t; t.resume({str(tmp_path)!r}, {part})", cwd=HERE
-    )
+    printed = python("-c", f"import test_checkpoints as t; t.resume({str(tmp_path)!r})", cwd=HERE)
     assert_close(float(printed), 0.905263, 1e-6)
     for name, state in wanted.items():
         assert bits(load_file(tmp_path / name)) == state, name
