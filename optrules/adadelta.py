@@ -25,7 +25,7 @@ def adadelta(
         U ← ρ·U + (1 − ρ)·x²
         Δ = lr·x
     """
-    state.grad_sq = rho * state.grad_sq + (1 - rho) * g**2
+    state.grad_sq = rho * state.grad_sq + (1 - rho) * g * g
     x = -g * pt.sqrt(state.step_sq + epsilon) / pt.sqrt(state.grad_sq + epsilon)
     state.step_sq = rho * state.step_sq + (1 - rho) * x**2
     return learning_rate * x

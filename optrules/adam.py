@@ -35,15 +35,14 @@ def adam(
     - `bias_correction=None`: m and v are used as they are.
     """
     m = state.m = beta1 * state.m + (1 - beta1) * g
-    v = state.v = beta2 * state.v + (1 - beta2) * g**2
+    v = state.v = beta2 * state.v + (1 - beta2) * g * g
     if amsgrad:
         v = state.v_max = pt.maximum(state.v_max, v)
     rate = learning_rate / total_weight(beta1, t) if bias_correction else learning_rate
-    if bias_correction == "moments":
-        v = v * (1 / total_weight(beta2, t))
-    elif bias_correction == "rate":
+    if bias_correction == "rate":
         rate = rate * pt.sqrt(total_weight(beta2, t))
-    return -rate * m / root(v, epsilon, epsilon_in_root)
+    weight = total_weight(beta2, t) if bias_correction == "moments" else None
+    return -rate * m / root(v, epsilon, epsilon_in_root, weight)
 
 
 @rule(extends=adam)

@@ -105,17 +105,19 @@ def clip_adaptive(
     epsilon: NonNegative = 1e-3,
     axis: Axis = None,
     *,
+    as_torch: bool | None = None,
     only: Selector = None,
     exclude: Selector = None,
 ) -> list[Tensor]:
     """Clip each unit's gradient to ratio·max(its weights' norm, epsilon) (Brock et al., 2021).
 
     The norms run over `axis`: by default all of a vector, axis 0 of a matrix, and all but axis 0
-    of a larger tensor.
+    of a larger tensor. With `as_torch`, which is the default in `optrules.torch`, a matrix's is
+    axis 1.
     """
 
     def clipped(p: Tensor, g: Tensor) -> Tensor:
-        axes = slice_axes(p, axis)
+        axes = slice_axes(p, axis, as_torch)
         require_whole(p, axes=axes)
         limit = ratio * pt.maximum(norm(p, axes=axes).value, epsilon)
         return shrink_to([g], norm(g, axes=axes), limit)[0]

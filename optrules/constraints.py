@@ -41,19 +41,21 @@ def max_norm(
     limit: Limit,
     axis: Axis = None,
     *,
+    as_torch: bool | None = None,
     only: Selector = None,
     exclude: Selector = None,
 ) -> list[Tensor]:
     """After each step, scale slices whose norm is above `limit` down to it.
 
     The norm runs over `axis`: by default axis 0 of a matrix, and all but axis 0 of a larger
-    tensor. Vectors and scalars are left alone unless `only` selects them.
+    tensor. With `as_torch`, which is the default in `optrules.torch`, a matrix's is axis 1. Vectors
+    and scalars are left alone unless `only` selects them.
     """
 
     def constrained(p: Tensor, step: Tensor) -> Tensor:
         if 0 in p.type.shape or (p.ndim < 2 and only is None):
             return step
-        require_whole(p, axes=(axes := slice_axes(p, axis)))
+        require_whole(p, axes=(axes := slice_axes(p, axis, as_torch)))
         new = p + step
         size = norm(new, axes=axes)
         (shrunk,) = shrink_to([new], size, limit)

@@ -1,8 +1,11 @@
 """`optrules.Optimizer`: the kernels for arrays of any kind."""
 
+from typing import Any
+
 from optrules.arrays.backend import Backend, Cpu
 from optrules.arrays.optimizer import ArrayOptimizer
 from optrules.arrays.views import is_on_device
+from optrules.core.arguments import Parameter
 from optrules.gpu.backend import Cuda
 
 
@@ -17,7 +20,10 @@ class Optimizer(ArrayOptimizer):
     """
 
     def _choose_backend(self) -> Backend:
-        arrays = self._arrays()
-        if is_on_device(arrays[0]):
-            return Cuda(arrays, [f"Parameter {p.label}" for p in self._params])
-        return Cpu(arrays[0])
+        return backend_for(self._params, self._arrays())
+
+
+def backend_for(params: list[Parameter], arrays: list[Any]) -> Backend:
+    if is_on_device(arrays[0]):
+        return Cuda(arrays, [f"Parameter {p.label}" for p in params])
+    return Cpu(arrays[0])

@@ -4,7 +4,7 @@ from typing import Any
 
 import pytensor.tensor as pt
 
-from optrules.toolkit import Fraction, NonNegative, State, Tensor, root, rule, with_momentum
+from optrules.toolkit import Fraction, NonNegative, State, Tensor, descent, root, rule
 
 
 @rule
@@ -21,6 +21,7 @@ def rmsprop(
     momentum: Fraction = 0,
     nesterov: bool = False,
     epsilon_in_root: bool = True,
+    as_torch: bool | None = None,
 ) -> Tensor:
     """RMSProp (Tieleman and Hinton, 2012).
 
@@ -28,14 +29,14 @@ def rmsprop(
         u = −lr·g / √(v + ε), then momentum on u as in sgd
 
     `centered` also keeps a ← ρ·a + (1 − ρ)·g, and divides by √(max(v − a², 0) + ε).
-    `epsilon_in_root=False` adds ε after the root.
+    `epsilon_in_root=False` adds ε after the root. `as_torch` is as in `sgd`.
     """
-    v = state.v = rho * state.v + (1 - rho) * g**2
+    v = state.v = rho * state.v + (1 - rho) * g * g
     if centered:
         state.mean = rho * state.mean + (1 - rho) * g
         v = pt.maximum(v - state.mean**2, 0)  # Rounding can leave the difference negative.
-    step = -learning_rate * g / root(v, epsilon, epsilon_in_root)
-    return with_momentum(step, state, momentum, nesterov)
+    direction = g / root(v, epsilon, epsilon_in_root)
+    return descent(direction, learning_rate, state, momentum, nesterov, as_torch)
 
 
 @rule(extends=rmsprop)

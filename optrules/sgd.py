@@ -1,6 +1,6 @@
 """Stochastic gradient descent."""
 
-from optrules.toolkit import Fraction, NonNegative, State, Tensor, rule, with_momentum
+from optrules.toolkit import Fraction, NonNegative, State, Tensor, descent, rule
 
 
 @rule
@@ -13,6 +13,7 @@ def sgd(
     learning_rate: NonNegative = 0.01,
     momentum: Fraction = 0,
     nesterov: bool = False,
+    as_torch: bool | None = None,
 ) -> Tensor:
     """Gradient descent, with optional momentum (Polyak, 1964; Sutskever et al., 2013).
 
@@ -20,6 +21,7 @@ def sgd(
         b ← momentum·b + u
         Δ = b, or u + momentum·b with nesterov
 
-    The velocity holds steps, not gradients, so a change of rate reaches only new contributions.
+    The velocity holds steps, so a change of rate reaches only new contributions. With `as_torch`,
+    which is the default in `optrules.torch`, it holds gradients, and the rate scales all of it.
     """
-    return with_momentum(-learning_rate * g, state, momentum, nesterov)
+    return descent(g, learning_rate, state, momentum, nesterov, as_torch)

@@ -37,7 +37,7 @@ from optrules.core.schedule import Boundaries, Part, Parts, schedule
 from optrules.core.state import State, conformed
 from optrules.graph import Tensor
 from optrules.graph.array_functions import product, with_arrays
-from optrules.graph.averages import root, total_weight, with_momentum
+from optrules.graph.averages import descent, root, total_weight, with_momentum
 from optrules.graph.checks import is_finite, require
 from optrules.graph.noise import new_key, normal
 from optrules.graph.norms import Norm, norm, normalized, peak, scale_to, shrink_to, slice_axes
@@ -81,6 +81,7 @@ __all__ = [
     "Tensor",
     "conformed",
     "count_to",
+    "descent",
     "edit_state",
     "is_finite",
     "new_key",

@@ -13,7 +13,7 @@ from optrules.cpu.program import Program
 from optrules.cpu.python_entry import run_at
 from optrules.graph import Shape
 from optrules.plan.dataflow import Dataflow
-from optrules.plan.running import Placement
+from optrules.plan.loops import Layouts
 
 # Takes the buffers' addresses, and the bytes for the block that `follow` gave.
 Run = Callable[[np.ndarray, bytes], None]
@@ -44,7 +44,7 @@ class Backend(Protocol):
     def follow(self, size: int) -> int:
         """The address of a block of `size` bytes, which each run sets. Call it once."""
 
-    def program(self, flow: Dataflow, placement: Placement) -> Run: ...
+    def program(self, flow: Dataflow, layouts: Layouts) -> Run: ...
 
     def check(self, wait: bool) -> None:
         """Raise the error of an earlier step, if there was one."""
@@ -105,8 +105,8 @@ class Cpu:
         self._followed = np.zeros(size, "uint8")
         return self._followed.ctypes.data
 
-    def program(self, flow: Dataflow, placement: Placement) -> Run:
-        program, followed = Program(flow, placement, self._library), self._followed.data
+    def program(self, flow: Dataflow, layouts: Layouts) -> Run:
+        program, followed = Program(flow, layouts, self._library), self._followed.data
         lengths = [length for buffer in flow.buffers for length in buffer.shape]
         words = np.array([0] * len(flow.buffers) + lengths, "int64")
         keep_between_steps(program.scratch_size)

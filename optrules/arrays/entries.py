@@ -1,13 +1,17 @@
-"""Reads and writes an `Optimizer`'s parameters and state from the host."""
+"""An `Optimizer`'s own state, and how the host reads and writes that and the parameters."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from optrules.arrays.backend import Memory
-from optrules.arrays.views import View
-from optrules.core.entries import Entry
+from optrules.arrays.memory import size_of
+from optrules.arrays.stepper import Stepper
+from optrules.arrays.views import View, dense_layout
+from optrules.core.entries import Entry, as_floats, described
 from optrules.graph.bfloat16 import nearest, widened
 
 
@@ -43,3 +47,30 @@ class InMemory(Entry):
     def _within(self, view: View, span: np.ndarray) -> np.ndarray:
         dtype = "int16" if view.dtype == "bfloat16" else view.dtype
         return np.ndarray(self.shape, dtype, span, -view.low, view.strides)
+
+
+def packed_state(stepper: Stepper) -> list[Entry]:
+    """Allocate and fill the state. A slot has its parameter's order of axes."""
+    step, memory, entries = stepper.step, stepper.backend.memory, list[Entry]()
+    slots = step.store.slots.values()
+    with memory.current():
+        variables = dict.fromkeys(slot.region.variable for slot in slots)
+        blocks = {step.indices[x]: memory.allocate(size_of(step.buffer(x))) for x in variables}
+    stepper.addresses[list(blocks)] = [block.address for block in blocks.values()]
+    for slot in slots:
+        (buffer, offset, dtype, _), start, layout = step.place(slot), slot.start, None
+        if slot.param and start.shape == slot.param.shape:
+            layout = dense_layout(stepper.operands.views[slot.param.position], start.itemsize)
+        if layout:
+            stepper.layouts[buffer, offset] = layout
+        address = blocks[buffer].address + offset
+        view = View(slot.name, address, dtype, start.shape, layout, 0, start.nbytes)
+        entry = InMemory(**described(slot), memory=memory, find=partial(_held, view, blocks))
+        if entry.start is not None and entry.start.any():
+            entry.write(entry.start)
+        entries.append(as_floats(entry) if slot.storage.bfloat16 else entry)
+    return entries
+
+
+def _held(view: View, keeping_it_alive: Any) -> View:
+    return view

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optrules.arrays.backend import Backend
-from optrules.arrays.overlaps import refuse_repeated_elements, refuse_sharing, suspects
 from optrules.arrays.views import SIZES, View, dense_layout, fingerprints, view_of
 from optrules.core.arguments import Parameter
+from optrules.cpu.libraries import array_at
 from optrules.graph.checks import shape_message
+from optrules.graph.overlaps import overlapping
 
 
 class Arrangement(NamedTuple):
@@ -44,15 +45,12 @@ class Operands:
         self._zeros: Any = None
         self._zeros_size = -1
         self._summarize()
-        self._refuse_overlaps(np.array([x.address for x in self.views[: self._count]]))
+        self._look_at_parameters(arrays)
 
     def find(self, arrays: Sequence[Any], grads: Sequence[Any], missing: list[int]) -> None:
         """`missing` has the positions of the gradients that are None, in order."""
         count, table = self._count, self.addresses
-        if (found := fingerprints(arrays, moving=False)) != self._of_parameters:
-            addresses, columns = found
-            self._look_again(range(count), arrays, addresses, zip(addresses, *columns, strict=True))
-            table[:count], self._of_parameters = addresses, found
+        self._look_at_parameters(arrays)
         present: Any = range(count, 2 * count)
         if missing:
             present = [i for i, g in enumerate(grads, count) if g is not None]
@@ -72,7 +70,10 @@ class Operands:
         if missing:
             absent = np.array(missing) + self._count
             table[absent] = self._zeros_for(absent) - self._lows[absent]
-        self._refuse_overlaps(table)
+        lows, highs = (table[count:] + ends[count:] for ends in (self._lows, self._highs))
+        meet = np.searchsorted(self._starts, highs) > np.searchsorted(self._reach, lows, "right")
+        if meet.any():
+            self._refuse_sharing([*range(count), *(count + np.flatnonzero(meet))])
 
     def view(self, index: int, array: Any) -> View:
         view, p = view_of(array, self._labels[index]), self._params[index % self._count]
@@ -87,8 +88,21 @@ class Operands:
         if is_parameter:
             if view.read_only:
                 raise ValueError(f"{view.label} is read-only, so it cannot be updated in place.")
-            refuse_repeated_elements(view)
+            _refuse_repeated_elements(view)
         return view
+
+    def _look_at_parameters(self, arrays: Sequence[Any]) -> None:
+        if (found := fingerprints(arrays, moving=False)) == self._of_parameters:
+            return
+        count, (addresses, columns) = self._count, found
+        self._of_parameters = None
+        self._look_again(range(count), arrays, addresses, zip(addresses, *columns, strict=True))
+        self.addresses[:count] = addresses
+        self._refuse_sharing(list(range(count)))
+        lows, highs = (self.addresses[:count] + ends[:count] for ends in (self._lows, self._highs))
+        order = np.argsort(lows)
+        self._starts, self._reach = lows[order], np.maximum.accumulate(highs[order])
+        self._of_parameters = found
 
     def _look_again(self, indices: Any, arrays: Any, addresses: list[int], forms: Any) -> None:
         changes = {}
@@ -124,10 +138,27 @@ class Operands:
                 self._zeros, self._zeros_size = self._backend.memory.allocate(size), size
         return self._zeros.address
 
-    def _refuse_overlaps(self, table: np.ndarray) -> None:
-        lows, highs = (table + ends[: len(table)] for ends in (self._lows, self._highs))
-        for pair in suspects(lows, highs, self._count):
-            refuse_sharing(*(self.views[i]._replace(address=int(table[i])) for i in pair))
+    def _refuse_sharing(self, indices: list[int]) -> None:
+        """One thread would write what another reads."""
+        views = [self.views[i]._replace(address=int(self.addresses[i])) for i in indices]
+        # The arrays are never read, so their memory may be a device's.
+        arrays = [array_at(x.address, f"V{SIZES[x.dtype]}", x.shape, x.strides) for x in views]
+        for i, j in overlapping(arrays):
+            if i < self._count:
+                first, second = views[i].label, views[j].label
+                raise ValueError(
+                    f"{first} shares memory with {second[0].lower()}{second[1:]}. "
+                    "List each parameter once, and keep gradients apart from them."
+                )
+
+
+def _refuse_repeated_elements(view: View) -> None:
+    reach, strides = SIZES[view.dtype], view.layout or ()
+    lengths = [n for n in view.shape if n > 1]
+    for stride, length in sorted(zip(map(abs, strides), lengths, strict=False)):
+        if stride < reach:
+            raise ValueError(f"{view.label} has elements that share memory. Give it its own copy.")
+        reach += stride * (length - 1)
 
 
 def _dense(view: View) -> View:

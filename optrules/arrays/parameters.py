@@ -8,6 +8,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 
 from optrules.arrays.views import view_of
 from optrules.core.arguments import Parameter, labelled, shared_parameters
+from optrules.graph import Shape
 
 _COMPUTED_IN = {"float64": "float64", "float32": "float32", "bfloat16": "float32"}
 
@@ -29,8 +30,14 @@ def read(params: Any) -> tuple[list[Parameter], list[Any]]:
             raise TypeError(
                 f"Parameter {label} has dtype {view.dtype}. Use float32, float64 or bfloat16."
             )
-        # It holds no memory, and gives a selector's predicate what a shared variable would.
-        blank = np.broadcast_to(np.zeros((), _COMPUTED_IN[view.dtype]), view.shape)
-        variable = pytensor.shared(blank, name, shape=view.shape, borrow=True)
-        parameters.append(Parameter(variable, position, name, label, view.shape))
+        parameters.append(standing_for(array, position, name, label, view.shape, view.dtype))
     return parameters, [array for _, _, array in found]
+
+
+def standing_for(
+    array: Any, position: int, name: str | None, label: str, shape: Shape, dtype: str
+) -> Parameter:
+    # It holds no memory, and gives a selector's predicate what a shared variable would.
+    blank = np.broadcast_to(np.zeros((), _COMPUTED_IN.get(dtype, "float32")), shape)
+    variable = pytensor.shared(blank, name, shape=shape, borrow=True)
+    return Parameter(variable, position, name, label, shape, array)

@@ -1,70 +1,67 @@
 """A rule's whole step as one dataflow, for use outside a PyTensor function."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant
 
-from optrules.core.arguments import Adjustment, Arguments, Parameter
+from optrules.core.arguments import Arguments, Parameter
 from optrules.core.presets import as_rule
 from optrules.core.rules import Rule
 from optrules.core.sampling import Sampled, sampled
-from optrules.core.stack import Stack, resolve, walk
-from optrules.core.state import Store
+from optrules.core.stack import Stack, walk
+from optrules.core.state import Slot, Store
 from optrules.core.tracing import Traced, trace
 from optrules.fusion.fuse import left_out
 from optrules.graph import Tensor
 from optrules.graph.array_functions import OnArrays
 from optrules.graph.noise import Normal
 from optrules.graph.occasional import Occasional
-from optrules.plan.dataflow import Buffer, Dataflow, Place
+from optrules.plan.dataflow import Buffer, Dataflow, Place, squeezed
 from optrules.plan.lifting import lift
 from optrules.plan.variants import in_16_bits
 
 ALIGNMENT = 4  # Elements. Each tensor's state can then be read 16 bytes at a time.
 _CALLS = (OnArrays, Occasional, Normal)
-_GATE = Buffer("bool", (), "a gate")
 
 
 @dataclass
 class Standalone:
     """`indices` gives the buffer of `flow` for each variable that the step reads.
 
-    `tensors` are the parameters and then the gradients. The loss is the sum of `losses`, so that
-    it can arrive in any one of them. `learning_rate` took the place of a rate given as a number.
+    The loss is the sum of `losses`, so that it can arrive in any one of them.
     """
 
     flow: Dataflow
     indices: dict[Tensor, int]
-    tensors: list[Tensor]
+    arguments: Arguments
     losses: dict[str, Tensor]
-    learning_rate: Tensor | None
     store: Store
     stack: Stack
 
     def buffer(self, variable: Tensor) -> Buffer:
         return self.flow.buffers[self.indices[variable]]
 
-    @cached_property
-    def gates(self) -> dict[int | None, int]:
-        """For each trained parameter's position, one of the buffers that `variant` adds."""
-        return {p.position: i for i, p in enumerate(self.stack.trained, len(self.flow.buffers))}
+    def place(self, slot: Slot) -> Place:
+        start, buffer = slot.start, self.indices[slot.region.variable]
+        offset = (slot.region.offset or 0) * start.itemsize
+        return Place(buffer, offset, start.dtype.name, squeezed(start.shape))
 
     def variant(self, formats: Mapping[int, str]) -> Dataflow:
-        """The dataflow with its gates, and with these buffers in 16 bits."""
-        clock = next(iter(self.store.slots.values())).region.variable
-        count = Place(self.indices[clock], 0, "int64", ())
-        flow = in_16_bits(self.flow, formats, count) if formats else self.flow
-        return replace(flow, buffers=(*flow.buffers, *[_GATE] * len(self.gates)))
+        """The dataflow with these buffers in 16 bits."""
+        if not formats:
+            return self.flow
+        counts = {p.position: self.place(slot) for p, slot in self.store.counts.items()}
+        return in_16_bits(self.flow, formats, counts)
 
     @cached_property
     def host_inputs(self) -> list[Tensor]:
         """The variables that are not parameters, gradients, state or constants."""
-        known = {*self.tensors, *(slot.region.variable for slot in self.store.slots.values())}
+        known = {*self.arguments.grads, *(p.variable for p in self.arguments.params)}
+        known |= {slot.region.variable for slot in self.store.slots.values()}
         return [x for x in self.indices if x not in known and not isinstance(x, Constant)]
 
 
@@ -80,28 +77,16 @@ def printable(rule: Any) -> Rule[Any]:
     return rule
 
 
-def standalone(
-    rule: Rule[Any], params: list[Parameter], adjustments: Mapping[Parameter, Adjustment]
-) -> Standalone:
-    base, learning_rate = rule._layers[-1], None
-    rate = base._options.get("learning_rate")
-    if (
-        type(rate) in (int, float)
-        and not adjustments
-        and base._definition.kinds["learning_rate"].numeric
-    ):
-        learning_rate = pytensor.shared(float(rate), "learning_rate")
-        rule = rule(learning_rate=learning_rate)
+def standalone(stack: Stack, params: list[Parameter]) -> Standalone:
     kinds = {(p.variable.dtype, p.shape) for p in params}
     types = {kind: pt.TensorType(*kind) for kind in kinds}
     grads = [types[p.variable.dtype, p.shape]() for p in params]
     losses = {"host": pt.dscalar(), "float32": pt.fscalar(), "float64": pt.dscalar()}
-    arguments = Arguments(params, grads, pt.add(*losses.values()), adjustments)
-    stack = resolve(rule, params)
+    present = pt.tensor("present", dtype="bool", shape=(len(params),))
+    arguments = Arguments(params, grads, pt.add(*losses.values()), present)
     step = sampled(stack, arguments, ALIGNMENT, _CALLS, _traced) or _whole(stack, arguments)
     indices = {x: index for index, x in enumerate(step.variables)}
-    tensors = [*(p.variable for p in params), *grads]
-    return Standalone(step.flow, indices, tensors, losses, learning_rate, step.store, stack)
+    return Standalone(step.flow, indices, arguments, losses, step.store, stack)
 
 
 def _whole(stack: Stack, arguments: Arguments) -> Sampled:

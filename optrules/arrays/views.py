@@ -71,7 +71,11 @@ def view_of(array: Any, label: str) -> View:
         raise ValueError(f"{label} has a mask. Give an array without one.")
     dtype, shape = np.dtype(interface["typestr"]), tuple(map(int, interface["shape"]))
     address, read_only = interface["data"]
-    name = str(getattr(array, "dtype", dtype) if dtype.kind == "V" else dtype)  # Such as bfloat16.
+    # The interface has no code for bfloat16, and some versions of torch give float16's.
+    is_torch = isinstance(array, torch_tensor())
+    name = str(getattr(array, "dtype", dtype) if is_torch or dtype.kind == "V" else dtype)
+    if is_torch and array.is_neg():
+        raise ValueError(f"{label} is a negated view of another tensor. Give it its own copy.")
     size, stream = dtype.itemsize, interface.get("stream")
     layout, low, high = None, 0, size * math.prod(shape)
     if high and interface.get("strides") is not None:
@@ -83,7 +87,7 @@ def view_of(array: Any, label: str) -> View:
             high = sum(max(0, (n - 1) * stride) for n, stride in axes) + size
     if high and any(x % size for x in (address, *(layout or ()))):
         raise ValueError(f"{label} has elements that do not start at multiples of {size} bytes.")
-    unordered = on_device and stream is None and not isinstance(array, torch_tensor())
+    unordered = on_device and stream is None and not is_torch
     where = address, name.removeprefix("torch."), shape, layout, low, high
     return View(label, *where, read_only, on_device, stream, unordered)
 

@@ -9,7 +9,7 @@ from typing import Any
 from optrules.config import libraries
 from optrules.config.libraries import Only, Option, Switch, Table, Wrap
 from optrules.core.definition import RULES_AND_WRAPPERS
-from optrules.core.kinds import Flag, Numeric
+from optrules.core.kinds import Flag, Kind, Numeric
 from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
 
 # Hydra's and mmengine's own settings.
@@ -91,8 +91,10 @@ def wrappers_from(block: Block, keys: Mapping[str, Any], owner: str) -> list[dic
             continue
         value = plain(block.take(key))
         if isinstance(meaning, Wrap) and value not in (None, 0, meaning.neutral):
+            if meaning.if_true is not None and Flag().clean(value, f"{owner}'s {key}"):
+                value = meaning.if_true
             found.append({"name": meaning.wrapper, meaning.option: value})
-        elif isinstance(meaning, Only) and value not in (None, meaning.value):
+        elif isinstance(meaning, Only) and Kind().clean(value, key) not in (None, meaning.value):
             raise ValueError(
                 f"optrules has no counterpart of {owner}'s {key}={value!r}. "
                 f"It can only be {meaning.value!r}."
@@ -215,7 +217,7 @@ def _options(key: str, meaning: Option, value: Any) -> list[tuple[str, Any]]:
             'own there, such as {"name": "cosine", "peak": 0.001, "steps": 1000}.'
         )
     if isinstance(meaning.name, str):
-        return [(meaning.name, plain(value))]
+        return [(meaning.name, meaning.value(key, plain(value)))]
     return list(zip(meaning.name, pair(value, key), strict=True))
 
 

@@ -5,20 +5,35 @@ The tables follow torch 2.13, DeepSpeed 0.20, mmengine 0.10 and Keras 3.16.
 
 from typing import Any, NamedTuple
 
+from optrules.core.kinds import Choice
+
 
 class Option(NamedTuple):
-    """Sets the rule's option, or one for each item of a pair. Two keys for one option add up."""
+    """Sets the rule's option, or one for each item of a pair. Two keys for one option add up.
+
+    If it has `meanings`, they give our value for each of the library's.
+    """
 
     name: str | tuple[str, str]
     default: Any
+    meanings: dict[Any, Any] | None = None
+
+    def value(self, key: str, given: Any) -> Any:
+        if self.meanings is None:
+            return given
+        return self.meanings[Choice(tuple(self.meanings)).clean(given, key)]
 
 
 class Wrap(NamedTuple):
-    """Unless it is 0 or null, it is the option of a wrapper. Earlier keys go further out."""
+    """Unless it is 0 or null, it is the option of a wrapper. Earlier keys go further out.
+
+    A flag sets that option to `if_true`.
+    """
 
     wrapper: str
     option: str
     neutral: float = 0
+    if_true: float | None = None
 
 
 class Only(NamedTuple):
@@ -56,7 +71,8 @@ def _same(**defaults: Any) -> dict[str, Any]:
 
 def _torch(rule: str, fixed: Any = (), **keys: Any) -> Table:
     common = dict.fromkeys(["foreach", "fused", "capturable", "differentiable"])
-    return Table(rule, common | {"maximize": Only(False), "params": Only(None)} | keys, dict(fixed))
+    climbing = Wrap("scale_gradient", "factor", if_true=-1)
+    return Table(rule, common | {"maximize": climbing, "params": Only(None)} | keys, dict(fixed))
 
 
 def _with_decay_switch(rule: str, **keys: Any) -> Table:
@@ -67,11 +83,12 @@ def _with_decay_switch(rule: str, **keys: Any) -> Table:
 _L2, _DECAY = Wrap("penalty", "l2"), Wrap("weight_decay", "rate")
 _MOMENTS = {"betas": Option(("beta1", "beta2"), (0.9, 0.999)), "eps": _epsilon(1e-8)}
 _ADAM = {"lr": _rate(1e-3), **_MOMENTS, **_same(amsgrad=False)}
-_OUTSIDE_ROOT = {"epsilon_in_root": False}
+_OUTSIDE_ROOT, _AS_TORCH = {"epsilon_in_root": False}, {"as_torch": True}
 
 TORCH = {
     "SGD": _torch(
         "sgd",
+        _AS_TORCH,
         lr=_rate(1e-3),
         **_same(momentum=0, nesterov=False),
         dampening=Only(0),
@@ -86,7 +103,7 @@ TORCH = {
     "RAdam": _with_decay_switch("radam", lr=_rate(1e-3), **_MOMENTS),
     "RMSprop": _torch(
         "rmsprop",
-        _OUTSIDE_ROOT,
+        _OUTSIDE_ROOT | _AS_TORCH,
         lr=_rate(0.01),
         alpha=Option("rho", 0.99),
         eps=_epsilon(1e-8),
@@ -107,9 +124,22 @@ TORCH = {
     ),
     "Rprop": _torch(
         "rprop",
+        _AS_TORCH,
         lr=_rate(0.01),
         etas=Option(("eta_minus", "eta_plus"), (0.5, 1.2)),
         step_sizes=Option(("min_step_size", "max_step_size"), (1e-6, 50)),
+    ),
+    "Muon": _torch(
+        "muon",
+        _AS_TORCH,
+        lr=_rate(1e-3),
+        momentum=Option("beta", 0.95),
+        eps=_epsilon(1e-7),
+        **_same(weight_decay=0.1, nesterov=True, ns_steps=5),
+        ns_coefficients=Only((3.4445, -4.775, 2.0315)),
+        adjust_lr_fn=Option(
+            "match_adam", None, {None: False, "original": False, "match_rms_adamw": True}
+        ),
     ),
 }
 
@@ -124,8 +154,8 @@ _FUSED_ADAMW = _deepspeed(
     TORCH["AdamW"], **_same(weight_decay=0), torch_adam=Switch(True, _deepspeed(TORCH["AdamW"]))
 )
 _LION = {"lr": _rate(1e-3), "betas": _MOMENTS["betas"], **_same(weight_decay=0)}
-# Any other class is torch's.
-DEEPSPEED = TORCH | {
+# Any other class is torch's, except for its own Muon.
+DEEPSPEED = {name: x for name, x in TORCH.items() if name != "Muon"} | {
     "Adam": _FUSED_ADAMW._replace(
         keys=_FUSED_ADAMW.keys | {"adam_w_mode": Switch(False, _deepspeed(TORCH["Adam"]))}
     ),

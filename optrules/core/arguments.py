@@ -3,7 +3,7 @@
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,31 +20,30 @@ from optrules.graph.overlaps import overlapping
 
 @dataclass(frozen=True, eq=False)
 class Parameter:
-    """`label` is the name, with the position added where the name is missing or repeated."""
+    """`label` is the name, with the position added where the name is missing or repeated.
+
+    If the user gave an `array`, `variable` only stands for it.
+    """
 
     variable: Tensor
     position: int
     name: str | None
     label: str
     shape: Shape
-
-
-@dataclass(frozen=True, eq=False)
-class Adjustment:
-    """What a group of parameters changes in their innermost rule: its rate, and other options."""
-
-    rate_factor: Tensor
-    options: Mapping[str, Any]
+    array: Any = None
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """A frozen parameter's gradient is None."""
+    """A frozen parameter's gradient is None.
+
+    If gradients may be missing, `present` has a boolean for each of the parameters.
+    """
 
     params: list[Parameter]
     grads: list[Tensor]
     loss: Tensor | None
-    adjustments: Mapping[Parameter, Adjustment] = field(default_factory=dict)
+    present: Tensor | None = None
 
 
 def require_both(rule: str, loss_or_grads: Any, params: Any) -> None:
@@ -84,10 +83,16 @@ def as_list(values: Any) -> list[Any]:
     return list(values) if several and not hasattr(values, "shape") else [values]
 
 
+class Named(list[tuple[str | None, Any]]):
+    """Parameters with their names, which may be missing or repeated."""
+
+
 def labelled(params: Any) -> list[tuple[str | None, str, Any]]:
     """Each parameter's name, its label and itself."""
     names: list[str | None]
-    if isinstance(params, Mapping):
+    if isinstance(params, Named):
+        names, variables = [name for name, _ in params], [x for _, x in params]
+    elif isinstance(params, Mapping):
         names, variables = [str(name) for name in params], list(params.values())
     else:
         variables = as_list(params)

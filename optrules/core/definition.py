@@ -127,7 +127,9 @@ class Definition:
         self.defaults = self.clean(
             {n: x.default for n, x in options.items() if x.default is not x.empty}
         )
-        self._register()
+        _by_function[function] = self
+        if not self.name.startswith("_"):
+            self._register()
         if function.__globals__.get(self.name) is not function:
             # The decorator's result takes the function's name, so tell pickle the way through it.
             function.__qualname__ = (
@@ -203,7 +205,6 @@ class Definition:
                 stacklevel=4,
             )
         self.registry[canonical(self.name)] = self
-        _by_function[self.function] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _definition_of, (self.function, self.role, self._declared)

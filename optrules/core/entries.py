@@ -39,6 +39,11 @@ class Entry:
         return not isinstance(self.role, Metric) or self.role.saved
 
     @property
+    def scope(self) -> str:
+        """That of the layer whose state it is. A parameter has none."""
+        return (self.slot or "").rpartition(".")[0]
+
+    @property
     def name(self) -> str:
         return (
             f"{self.slot}[{self.label}]"

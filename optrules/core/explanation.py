@@ -73,6 +73,7 @@ def explain(rule: Any, params: Any = None) -> Explanation:
     moved: Counter[tuple[Any, int]] = Counter()
     for node in steps:
         for number, loops in enumerate(plan(node.op.flow).stages):
+            loops = [x for x in loops if not x.strides]
             for loop in (x for x in loops if any(x.shape[-len(s) :] == s for s in shapes if s)):
                 uses = [x.args[0] for x in loop.kernel.instructions if x.op == "load"]
                 uses += [x.operand for x in loop.kernel.outputs]
@@ -80,7 +81,9 @@ def explain(rule: Any, params: Any = None) -> Explanation:
                 moved[node, number] += sum(_bytes(x.shape, x.dtype) for x in places if x.shape)
 
     elements = max(1, sum(math.prod(p.shape) for p in stack.trained))
-    state = sum(slot.start.nbytes for slot in store.slots.values() if slot.param)
+    state = sum(
+        slot.start.nbytes for slot in store.slots.values() if slot.start.ndim and slot.param
+    )
     reasons = [f"{part}: {reason}." for part, reason in left_out(traced.parts, traced.regions)]
     if any(x._definition.needs_objective for x in walk(rule)):
         reasons.append("Each further evaluation of the loss: it is your own graph.")

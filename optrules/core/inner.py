@@ -1,7 +1,7 @@
 """What passes between the layers of a stack, and the `inner` that a wrapper is given."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
 from typing import Any
@@ -17,7 +17,7 @@ from optrules.core.objective import Bounds
 from optrules.core.ranks import Ranks
 from optrules.core.rows import Rows
 from optrules.core.stack import Layer, walk
-from optrules.core.state import Slot
+from optrules.core.state import Slot, Storage
 from optrules.graph import Shape, Tensor
 from optrules.graph.precision import settle
 
@@ -30,27 +30,37 @@ class Setting:
     """What a layer gets from those around it.
 
     `tensors` is what it sees as the parameters, which for those in `rows` is only some rows.
-    Its work counts only while `active`. `bounds` has those of each wrapper outside that has any.
+    Its work counts only while `active`, and for a parameter only while that is also `present`.
+    `bounds` has those of each wrapper outside that has any.
     """
 
     tensors: Tensors
+    present: Mapping[Parameter, Condition]
     clock: Slot
     t: Tensor
     loss: Tensor | None
-    rate_factors: Mapping[Parameter, Any] = field(default_factory=dict)
+    rate_factors: Mapping[Parameter, Any]
     active: Condition = None
     rows: Mapping[Parameter, Rows] = field(default_factory=dict)
+    in_bfloat16: frozenset[Parameter] = frozenset()
     bounds: tuple[Bounds, ...] = ()
+
+    def storage(self, p: Parameter) -> Storage:
+        return Storage(self.rows.get(p), p in self.in_bfloat16)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """For each parameter: its step, its rule's gradient, whether that stepped, and at what rate."""
+    """For each parameter: its step, and the gradient and rate that its rule used.
+
+    `stepped` is whether that rule ran, and `present` whether the parameter took part.
+    """
 
     steps: Tensors
     gradients: Tensors
-    stepped: dict[Parameter, Condition]
     rates: dict[Parameter, Any]
+    stepped: dict[Parameter, Condition]
+    present: dict[Parameter, Condition]
 
 
 def both(first: Condition, second: Condition) -> Condition:
@@ -70,9 +80,8 @@ def with_rates_scaled(base: Layer, options: dict[str, Any], factor: Any) -> dict
     return options | {x: options[x] * factor for x in rates if options[x] is not None}
 
 
-def narrowed(outcome: Outcome, when: Condition) -> Outcome:
-    conditions = {x: both(x, when) for x in set(outcome.stepped.values())}
-    return replace(outcome, stepped={p: conditions[x] for p, x in outcome.stepped.items()})
+def zero_unless(when: Condition, value: Tensor, like: Tensor) -> Tensor:
+    return value if when is None else settle(pt.switch(when, value, pt.zeros_like(like)))
 
 
 class Steps(list[Tensor]):
@@ -98,6 +107,7 @@ class Inner:
         self._outcome: Outcome | None = None
         self._follows = False
         self._moves: Condition = None
+        self._included: dict[Parameter, Tensor] = {}
 
     def __call__(
         self,
@@ -135,27 +145,31 @@ class Inner:
         by_parameter = self._rate_factors(rate_factor)
         factors = list(dict.fromkeys(x for x in by_parameter.values() if hasattr(x, "owner")))
         trace.check_rows(setting, [*given.values(), *conditions, *losses, *factors])
-        for p in given.keys() & setting.rows.keys():
-            if given[p] is not self._grads[p]:
+        setting = replace(setting, present=self._with_included(setting.present))
+        for p in (p for p in given if given[p] is not self._grads[p]):
+            given[p] = zero_unless(setting.present[p], given[p], given[p])
+            if p in setting.rows:
                 given[p] = setting.rows[p].padded(given[p])
                 trace.row_mixing.note(given[p], p.label, absent=0)
+        if when is not None:
+            when = when if when.dtype == "bool" else pt.neq(when, 0)
+            setting = replace(setting, active=both(setting.active, when))
+        if bfloat16:
+            setting = replace(setting, in_bfloat16=setting.in_bfloat16.union(layer.chosen))
         if loss is not None:
             setting = replace(setting, loss=loss)
         if rate_factor is not None:
-            for slot in trace.store.model_wide[layer.scope]:
-                slot.scales_rate = slot.new is rate_factor
+            for slot in trace.store.by_scope[layer.scope]:
+                slot.scales_rate = slot.param is None and slot.new is rate_factor
             earlier, times = setting.rate_factors, cache(operator.mul)
             products = {p: times(earlier.get(p, 1), x) for p, x in by_parameter.items()}
             setting = replace(setting, rate_factors={**earlier, **products})
-        run: Callable[..., Outcome] = trace.steps
-        if when is not None:
-            run = partial(trace.steps_when, when if when.dtype == "bool" else pt.neq(when, 0))
+        trace.handed.append(Handed(layer, conditions, [*given.values(), *losses], factors))
+        run = partial(trace.steps_when, when)
         if rows:
             indices = {self._params[p]: x for p, x in rows.items()}
             run = partial(trace.steps_of_rows, layer.scope, indices, run)
-        trace.handed.append(Handed(layer, conditions, [*given.values(), *losses], factors))
-        with trace.store.in_bfloat16(layer.chosen if bfloat16 else (), setting.t):
-            self._outcome = outcome = run(self._inside, setting, self._grads | given)
+        self._outcome = outcome = run(self._inside, setting, self._grads | given)
         self._follows = follow
         steps = Steps(outcome.steps[p] for p in layer.chosen)
         steps.gradients = [outcome.gradients[p] for p in layer.chosen]
@@ -209,6 +223,19 @@ class Inner:
         """Tell the wrappers outside that the parameters move only on calls where `when` holds."""
         self._moves = when
 
+    def include(self, conditions: Sequence[Tensor]) -> None:
+        """Have each parameter take part in calls where its scalar holds, even with no gradient.
+
+        A wrapper that holds gradients or steps back needs this to release them. Call it before
+        `inner` if the rule inside is to step those parameters too.
+        """
+        self._included = dict(zip(self._layer.chosen, conditions, strict=True))
+        self._trace.store.moves_absent = True
+
+    def other_rows(self, p: Tensor, indices: Sequence[Tensor]) -> list[Tensor]:
+        """Indices that cover each row of `p` which has a gradient and is not among `indices`."""
+        return self._trace.other_rows(self._params[p], indices)
+
     def parameter(self, variable: Tensor) -> Tensor | None:
         """Which of the wrapper's `params` a shared variable is. It is None if that is frozen."""
         return self._trace.seen_as(variable, self._layer, self._setting)
@@ -231,6 +258,10 @@ class Inner:
         self._trace.exchanges.append(exchange)
         self._trace.regions.update(exchange.regions)
         return exchange.results
+
+    def _with_included(self, present: Mapping[Parameter, Condition]) -> dict[Parameter, Condition]:
+        included, self._included = self._included, {}
+        return {**present, **{p: either([present[p], x]) for p, x in included.items()}}
 
     def _rate_factors(self, given: Any) -> dict[Parameter, Any]:
         chosen = self._layer.chosen
@@ -258,11 +289,13 @@ def run_wrapper(trace: Any, layers: Sequence[Layer], setting: Setting, grads: Te
             f"{layer.scope} must call inner(grads) to get the steps of the rule it wraps."
         )
     steps = trace.finished(layer, setting, steps)
-    if inner._follows:
-        anything = either([outcome.stepped[p] for p in layer.chosen])
-        for slot in trace.store.within(layer.scope):
-            slot.keep_unless(outcome.stepped[slot.param] if slot.param else anything, slot.old)
-        for p in layer.chosen:
-            if outcome.stepped[p] is not None and steps[p] is not outcome.steps[p]:
-                steps[p] = settle(pt.switch(outcome.stepped[p], steps[p], outcome.steps[p]))
-    return narrowed(replace(outcome, steps=outcome.steps | steps), inner._moves)
+    present = inner._with_included(outcome.present)
+    ran = outcome.stepped if inner._follows else dict.fromkeys(steps, setting.active)
+    for p in (p for p in steps if steps[p] is not outcome.steps[p]):
+        if ran[p] is not setting.active:
+            steps[p] = settle(pt.switch(ran[p], steps[p], outcome.steps[p]))
+        steps[p] = zero_unless(present[p], steps[p], setting.tensors[p])
+    trace.close(layer, ran, present)
+    moved = {x: both(x, inner._moves) for x in set(outcome.stepped.values())}
+    stepped = {p: moved[x] for p, x in outcome.stepped.items()}
+    return replace(outcome, steps=outcome.steps | steps, stepped=stepped, present=present)

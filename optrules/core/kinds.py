@@ -180,12 +180,30 @@ class OrNone(Kind):
         return None if canonical(text) in ("none", "null") else self.kind.from_text(text)
 
 
+class ThisArray:
+    """Selects one array. Unlike the array, it compares by identity and prints briefly."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ThisArray) and self.array is other.array
+
+    def __hash__(self) -> int:
+        return id(self.array)
+
+    def __repr__(self) -> str:
+        return f"<array of shape {tuple(self.array.shape)}>"
+
+
 class Selection(Kind):
-    """A glob on names, a variable or a predicate, or a list of those."""
+    """A glob on names, a variable, an array or a predicate, or a list of those."""
 
     def clean(self, value: Any, where: str) -> Any:
-        if isinstance(value, str | Variable) or callable(value):
+        if isinstance(value, str | Variable | ThisArray) or callable(value):
             return value
+        if "float" in str(getattr(value, "dtype", "")):
+            return ThisArray(value)
         if not isinstance(value, Iterable) or isinstance(value, Mapping | bytes):
             raise TypeError(
                 f"{where} must be a glob on names, a list of globs or variables, "

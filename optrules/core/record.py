@@ -1,8 +1,9 @@
 """What one call of a rule made, kept so that its state can be found, saved and read later."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,12 +57,19 @@ class Record:
     def labels(self) -> list[str]:
         return [entry.name for entry in self.entries if entry.slot is None]
 
+    def add(self, entries: list[Entry], stack: Stack) -> None:
+        layers = [x for x in stack.all_layers if isinstance(x.rule, Configured)]
+        flags = {f"{x.scope}.{x.rule._definition.guards}" for x in layers}
+        for entry in entries:
+            entry.flags_a_bad_batch = entry.slot in flags and entry.label is None
+        self.entries += entries
+
     def rate_at(self, group: str, step: int) -> float | None:
         return _evaluated(self.rates[group], self.k, step)
 
     def within(self, scope: str) -> list[Entry]:
         """The state of one layer."""
-        return [x for x in self.entries if x.slot and x.slot.rpartition(".")[0] == scope]
+        return [x for x in self.entries if x.scope == scope]
 
     def attach(self, variable: Tensor) -> None:
         """Travel with a state variable, through merged dicts, compiled functions and pickles."""
@@ -69,15 +77,12 @@ class Record:
 
 
 def record_of(rule: Any, stack: Stack, entries: list[Entry]) -> Record:
-    record = Record(entries, repr(rule), _outline(rule), k=pt.lscalar("k"), has_roles=True)
-    layers = [x for x in stack.all_layers if isinstance(x.rule, Configured)]
-    flags = {f"{x.scope}.{x.rule._definition.guards}" for x in layers if x.rule._definition.guards}
-    for entry in entries:
-        entry.flags_a_bad_batch = entry.slot in flags and entry.label is None
+    record = Record([], repr(rule), _outline(rule), k=pt.lscalar("k"), has_roles=True)
+    record.add(entries, stack)
     for each in _stacks(stack):
         base = each.layers[-1]
         group = base.scope[: base.scope.rfind(".") + 1]
-        for layer in (x for x in each.layers if not x.drops_rows):
+        for layer in each.layers:
             labels = [p.label for p in layer.chosen]
             record.places.append(LayerRecord(group, layer.scope, _name(layer.rule), labels))
         if not base.groups:
@@ -93,8 +98,14 @@ def shared_entries(params: list[Parameter], store: Store | None) -> list[Entry]:
         entry = InVariable(
             **described(slot), variable=slot.region.variable, offset=slot.region.offset
         )
-        found.append(as_floats(entry) if slot.in_bfloat16 else entry)
+        found.append(as_floats(entry) if slot.storage.bfloat16 else entry)
     return found
+
+
+def rate_by_step(base: Any) -> Callable[[int], float | None]:
+    """A rule's learning rate after so many steps, or None if only a compiled function can tell."""
+    k = pt.lscalar("k")
+    return partial(_evaluated, _rate(base, k), k)
 
 
 def _stacks(stack: Stack) -> Iterator[Stack]:

@@ -47,7 +47,7 @@ class Rows:
             shape = like.type.shape[1:]
             grad = pt.broadcast_to(grad, (*indices.shape, *shape)).reshape((indices.size, *shape))
             indices = self._from_start(indices)
-            # A lookup of any other row is dropped.
+            # A lookup of any other row is left out.
             places = pt.minimum(pt.searchsorted(self._indices, indices), total.shape[0] - 1)
             wanted = pt.eq(self._indices[places], indices)
             total = pt.inc_subtensor(total[places], _where(wanted, grad.astype(like.dtype)))
@@ -58,12 +58,14 @@ class Rows:
         return pt.switch((flat < 0) & (flat >= -self._length), flat + self._length, flat)
 
 
-def only_rows(table: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    """The table with zeros in all other rows."""
-    chosen = pt.zeros(table.type.shape[:1], "bool")
-    for each in indices:
-        chosen = chosen[each.ravel()].set(np.True_)
-    return settle(_where(as_given(pt.specify_shape(chosen, table.type.shape[:1])), table))
+def other_rows(grad: Tensor, length: int, indices: Sequence[Tensor]) -> list[Tensor]:
+    """Indices that cover each row which has a gradient and is not among `indices`."""
+    if (lookups := lookups_behind(grad)) is not None:
+        return [x for x, _ in lookups if x not in indices]
+    used = pt.neq(grad, 0).any(axis=tuple(range(1, grad.ndim)))
+    # An unused row gives a repeated index, so that their number does not depend on the values.
+    spare = pt.concatenate([*(x.ravel().astype("int64") for x in indices), used.argmax()[None]])[0]
+    return [as_given(pt.switch(used, pt.arange(length), spare))]
 
 
 def lookups_behind(grad: Tensor) -> list[Lookup] | None:

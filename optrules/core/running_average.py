@@ -38,7 +38,7 @@ def running_average(
         raise ValueError(f"{what} has shape {value.type.shape}, but must have shape {p.shape}.")
 
     store = Store(None)
-    state = State(store, f"running_average({p.label})", None)
+    state = State(store, f"running_average({p.label})")
     with wide_literals():
         store.checked = shape_checks([(variable, p.shape, p.label), (value, p.shape, what)])
         old = as_given(store.checked(variable, p.shape))
@@ -61,7 +61,7 @@ def running_average(
             new = pt.switch(last, state.pending, old)
         new = conformed(new if when is None else pt.switch(when, new, old), old, what)
         for slot in store.slots.values():
-            slot.keep_unless(when, slot.old)
+            slot.close(when)
     clock = next(iter(store.slots.values())).region.variable
     Record(shared_entries([p], store), "running_average", "running_average").attach(clock)
     writes = [(variable, new), *((x.region.variable, x.new) for x in store.slots.values())]

@@ -66,7 +66,7 @@ def _kinds(stack: Stack, arguments: Arguments) -> list[list[Parameter]]:
         return []
     members = [set(layer.chosen) for layer in layers]
     numbers: list[Any] = [x for layer in layers for x in layer.numbers.values()]
-    numbers.append(arguments.adjustments)
+    numbers += [layer.adjustments for layer in layers if layer.adjustments]
     kinds: dict[Any, list[Parameter]] = defaultdict(list)
     for p in stack.trained:
         treatment = *(p in x for x in members), *(x.get(p) for x in numbers)
@@ -111,6 +111,8 @@ class _Mover:
 
     def moved(self, place: Place, owner: int) -> Place:
         variable, model = self._variables[place.buffer], self._models[owner]
+        if variable is self._arguments.present:
+            return place._replace(offset=owner)
         if variable in self._offsets:
             offset = self._offsets[variable][owner] * np.dtype(place.dtype).itemsize
             return Place(place.buffer, offset, place.dtype, place.shape)

@@ -31,8 +31,10 @@ def matches(selector: Any, params: list[Parameter], where: str) -> set[Parameter
         found = {p for p in params if p.name == selector or fnmatchcase(p.name or "", selector)}
     elif isinstance(selector, Variable):
         found = {p for p in params if p.variable is selector}
-    else:
+    elif callable(selector):
         found = {p for p in params if selector(p.variable)}
+    else:
+        found = {p for p in params if p.array is selector.array}
     if not found:
         labels = ", ".join(p.label for p in params)
         raise ValueError(

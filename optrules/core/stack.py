@@ -4,8 +4,8 @@ A stack is a chain of layers, the outermost first. Its last is a rule, a foreign
 partition into further stacks.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from optrules.core.arguments import Parameter
@@ -23,9 +23,16 @@ class Layer:
     chosen: list[Parameter]
     groups: list["Stack"] = field(default_factory=list)
     # The values of its `PerParameter` options.
-    numbers: dict[str, dict[Parameter, float]] = field(default_factory=dict)
-    # A stand-in at the top of the stack, which only drops the gradients of the other rows.
-    drops_rows: bool = False
+    numbers: dict[str, dict[Parameter, Any]] = field(default_factory=dict)
+    adjustments: dict[Parameter, "Adjustment"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Adjustment:
+    """What some parameters change in their innermost rule: its rate, and other options."""
+
+    rate_factor: Any
+    options: Mapping[str, Any]
 
 
 @dataclass
@@ -35,6 +42,11 @@ class Stack:
     @property
     def all_layers(self) -> list[Layer]:
         return self.layers + [x for group in self.layers[-1].groups for x in group.all_layers]
+
+    @property
+    def leaves(self) -> list["Stack"]:
+        """The stacks that end in a rule: this one, or else those in its partition."""
+        return [x for group in self.layers[-1].groups for x in group.leaves] or [self]
 
     @property
     def trained(self) -> list[Parameter]:
@@ -61,8 +73,8 @@ def walk(rule: Any) -> Iterator[Any]:
             yield from walk(member)
 
 
-def resolve(rule: Any, params: list[Parameter]) -> Stack:
-    stack = _resolve(rule, params, params, set(), "")
+def resolve(rule: Any, params: list[Parameter], frozen: Collection[Parameter] = ()) -> Stack:
+    stack = _resolve(rule, params, params, set(frozen), "")
     if not stack.trained:
         raise ValueError(f"{rule!r} freezes every parameter. Leave it something to train.")
     _refuse_misled_searches(stack, [])
@@ -106,10 +118,7 @@ def _take_gradient_makers(stack: Stack) -> list[Layer]:
 
 
 def _take_row_choosers(stack: Stack, outside: list[Layer], taken: list[Layer]) -> None:
-    """Take out each wrapper that chooses rows, if it can run first and spare others the table.
-
-    If it cannot, those others must still not see the gradient of any other row.
-    """
+    """Take out each wrapper that chooses rows, if it can run first and spare others the table."""
     kept: list[Layer] = []
     for layer in stack.layers[:-1]:
         variables = set(layer.rule._definition.tables(layer.rule._options))
@@ -117,8 +126,6 @@ def _take_row_choosers(stack: Stack, outside: list[Layer], taken: list[Layer]) -
         around = (x for x in outside + kept if tables.intersection(x.chosen))
         movable = tables and all(x.rule._definition.ignores_zeros for x in around)
         (taken if movable else kept).append(layer)
-        if tables and not movable:
-            taken.append(replace(layer, drops_rows=True))
     stack.layers[:-1] = kept
     for group in stack.layers[-1].groups:
         _take_row_choosers(group, outside + kept, taken)

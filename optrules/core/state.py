@@ -3,10 +3,10 @@
 import math
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor
@@ -24,30 +24,51 @@ from optrules.plan.lifting import Region
 _PAGE, _CACHE_LINE = 4096, 64
 
 
+class Storage(NamedTuple):
+    """How a layer holds a parameter's state: only some `rows`, and moments perhaps in bfloat16."""
+
+    rows: Rows | None = None
+    bfloat16: bool = False
+
+
 @dataclass(eq=False)
 class Slot:
     """One piece of state, of one parameter or of the whole model.
 
-    If it is `in_bfloat16`, `start` and `region` hold its bits, and at last so do `old` and `new`.
+    `old` and `new` are as its layer sees them, until `close` makes them what is stored.
     """
 
     name: str
     param: Parameter | None
     start: np.ndarray
     region: Region
-    old: Tensor
-    new: Tensor
+    stored: Tensor
+    storage: Storage
     role: Role | None = None
     scales_rate: bool = False
-    in_bfloat16: bool = False
+
+    def __post_init__(self) -> None:
+        rows = self.storage.rows
+        self._held = self.old = self.new = rows.of(self.stored) if rows else self.stored
+        if self.param and self.storage.bfloat16:
+            value = FromBfloat16()(self._held).astype(self.param.variable.dtype)
+            self.old = self.new = as_given(value)
 
     def assign(self, value: Any) -> None:
         self.new = conformed(value, self.old, f"The value given to {self.name}")
 
-    def keep_unless(self, when: Tensor | None, before: Tensor) -> None:
-        """Undo what was assigned since `before`, on calls where the scalar `when` is false."""
-        if when is not None and self.new is not before:
-            self.assign(pt.switch(when, self.new, before))
+    def close(self, when: Tensor | None, t: Tensor = None) -> None:
+        """Store the new value on calls where the scalar `when` holds. `t` seeds any rounding."""
+        value, (rows, bfloat16) = self.new, self.storage
+        if value is self.old:
+            self.old = self.new = self.stored
+            return
+        if bfloat16:
+            salt = pt.constant(np.int32(zlib.crc32(self.name.encode()) >> 1))
+            value = settle(ToBfloat16()(value.astype("float32"), t.astype("int32"), salt))
+        if when is not None:
+            value = conformed(pt.switch(when, value, self._held), self._held, self.name)
+        self.old, self.new = self.stored, rows.into(self.stored, value) if rows else value
 
 
 def conformed(value: Any, like: Tensor, what: str) -> Tensor:
@@ -76,48 +97,29 @@ class Store:
 
     def __init__(self, alignment: int | None) -> None:
         self.slots: dict[tuple[str, Parameter | None], Slot] = {}
-        self.model_wide: dict[str, list[Slot]] = defaultdict(list)  # By scope.
+        self.by_scope: dict[str, list[Slot]] = defaultdict(list)
+        self.counts: dict[Parameter, Slot] = {}  # The steps that each parameter has taken.
+        self.own_t: dict[Parameter, Tensor] = {}  # One more than that.
+        self.moves_absent = False  # Whether a parameter can move in a call with no gradient.
         self._alignment = alignment
         self._packs: dict[tuple[str, str], Tensor] = {}
         self._sizes: dict[Tensor, int] = defaultdict(int)
-        self._rows: dict[Parameter | None, Rows] = {}
-        self._tables: dict[Slot, Tensor] = {}  # The whole of each slot that shows only some rows.
-        self._counts: dict[Parameter | None, Tensor] = {}  # For those whose moments are bfloat16.
-        self._bits: dict[Slot, Tensor] = {}  # The old bits of each slot that shows them as floats.
 
-    def add_moment(self, name: str, param: Parameter | None, start: np.ndarray) -> Slot:
-        """Add a slot that is like its parameter, and that may be held in fewer bits."""
-        if param is None or param not in self._counts or start.shape != param.shape:
-            return self.add(name, param, start)
-        slot = self.add(name, param, np.broadcast_to(nearest(start.flat[:1].sum()), start.shape))
-        slot.in_bfloat16, self._bits[slot] = True, slot.old
-        slot.old = slot.new = as_given(FromBfloat16()(slot.old).astype(start.dtype.name))
-        return slot
-
-    @contextmanager
-    def in_bfloat16(self, params: Collection[Parameter], count: Tensor) -> Iterator[None]:
-        """Moments of these parameters that are added inside are held as bfloat16."""
-        outside = self._counts
-        self._counts = dict.fromkeys(params, count.astype("int32")) | outside
-        yield
-        self._round(set(params) - outside.keys())
-        self._counts = outside
-
-    def _round(self, params: Collection[Parameter | None]) -> None:
-        for slot in [slot for slot in self._bits if slot.param in params]:
-            bits, salt = self._bits.pop(slot), zlib.crc32(slot.name.encode()) >> 1
-            key = self._counts[slot.param], pt.constant(np.int32(salt))
-            new = bits if slot.new is slot.old else ToBfloat16()(slot.new.astype("float32"), *key)
-            slot.old, slot.new = bits, settle(new)
-
-    def add(self, name: str, param: Parameter | None, start: np.ndarray) -> Slot:
+    def add(
+        self, name: str, param: Parameter | None, start: np.ndarray, storage: Storage | None = None
+    ) -> Slot:
+        rows, bfloat16 = storage or Storage()
+        if param is None or start.shape[:1] != param.shape[:1]:
+            rows = None
+        if bfloat16:
+            start = np.broadcast_to(nearest(start.flat[:1].sum()), start.shape)
         shape, dtype = start.shape, start.dtype.name
         owner = None if param is None else param.position
-        if param is None or param in self._rows or self._alignment is None:
+        if param is None or rows or self._alignment is None:
             label = name if param is None else f"{name}[{param.label}]"
             view = pytensor.shared(np.zeros(shape, dtype), label, shape=shape, borrow=True)
             region = Region(view, shape, owner, f"State {label}")
-            if param is None:
+            if param is None or not shape:  # Its new value may not depend on any gradient.
                 view = self.checked(view, shape)
         else:
             if (name, dtype) not in self._packs:
@@ -126,13 +128,15 @@ class Store:
             offset = self._reserve(pack, shape)
             view = pack[offset : self._sizes[pack]].reshape(shape)
             region = Region(pack, shape, owner, f"State {name}", offset)
-        slot = self.slots[name, param] = Slot(name, param, start, region, as_given(view), view)
-        if param is None:
-            self.model_wide[name.rpartition(".")[0]].append(slot)
-        elif param in self._rows and shape[:1] == param.shape[:1]:
-            self._tables[slot] = view
-            slot.old = slot.new = self._rows[param].of(view)
+        slot = Slot(name, param, start, region, as_given(view), Storage(rows, bfloat16))
+        self.slots[name, param] = slot
+        self.by_scope[name.rpartition(".")[0]].append(slot)
         return slot
+
+    def count_steps(self, scope: str, param: Parameter) -> None:
+        count = self.counts[param] = self.add(f"{scope}.own_t", param, np.array(0, "int64"))
+        count.assign(count.old + 1)
+        self.own_t[param] = count.new
 
     def _reserve(self, pack: Tensor, shape: Shape) -> int:
         offset = self._sizes[pack] + -self._sizes[pack] % (self._alignment or 1)
@@ -141,7 +145,7 @@ class Store:
 
     def widen(self, copies: Mapping[Parameter, list[Parameter]]) -> dict[Tensor, dict[int, int]]:
         """Give each parameter the packed slots of its model. Returns their offsets, by pack."""
-        by_model = defaultdict(list)
+        by_model, counts = defaultdict(list), dict(self.counts)
         for key in [key for key in self.slots if key[1]]:
             by_model[key[1]].append(self.slots.pop(key))
         self._sizes.clear()
@@ -152,29 +156,19 @@ class Store:
                 pack = slot.region.variable
                 offsets[pack][p.position] = offset = self._reserve(pack, slot.start.shape)
                 region = slot.region._replace(owner=p.position, offset=offset)
-                self.slots[slot.name, p] = replace(slot, param=p, region=region)
+                self.slots[slot.name, p] = twin = copy(slot)
+                twin.param, twin.region = p, region
+                if slot is counts[models[p]]:
+                    self.counts[p] = twin
         self.allocate()
         return offsets
 
-    def within(self, scope: str) -> list[Slot]:
-        return [slot for slot in self.slots.values() if slot.name.rpartition(".")[0] == scope]
-
-    @contextmanager
-    def by_rows(self, rows: Mapping[Any, Rows]) -> Iterator[None]:
-        """Slots of these parameters that are added inside show and change only these rows."""
-        self._rows.update(rows)
-        yield
-        self._round(rows)
-        for slot in [slot for slot in self._tables if slot.param in rows]:
-            table, changed = self._tables.pop(slot), slot.new is not slot.old
-            slot.old, slot.new = table, rows[slot.param].into(table, slot.new) if changed else table
-        self._rows = {p: x for p, x in self._rows.items() if p not in rows}
-
     def allocate(self) -> None:
         """Give the packed variables their sizes. No memory is touched until `fill`."""
-        dtypes = Counter(name for name, _ in self._packs)
+        uses = Counter(name for name, _ in self._packs)
+        uses.update(name for name, param in self.slots if param is None)
         for number, ((name, dtype), pack) in enumerate(self._packs.items()):
-            pack.name = name if dtypes[name] == 1 else f"{name}.{dtype}"
+            pack.name = name if uses[name] == 1 else f"{name}.{dtype}"
             pack.set_value(_staggered(self._sizes[pack], dtype, number), borrow=True)
 
     def fill(self) -> None:
@@ -206,13 +200,14 @@ class State:
     starts as zeros like the parameter unless `declare` says otherwise.
 
     In a rule, `state["model"]` holds float64 scalars for the whole model, and `state[t]` those that
-    go with the step count. In a wrapper, `state` itself is for the whole model, and `state[p]` is
-    the state of parameter `p`.
+    go with the parameter's step count. In a wrapper, `state` itself is for the whole model, and
+    `state[p]` is the state of parameter `p`.
     """
 
     _store: Store
     _scope: str
     _param: Parameter | None
+    _storage: Storage
     _others: Mapping[Any, "State"]
     _blank: np.ndarray
     _redeclares: bool
@@ -221,7 +216,9 @@ class State:
         self,
         store: Store,
         scope: str,
-        param: Parameter | None,
+        param: Parameter | None = None,
+        storage: Storage | None = None,
+        *,
         others: Mapping[Any, "State"] | None = None,
         blank: np.ndarray | None = None,
         redeclares: bool = False,
@@ -229,8 +226,8 @@ class State:
         if blank is None:
             dtype, shape = ("float64", ()) if param is None else (param.variable.dtype, param.shape)
             blank = np.broadcast_to(np.zeros((), dtype), shape)
-        vars(self).update(_store=store, _scope=scope, _param=param, _others=others or {})
-        vars(self).update(_blank=blank, _redeclares=redeclares)
+        vars(self).update(_store=store, _scope=scope, _param=param, _storage=storage or Storage())
+        vars(self).update(_others=others or {}, _blank=blank, _redeclares=redeclares)
 
     def declare(self, **starts: Any) -> None:
         """Set slots' first values, before they are used.
@@ -265,6 +262,16 @@ class State:
         """For declaring slots. Under `sparse_rows` it is the table's, where `p` is only rows."""
         return self._blank.shape
 
+    @property
+    def own_t(self) -> Tensor:
+        """This step's number, from 1, among those in which the parameter has had a gradient.
+
+        It is what a rule gets as `t`. A wrapper or a joint rule gets the model's count there.
+        """
+        if self._param is None:
+            raise TypeError(f"In {self._scope}, own_t is one parameter's: write state[p].own_t.")
+        return self._store.own_t[self._param]
+
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -283,7 +290,8 @@ class State:
         name, param = f"{self._scope}.{name}", self._param
         if (name, param) in self._store.slots:
             return self._store.slots[name, param]
-        if isinstance(start, np.ndarray):
-            return self._store.add(name, param, start)
-        start = np.broadcast_to(np.array(start, self._blank.dtype), self._blank.shape)
-        return (self._store.add if exact else self._store.add_moment)(name, param, start)
+        exact = exact or isinstance(start, np.ndarray)
+        if not isinstance(start, np.ndarray):
+            start = np.broadcast_to(np.array(start, self._blank.dtype), self._blank.shape)
+        storage = Storage(self._storage.rows) if exact else self._storage
+        return self._store.add(name, param, start, storage)

@@ -1,8 +1,8 @@
 """Runs a stack of wrappers and a rule on symbolic tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,29 +10,30 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from optrules.core.arguments import Adjustment, Arguments, Parameter
+from optrules.core.arguments import Arguments, Parameter
 from optrules.core.definition import Configured
 from optrules.core.divergence import Handed
 from optrules.core.exchange import Exchange
 from optrules.core.foreign import foreign_updates
 from optrules.core.inner import (
+    Condition,
     Outcome,
     Setting,
     Tensors,
     both,
     either,
-    narrowed,
     run_wrapper,
     with_rates_scaled,
+    zero_unless,
 )
-from optrules.core.kinds import Kind
+from optrules.core.kinds import Kind, Numeric
 from optrules.core.named import stop_watching, watch_name
 from optrules.core.objective import Objective
 from optrules.core.row_mixing import NeedsWholeTable, RowMixing, require_whole
-from optrules.core.rows import Lookup, Rows, lookups_behind, only_rows
+from optrules.core.rows import Lookup, Rows, lookups_behind, other_rows
 from optrules.core.schedule import value_of
-from optrules.core.stack import Layer, Stack
-from optrules.core.state import Slot, State, Store, conformed
+from optrules.core.stack import Adjustment, Layer, Stack
+from optrules.core.state import Slot, State, Storage, Store, conformed
 from optrules.graph import Shape, Tensor
 from optrules.graph.checks import shape_checks
 from optrules.graph.precision import as_given, operands, settle, wide_literals
@@ -63,8 +64,12 @@ def trace(stack: Stack, arguments: Arguments, store: Store) -> Traced:
     with wide_literals():
         tensors, grads = run.read_inputs(stack.trained)
         loss = None if arguments.loss is None else run.given(arguments.loss, ()).astype("float64")
-        factors = {p: x.rate_factor for p, x in arguments.adjustments.items()}
-        setting = Setting(tensors, *run.clock(stack.layers[-1]), loss, factors)
+        clock, factors = run.clock(stack.layers[-1]), dict[Parameter, Any]()
+        for base in (leaf.layers[-1] for leaf in stack.leaves):
+            factors |= {p: x.rate_factor for p, x in base.adjustments.items()}
+            for p in base.chosen:
+                store.count_steps(base.scope, p)
+        setting = Setting(tensors, {p: run.presence(p) for p in tensors}, *clock, loss, factors)
         steps = run.steps(stack.layers, setting, grads).steps
         writes = [(run.regions[x], settle(x + steps[p])) for p, x in tensors.items()]
     names_read = [stop_watching(x) for x in tensors.values()]
@@ -112,15 +117,37 @@ class _Trace:
         }
         return dict(zip(trained, views, strict=False)), grads
 
+    def presence(self, p: Parameter) -> Condition:
+        if (flags := self.arguments.present) is None:
+            return None
+        view = as_given(flags[p.position])
+        shape = (len(self.arguments.params),)
+        self.regions[view] = Region(flags, (), p.position, "the presence", p.position, shape)
+        return view
+
     def clock(self, base: Layer) -> tuple[Slot, Tensor]:
         """The count of steps taken, and this step's number."""
         slot = self.store.add(f"{base.scope}.t", None, np.array(0, "int64"))
-        return slot, slot.old + 1
+        slot.assign(slot.old + 1)
+        return slot, slot.new
+
+    def close(
+        self,
+        layer: Layer,
+        ran: Mapping[Parameter, Condition],
+        present: Mapping[Parameter, Condition],
+    ) -> None:
+        """Store a layer's state. That of a parameter moves only if it was present."""
+        anything = either([ran[p] for p in layer.chosen])
+        condition = cache(lambda p: both(ran[p], present[p]))
+        for slot in self.store.by_scope[layer.scope]:
+            if slot.param is None:
+                slot.close(anything)
+            else:
+                slot.close(condition(slot.param), self.store.own_t[slot.param])
 
     def steps(self, layers: Sequence[Layer], setting: Setting, grads: Tensors) -> Outcome:
         """Run the first of the layers, and through it the rest."""
-        if layers[0].drops_rows:
-            return self.steps(layers[1:], setting, self._without_other_rows(layers[0], grads))
         try:
             if len(layers) > 1:
                 return run_wrapper(self, layers, setting, grads)
@@ -140,35 +167,24 @@ class _Trace:
         if isinstance(base.rule, Configured):
             adjusted = cache(lambda adjustment: self.options(base, setting, adjustment))
             scaled = cache(lambda x, factor: with_rates_scaled(base, adjusted(x), factor))
-            adjustments = self.arguments.adjustments
-            options = {p: scaled(adjustments.get(p), factors.get(p)) for p in base.chosen}
+            options = {p: scaled(base.adjustments.get(p), factors.get(p)) for p in base.chosen}
             rates = {p: options[p].get("learning_rate") for p in base.chosen}
             steps = self._rule(base, options, setting, grads)
         else:
             steps = self._foreign(base, setting, grads)
         for p in (p for p in base.chosen if rates[p] is None and p in factors):
             steps[p] = conformed(factors[p] * steps[p], steps[p], f"{base.scope}'s step")
-        setting.clock.assign(setting.t)
-        return Outcome(steps, dict(grads), dict.fromkeys(steps), rates)
+        ran, present = dict.fromkeys(steps, setting.active), {p: setting.present[p] for p in steps}
+        steps = {p: zero_unless(present[p], x, setting.tensors[p]) for p, x in steps.items()}
+        self.close(base, ran, present)
+        return Outcome(steps, dict(grads), rates, ran, present)
 
     def steps_when(
-        self, when: Tensor, layers: Sequence[Layer], setting: Setting, grads: Tensors
+        self, when: Condition, layers: Sequence[Layer], setting: Setting, grads: Tensors
     ) -> Outcome:
-        before = {slot: slot.new for slot in self.store.slots.values()}
-        foreign_before = set(self.foreign_state)
-        outcome = self.steps(layers, replace(setting, active=both(setting.active, when)), grads)
-        for slot in self.store.slots.values():
-            slot.keep_unless(when, before.get(slot, slot.old))
-        for variable in self.foreign_state.keys() - foreign_before:
-            if isinstance(variable, pt.TensorVariable):
-                self.foreign_state[variable] = pt.switch(
-                    when, self.foreign_state[variable], variable
-                )
-        steps = {
-            p: settle(pt.switch(when, outcome.steps[p], pt.zeros_like(x)))
-            for p, x in setting.tensors.items()
-        }
-        return narrowed(replace(outcome, steps=steps), when)
+        outcome = self.steps(layers, setting, grads)
+        steps = {p: zero_unless(when, outcome.steps[p], x) for p, x in setting.tensors.items()}
+        return replace(outcome, steps=steps)
 
     def steps_of_rows(
         self,
@@ -192,14 +208,16 @@ class _Trace:
                 grads[p] = chosen.gradient(lookups, tensors[p])
             self.row_mixing.note(tensors[p], p.label)
             self.row_mixing.note(grads[p], p.label, absent=0)
-        with self.store.by_rows(rows):
-            inside = replace(setting, tensors=tensors, rows={**setting.rows, **rows})
-            outcome = run(layers, inside, grads)
+        inside = replace(setting, tensors=tensors, rows={**setting.rows, **rows})
+        outcome = run(layers, inside, grads)
         for p, chosen in rows.items():
             table = setting.tensors[p]
             outcome.steps[p] = chosen.into(table, tensors[p] + outcome.steps[p]) - table
             outcome.gradients[p] = chosen.into(pt.zeros_like(table), outcome.gradients[p])
         return outcome
+
+    def other_rows(self, p: Parameter, indices: Sequence[Tensor]) -> list[Tensor]:
+        return other_rows(self.arguments.grads[p.position], p.shape[0], indices)
 
     def options(
         self, layer: Layer, setting: Setting, adjustment: Adjustment | None = None
@@ -210,12 +228,12 @@ class _Trace:
         if adjustment:
             options |= {name: x for name, x in adjustment.options.items() if name in options}
         for name, value in options.items():
-            kind = definition.kinds[name]
-            if kind.numeric:
-                where = f"{definition.name}'s {name}"
-                options[name] = self._number(value, setting.clock.old, kind, where)
-        for name, numbers in layer.numbers.items():
-            options[name] = [numbers[p] for p in layer.chosen]
+            kind, where = definition.kinds[name], f"{definition.name}'s {name}"
+            if name in layer.numbers:
+                number = cache(partial(self._number, setting, Numeric(), where))
+                options[name] = [number(layer.numbers[name][p]) for p in layer.chosen]
+            elif kind.numeric:
+                options[name] = self._number(setting, kind, where, value)
         if definition.needs_loss:
             if setting.loss is None:
                 raise TypeError(
@@ -260,7 +278,7 @@ class _Trace:
         steps = self.per_parameter(steps, layer.chosen, setting, f"{layer.scope}'s step")
         self.handed.append(Handed(layer, [], [], list(steps.values())))
         if setting.rows:
-            slots = self.store.within(layer.scope)
+            slots = self.store.by_scope[layer.scope]
             self.check_rows(setting, [*steps.values(), *(slot.new for slot in slots)])
         return steps
 
@@ -271,19 +289,15 @@ class _Trace:
                     self.row_mixing.note(slot.old, slot.param.label)
             self.row_mixing.check(values)
 
-    def _without_other_rows(self, layer: Layer, grads: Tensors) -> Tensors:
-        indices = layer.rule._definition.tables(layer.rule._options)
-        tables = [p for p in layer.chosen if p.variable in indices]
-        return grads | {p: only_rows(grads[p], indices[p.variable]) for p in tables}
-
     def together(self, layer: Layer, setting: Setting, grads: Tensors) -> tuple[Any, ...]:
         """The `params`, `grads`, `state` and `t` of a function that takes lists."""
-        states = {setting.tensors[p]: State(self.store, layer.scope, p) for p in layer.chosen}
-        state = State(self.store, layer.scope, None, states)
+        make = partial(State, self.store, layer.scope)
+        states = {setting.tensors[p]: make(p, setting.storage(p)) for p in layer.chosen}
+        state = make(others=states)
         return list(states), [grads[p] for p in layer.chosen], state, setting.t
 
     def _partition(self, layer: Layer, setting: Setting, grads: Tensors) -> Outcome:
-        whole = Outcome({}, {}, {}, {})
+        whole = Outcome({}, {}, {}, {}, {})
         for group in layer.groups:
             clock, t = self.clock(group.layers[-1])
             tensors, own = ({p: x[p] for p in group.trained} for x in (setting.tensors, grads))
@@ -291,8 +305,7 @@ class _Trace:
             outcome = self.steps(group.layers, inside, own)
             for name, values in vars(outcome).items():
                 vars(whole)[name].update(values)
-        setting.clock.assign(setting.t)
-        setting.clock.keep_unless(either(list(whole.stepped.values())), setting.clock.old)
+        self.close(layer, whole.stepped, whole.present)
         return whole
 
     def _rule(self, base: Layer, options: Any, setting: Setting, grads: Tensors) -> Tensors:
@@ -306,19 +319,23 @@ class _Trace:
                 )
             joint = function(*self.together(base, setting, grads), **options[base.chosen[0]])
             return self.finished(base, setting, joint)
-        model, steps = State(store, scope, None, redeclares=True), []
+        model, steps = State(store, scope, redeclares=True), []
         assigned: dict[Slot, Tensor] = {}
+        model_wide, seen = list[Slot](), 0
         for p in base.chosen:
-            t, with_t = setting.t, model
+            t, exact = store.own_t[p], Storage(setting.rows.get(p))
+            shape: Shape = ()
             if p in setting.rows:
                 shape = (p.shape[0], *[1] * (len(p.shape) - 1))
-                counts = store.add(f"{scope}.row_t", p, np.broadcast_to(np.int64(0), shape))
+                counts = store.add(f"{scope}.row_t", p, np.broadcast_to(np.int64(0), shape), exact)
                 counts.assign(t := counts.old + 1)
-                with_t = State(store, scope, p, blank=np.broadcast_to(0.0, shape))
-            state = State(store, scope, p, {"model": model, t: with_t})
+            with_t = State(store, scope, p, exact, blank=np.broadcast_to(0.0, shape))
+            state = State(store, scope, p, setting.storage(p), others={"model": model, t: with_t})
             steps.append(function(setting.tensors[p], grads[p], state, t, **options[p]))
             # Each tensor starts from the model-wide slots' old values, so they move once.
-            for slot in store.model_wide[scope]:
+            model_wide += [x for x in store.by_scope[scope][seen:] if x.param is None]
+            seen = len(store.by_scope[scope])
+            for slot in model_wide:
                 if slot.new is not slot.old:
                     assigned[slot], slot.new = slot.new, slot.old
         for slot, value in assigned.items():
@@ -337,7 +354,10 @@ class _Trace:
             p: conformed(updates.pop(p.variable, x), x, f"The update of {p.label}") - x
             for p, x in setting.tensors.items()
         }
-        self.foreign_state.update(updates)
+        for variable, value in updates.items():
+            if setting.active is not None and isinstance(variable, pt.TensorVariable):
+                value = pt.switch(setting.active, value, variable)
+            self.foreign_state[variable] = value
         return steps
 
     def _lookups(self, grad: Tensor) -> list[Lookup] | None:
@@ -345,9 +365,9 @@ class _Trace:
         (grad,) = operands(grad, ps.Cast) or [grad]
         return lookups_behind(self.regions[grad].variable) if grad in self.regions else None
 
-    def _number(self, value: Any, taken: Tensor, kind: Kind, where: str) -> Any:
+    def _number(self, setting: Setting, kind: Kind, where: str, value: Any) -> Any:
         if callable(value):
-            value = value_of(value, taken, kind, where)
+            value = value_of(value, setting.clock.stored, kind, where)
         elif isinstance(value, Variable):
             value = self._input(value, ()).astype("float64")
         if isinstance(value, Variable):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from optrules.cpu.operations import TYPES
-from optrules.graph.bfloat16 import MIX, NAN, SPREAD
+from optrules.cpu.operations import TYPES, Operations
+from optrules.graph.bfloat16 import LARGEST, MIX, NAN, SPREAD
 
 _HALF, _BITS, _FLOAT = TYPES["int16"], TYPES["int32"], TYPES["float32"]
 
@@ -34,7 +34,9 @@ def _to_bfloat16(builder: Any, position: Any, value: Any, count: Any, salt: Any)
 
     key = mixed(mixed(spread(count, salt)))
     noise = builder.lshr(mixed(spread(builder.trunc(position, _BITS), key)), _BITS(16))
-    kept = builder.lshr(builder.add(builder.bitcast(value, _BITS), noise), _BITS(16))
+    fits = builder.fcmp_ordered("<", Operations(builder, "float32")("abs", value), _FLOAT(LARGEST))
+    bits = builder.bitcast(value, _BITS)
+    kept = builder.lshr(builder.select(fits, builder.add(bits, noise), bits), _BITS(16))
     is_nan = builder.fcmp_unordered("uno", value, value)
     return builder.trunc(builder.select(is_nan, _BITS(NAN), kept), _HALF)
 

@@ -7,7 +7,7 @@ the system has yet to schedule. So a core that is busy with something else costs
 from functools import cache
 from typing import Any
 
-from numba import int64
+from numba import int64, uint8
 
 from optrules.cpu import system
 from optrules.cpu.compiling import c_function, internal
@@ -130,7 +130,11 @@ def _run_task(task: Any, buffers: int, room: int) -> None:
     bases, addresses = pointer(buffers, int64), pointer(room, int64)
     lengths, strides = pointer(loop.lengths, int64), pointer(loop.strides, int64)
     width = loop.operand_count
-    position = task.start if bases[loop.gate] else task.stop
+    if loop.gate:
+        gate = record(loop.gate, OPERAND, 0)
+        if not pointer(bases[gate.buffer] + gate.offset, uint8)[0]:
+            return
+    position = task.start
     while position < task.stop:
         addresses[width] = position
         for j in range(width):

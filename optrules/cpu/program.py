@@ -20,7 +20,7 @@ from optrules.cpu.tasks import Split, split, unsplit
 from optrules.graph.checks import shape_message
 from optrules.plan.dataflow import Buffer, Dataflow, Requirement
 from optrules.plan.loops import Layouts, axes
-from optrules.plan.running import Library, Placement
+from optrules.plan.running import Library
 from optrules.plan.stages import Call, plan
 
 # Two tasks each, so that small models never pay to wake a thread.
@@ -31,10 +31,10 @@ class Program:
     """`run(address, arguments)` is the native step, which the entry modules call."""
 
     def __init__(
-        self, flow: Dataflow, placement: Placement | None = None, library: Library | None = None
+        self, flow: Dataflow, layouts: Layouts | None = None, library: Library | None = None
     ) -> None:
-        self._placement = placement = placement or Placement()
-        make_calls = partial(_make_calls, library or NumPy(), placement.layouts)
+        self._layouts = layouts or {}
+        make_calls = partial(_make_calls, library or NumPy(), self._layouts)
         self.buffers, self.written = flow.buffers, flow.written
         lengths = [length for buffer in flow.buffers for length in buffer.shape]
         self.run = driver.compiled_run().address
@@ -84,9 +84,7 @@ class Program:
 
     def _loop(self, tasks: Split) -> int:
         loop = tasks.loop
-        lengths, strides = zip(
-            *axes(loop, self._placement.layouts, range(len(loop.shape))), strict=True
-        )
+        lengths, strides = zip(*axes(loop, self._layouts, range(len(loop.shape))), strict=True)
         sizes = [np.dtype(place.dtype).itemsize for place in loop.operands]
         operands = [
             (place.buffer, place.offset, part_stride)
@@ -99,7 +97,7 @@ class Program:
             operand_count=len(operands),
             lengths=self._table(lengths),
             strides=self._table(strides),
-            gate=self._placement.gate(loop),
+            gate=self._table([(*loop.gate[:2], 0)], tables.OPERAND) if loop.gate else 0,
         )
 
     def _table(self, rows: Sequence[Any], dtype: Any = "int64") -> int:

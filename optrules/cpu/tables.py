@@ -16,7 +16,7 @@ STAGE = _record("tasks task_count most_threads calls")
 # Elements `start` to `stop` of a loop, which make up its `part`-th task.
 TASK = _record("loop start stop part")
 # `lengths` are the loop's axes, innermost first. `strides` has a row of operands for each.
-# It is skipped while the address of the buffer `gate` is 0.
+# `gate` is 0, or else the OPERAND of a boolean without which it is skipped.
 LOOP = _record("kernel operands operand_count lengths strides gate")
 OPERAND = _record("buffer offset part_stride")
 

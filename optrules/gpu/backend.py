@@ -10,7 +10,7 @@ from optrules.gpu import driver
 from optrules.gpu.libraries import library_of
 from optrules.gpu.program import Mirror, Program
 from optrules.plan.dataflow import Dataflow, Requirement
-from optrules.plan.running import Placement
+from optrules.plan.loops import Layouts
 from optrules.plan.variants import with_fault
 
 
@@ -51,12 +51,12 @@ class Cuda:
         self._followed = Mirror(self._device, size)
         return self._followed.address
 
-    def program(self, flow: Dataflow, placement: Placement) -> Run:
+    def program(self, flow: Dataflow, layouts: Layouts) -> Run:
         if flow.requirements and not self._requirements:
             self._fault, self._fault_memory = self._device.visible_int32()
             self._requirements = flow.requirements
         fault = [self._fault_memory.address] if flow.requirements else []
-        program = Program(self._device, with_fault(flow), placement, self._library)
+        program = Program(self._device, with_fault(flow), layouts, self._library)
         followed = self._followed
 
         def run(addresses: np.ndarray, data: bytes) -> None:

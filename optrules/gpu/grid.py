@@ -15,7 +15,6 @@ from optrules.gpu.kernels import DeviceFunction, module_source
 from optrules.graph import Shape
 from optrules.plan.dataflow import Dataflow
 from optrules.plan.loops import Layouts, axes, in_parts
-from optrules.plan.running import Placement
 from optrules.plan.stages import Call, Kernel, Loop, Output, Workspace, plan
 
 THREADS = 256  # As in prelude.cuh.
@@ -64,7 +63,7 @@ class _Work(NamedTuple):
     part_strides: list[int]
 
 
-def lay_out(flow: Dataflow, placement: Placement) -> Grid:
+def lay_out(flow: Dataflow, layouts: Layouts) -> Grid:
     planned = plan(flow)
     stages: list[list[_Work]] = []
     calls: dict[int, list[Call]] = defaultdict(list)
@@ -85,8 +84,8 @@ def lay_out(flow: Dataflow, placement: Placement) -> Grid:
         loop_of_block: list[int] = []
         for work in stage:
             number = numbers.setdefault(_function(work.loop), len(numbers))
-            record = [number, len(loop_of_block), placement.gate(work.loop)]
-            record += _record(work, placement.layouts)
+            gate = work.loop.gate[:2] if work.loop.gate else (0, -1)
+            record = [number, len(loop_of_block), *gate, *_record(work, layouts)]
             loop_of_block += [len(words)] * work.tiling.blocks
             words += record
         functions.append(list(numbers))

@@ -14,7 +14,6 @@ from optrules.gpu.jax_mode import CudaStep
 from optrules.gpu.libraries import ThroughHost
 from optrules.gpu.program import Program
 from optrules.plan.dataflow import Dataflow
-from optrules.plan.running import Placement
 
 
 class NeedsCuda(Feature):
@@ -35,7 +34,7 @@ def _on_cuda(flow: Dataflow) -> Launch:
     @cache
     def program(device: driver.Device) -> Program:
         with device.current():
-            return Program(device, flow, Placement(), ThroughHost(device))
+            return Program(device, flow, {}, ThroughHost(device))
 
     # Compile now, since JAX would bury an error from the callback.
     program(driver.device(jax.local_devices()[0].local_hardware_id))

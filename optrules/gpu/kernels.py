@@ -75,7 +75,7 @@ def module_source(stages: Sequence[Sequence[DeviceFunction]]) -> str:
         body = [
             f"__shared__ Word room[{max(len(function.moving) for function in functions)}];",
             "const Task task(tables, loop_of_block, buffers, room);",
-            "if (!buffers[task.loop->gate]) return;",
+            "if (task.is_skipped(buffers)) return;",
             *_block("switch (task.loop->function)", cases).splitlines(),
         ]
         pieces.append(_block(_KERNEL.format(stage), body))

@@ -10,7 +10,7 @@ constexpr int THREADS = 256;
 // loop without one is a single row. A block takes `chunk` columns of THREADS / `lanes` rows.
 struct Loop {
   Word function, first_block;
-  Word gate;  // The loop is skipped while the address of this buffer is 0.
+  Word gate_buffer, gate_offset;  // A boolean without which it is skipped, or an offset of -1.
   Word rows, columns, chunk, parts;
   Word lanes, lane_step;  // How many threads share a row, and how far apart their numbers are.
   Word contiguous, operand_count, rank;
@@ -61,6 +61,10 @@ struct Task {
       starts[j] = buffers[operand.buffer] + operand.offset + part * operand.part_stride;
     }
     __syncthreads();
+  }
+
+  DEVICE bool is_skipped(const Word* buffers) const {
+    return loop->gate_offset >= 0 && !global<bool>(buffers[loop->gate_buffer] + loop->gate_offset);
   }
 
   DEVICE const Operand* operands() const { return reinterpret_cast<const Operand*>(loop + 1); }
@@ -208,7 +212,7 @@ DEVICE unsigned mixed(unsigned x) { return (x ^ x >> 15) * 0xBB67AE85u; }
 
 DEVICE short to_bfloat16(float value, unsigned count, unsigned salt, unsigned position) {
   const unsigned key = mixed(mixed(count * 0x9E3779B9u + salt));
-  const unsigned noise = mixed(position * 0x9E3779B9u + key) >> 16;
+  const unsigned noise = fabs(value) < 0x1.fep127f ? mixed(position * 0x9E3779B9u + key) >> 16 : 0;
   return value != value ? 0x7FC0 : (same_bits<unsigned>(value) + noise) >> 16;
 }
 

@@ -5,9 +5,9 @@ from typing import Any
 from optrules.arrays import parameters
 from optrules.arrays.standalone import printable, standalone
 from optrules.core.rules import Rule
+from optrules.core.stack import resolve
 from optrules.core.stand_ins import sample_parameters
 from optrules.gpu.grid import lay_out
-from optrules.plan.running import Placement
 from optrules.plan.variants import with_fault
 
 
@@ -19,4 +19,4 @@ def source(rule: Rule[Any], dtype: Any = "float32", *, params: Any = None) -> st
     """
     rule = printable(rule)
     found, _ = parameters.read(sample_parameters(rule, dtype) if params is None else params)
-    return lay_out(with_fault(standalone(rule, found, {}).flow), Placement()).source
+    return lay_out(with_fault(standalone(resolve(rule, found), found).flow), {}).source

@@ -7,7 +7,8 @@ import numpy as np
 from optrules.gpu.driver import Device
 from optrules.gpu.grid import lay_out
 from optrules.plan.dataflow import Dataflow
-from optrules.plan.running import Library, Placement
+from optrules.plan.loops import Layouts
+from optrules.plan.running import Library
 
 _PARCEL_SIZE = 4000  # Bytes, as in prelude.cuh. All of a kernel's arguments must fit in 4096.
 
@@ -33,10 +34,8 @@ class Mirror:
 class Program:
     """Runs a dataflow that has no requirements. Make and run it while its device is current."""
 
-    def __init__(
-        self, device: Device, flow: Dataflow, placement: Placement, library: Library
-    ) -> None:
-        grid, self._layouts, self._library = lay_out(flow, placement), placement.layouts, library
+    def __init__(self, device: Device, flow: Dataflow, layouts: Layouts, library: Library) -> None:
+        grid, self._layouts, self._library = lay_out(flow, layouts), layouts, library
         self.deliver = device.kernel(grid.source, "deliver", f"Pq{_PARCEL_SIZE}s")
         # Reductions overwrite their places here, so the initial values are sent only once.
         initial = np.frombuffer(grid.workspace.initial, "uint8")

@@ -15,9 +15,19 @@ def total_weight(decay: Tensor, t: Tensor) -> Tensor:
     return -pt.expm1(t * pt.log(pt.maximum(decay, _ALMOST_ZERO)))
 
 
-def root(square: Tensor, epsilon: Tensor, epsilon_in_root: bool) -> Tensor:
-    """√(square + ε) with `epsilon_in_root`, or else √square + ε."""
-    return pt.sqrt(square + epsilon) if epsilon_in_root else pt.sqrt(square) + epsilon
+def root(
+    square: Tensor, epsilon: Tensor, epsilon_in_root: bool = False, weight: Tensor = None
+) -> Tensor:
+    """√(square + ε) with `epsilon_in_root`, or else √square + ε.
+
+    With a `weight`, square / weight stands for square. That ratio may overflow, so is not formed.
+    """
+    if weight is None:
+        return pt.sqrt(square + epsilon) if epsilon_in_root else pt.sqrt(square) + epsilon
+    scale = 1 / pt.sqrt(weight)
+    if epsilon_in_root:
+        return pt.sqrt(square + epsilon * weight) * scale
+    return pt.sqrt(square) * scale + epsilon
 
 
 def with_momentum(step: Tensor, state: Any, beta: Tensor, nesterov: bool) -> Tensor:
@@ -26,3 +36,17 @@ def with_momentum(step: Tensor, state: Any, beta: Tensor, nesterov: bool) -> Ten
         return step
     state.velocity = beta * state.velocity + step
     return step + beta * state.velocity if nesterov else state.velocity
+
+
+def descent(
+    direction: Tensor, rate: Tensor, state: Any, beta: Tensor, nesterov: bool, as_torch: bool | None
+) -> Tensor:
+    """The step −rate·direction, with momentum.
+
+    That is `with_momentum` of the step. With `as_torch`, it is of the direction, and is held in
+    `state.momentum_buffer`, so that a change of rate reaches all of it at once.
+    """
+    if not as_torch or beta == 0:
+        return with_momentum(-rate * direction, state, beta, nesterov)
+    total = state.momentum_buffer = beta * state.momentum_buffer + direction
+    return -rate * (direction + beta * total if nesterov else total)

@@ -18,6 +18,8 @@ from optrules.graph.portable import PortableOp
 
 # Odd, with well-mixed bits: the fractions of the golden ratio and of √3. See also prelude.cuh.
 SPREAD, MIX = 0x9E3779B9, 0xBB67AE85
+# Anything larger is cut and not rounded, so that no finite value becomes infinite.
+LARGEST = float.fromhex("0x1.fep127")
 NAN = 0x7FC0
 
 
@@ -44,7 +46,7 @@ def _stochastic(xp: Any, value: Any, count: Any, salt: Any) -> Any:
 
 
 def _truncated(xp: Any, value: Any, added: Any) -> Any:
-    kept = xp.add(value.view("uint32"), added) >> 16
+    kept = xp.add(value.view("uint32"), xp.where(abs(value) < LARGEST, added, np.uint32(0))) >> 16
     return xp.where(xp.isnan(value), np.uint32(NAN), kept).astype("int16")
 
 

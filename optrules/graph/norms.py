@@ -49,10 +49,15 @@ def norm(*tensors: Tensor, axes: Axes = None) -> Norm:
     return Norm(*norm_op(tuple(x.type for x in settled), axes)(*settled))
 
 
-def slice_axes(p: Tensor, axis: int | tuple[int, ...] | None) -> Axes:
-    """Check `axis` against a parameter. None gives the axes that hold one unit's weights."""
+def slice_axes(p: Tensor, axis: int | tuple[int, ...] | None, as_torch: bool | None = None) -> Axes:
+    """Check `axis` against a parameter. None gives the axes that hold one unit's weights.
+
+    In a matrix those are a column's, as in `x @ w`, or with `as_torch` a row's.
+    """
+    if axis is None and p.ndim == 2 and not as_torch:
+        return (0,)
     if axis is None:
-        return None if p.ndim < 2 else (0,) if p.ndim == 2 else tuple(range(1, p.ndim))
+        return tuple(range(1, p.ndim)) or None
     axes = (axis,) if isinstance(axis, int) else axis
     distinct = {each % p.ndim for each in axes if -p.ndim <= each < p.ndim}
     if len(distinct) != len(axes):
@@ -79,9 +84,9 @@ def scale_to(tensors: Sequence[Tensor], size: Norm, target: Tensor, where: Tenso
     return [x * first.astype(x.dtype) * second.astype(x.dtype) for x in tensors]
 
 
-def normalized(x: Tensor, epsilon: Tensor) -> Tensor:
-    """`x / (norm + epsilon)`."""
-    size = norm(x)
+def normalized(x: Tensor, epsilon: Tensor, axes: Axes = None) -> Tensor:
+    """`x / (norm + epsilon)`, with the norm of all of `x`, or over `axes`."""
+    size = norm(x, axes=axes)
     return x * (1 / size.unit / (size.root + epsilon / size.unit)).astype(x.dtype)
 
 

@@ -82,7 +82,12 @@ def why_not_expressible(value: Tensor, calls: Calls) -> str | None:
         return "it works on a tensor whose shape is known only when the step runs"
     if isinstance(op, Elemwise):
         return f"it uses {op}, which kernels do not have for {value.dtype}"
-    return f"it uses {op}, which is neither per-element work nor a reduction"
+    if isinstance(op, calls):
+        return f"it uses {op}, which must be defined at the top of a module, and is not"
+    return (
+        f"it uses {op}, which is neither per-element work nor a reduction. "
+        "Hand such work to toolkit.with_arrays, or to toolkit.product"
+    )
 
 
 def arguments(value: Tensor) -> list[Tensor]:

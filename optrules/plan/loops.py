@@ -25,6 +25,8 @@ class Axis(NamedTuple):
 
 def axes(loop: Loop, layouts: Layouts, among: Iterable[int]) -> list[Axis]:
     """Some of the loop's axes, innermost first, merged where all operands allow it."""
+    if loop.strides:
+        return [Axis(loop.shape[0], list(loop.strides))]
     columns = [strides_of(place, loop.shape, layouts) for place in loop.operands]
     among, merged = sorted(among, reverse=True), list[Axis]()
     if layouts:  # Follow memory in the order that most of the whole tensors have.

@@ -1,8 +1,7 @@
-"""What a back end is told about the arrays of a step, beyond its dataflow."""
+"""The array library that makes a step's calls between its kernels."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,7 @@ import numpy as np
 from optrules.graph import Shape
 from optrules.plan.dataflow import Place
 from optrules.plan.loops import Layouts, strides_of
-from optrules.plan.stages import Call, Loop
-
-
-@dataclass(frozen=True)
-class Placement:
-    """`gates` has a buffer for some owners. While its address is 0, they are not written."""
-
-    layouts: Layouts = field(default_factory=dict)
-    gates: Mapping[int | None, int] = field(default_factory=dict)
-
-    def gate(self, loop: Loop) -> int:
-        """-1 for a loop with none. That is one of the plan's own buffers, which are never at 0."""
-        return self.gates.get(loop.owner, -1)
+from optrules.plan.stages import Call
 
 
 class Library:

@@ -8,6 +8,7 @@ as a norm or a step size, are stored. All writes to the caller's buffers are in 
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,13 @@ import numpy as np
 from optrules.graph import Shape
 from optrules.graph.array_functions import ArrayFunction
 from optrules.plan.dataflow import REDUCTIONS, Dataflow, Node, Place, postorder
+from optrules.plan.gates import Gates, without_gates
 from optrules.plan.one_pass_norms import with_norms_as_sums
 
 # The plan's own two buffers. INITIAL starts each step as `Plan.initial`, SCRATCH as anything.
 INITIAL, SCRATCH = -1, -2
+# Each pattern of strides is compiled anew, which pays only for several loops.
+_SHORTEST_RUN = 8
 
 
 class Instruction(NamedTuple):
@@ -47,13 +51,15 @@ class Kernel(NamedTuple):
 class Loop(NamedTuple):
     """A kernel over `shape`, to which the operands broadcast.
 
-    `owner` is set only in the last stage, for the loops that write a parameter and its state.
+    If it has a `gate`, it runs only while that boolean holds. A loop over like scalars has
+    `strides`, which give each operand's distance in bytes from one to the next.
     """
 
     kernel: Kernel
     shape: Shape
     operands: tuple[Place, ...]
-    owner: int | None = None
+    gate: Place | None = None
+    strides: tuple[int, ...] = ()
 
 
 class Call(NamedTuple):
@@ -100,7 +106,7 @@ class Plan:
 
 
 def plan(flow: Dataflow) -> Plan:
-    return _Planner(with_norms_as_sums(flow)).plan()
+    return _Planner(*without_gates(with_norms_as_sums(flow))).plan()
 
 
 # (passes over tensors so far, small stages since the last such pass)
@@ -118,8 +124,8 @@ class _Job(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, flow: Dataflow) -> None:
-        self.flow = flow
+    def __init__(self, flow: Dataflow, gates: Gates) -> None:
+        self.flow, self.gates = flow, gates
         self.nodes = flow.nodes
         self.workspace = Workspace()
         self.jobs: dict[tuple[Time, int | None, Shape], list[_Job]] = defaultdict(list)
@@ -130,11 +136,14 @@ class _Planner:
         self.stored: dict[int, tuple[Place, Time]] = {}  # where it is, and from when
 
     def plan(self) -> Plan:
-        writes = [w for w in self.flow.writes if self.nodes[w.value].detail != w.place]
+        # One tensor after another, so that like scalars get evenly spaced places.
+        writes = sorted(self.flow.writes, key=lambda w: -1 if w.owner is None else w.owner)
         conditions = [requirement.condition for requirement in self.flow.requirements]
-        for position in postorder([w.value for w in writes] + conditions, self._args):
+        roots = [*(w.value for w in writes), *conditions, *self.gates.values()]
+        for position in postorder(roots, self._args):
             self._schedule(position)
         flags = [self._store(condition)[0] for condition in conditions]
+        gates = {key: self._store(condition)[0] for key, condition in self.gates.items()}
         for write in writes:
             self._usable(write.value, write.owner, write.place.shape)
             self.jobs[_END, write.owner, write.place.shape].append(_Job(write.value, write.place))
@@ -142,12 +151,12 @@ class _Planner:
         stages: dict[Time, list[Loop]] = defaultdict(list, {_END: []})
         for (time, owner, shape), jobs in self.jobs.items():
             if math.prod(shape):
-                loop = self._loop(owner, shape, jobs)
-                stages[time].append(loop._replace(owner=owner) if time == _END else loop)
+                gate = gates.get((owner, shape)) if time == _END else None
+                stages[time].append(self._loop(owner, shape, jobs)._replace(gate=gate))
         stages[_START] += self._snapshots(stages[_END])
         times = sorted({*stages, *self.calls})
         calls = [self.calls[time] for time in times]
-        return Plan([stages[time] for time in times], calls, self.workspace, flags)
+        return Plan([_batched(stages[time]) for time in times], calls, self.workspace, flags)
 
     def _snapshots(self, last: list[Loop]) -> list[Loop]:
         """Point each loop at a copy of whatever another overwrites. Returns the copying loops."""
@@ -157,14 +166,17 @@ class _Planner:
             for output in loop.kernel.outputs
         }
         copies: dict[Place, Place] = {}
+
+        def safe(place: Place, use: tuple[int, int]) -> Place:
+            if writers.get(place[:2], use) == use:
+                return place
+            if place not in copies:
+                copies[place] = self.workspace.empty(place.dtype, place.shape)
+            return copies[place]
+
         for i, loop in enumerate(last):
-            operands = list(loop.operands)
-            for j, place in enumerate(operands):
-                if writers.get(place[:2], (i, j)) != (i, j):
-                    if place not in copies:
-                        copies[place] = self.workspace.empty(place.dtype, place.shape)
-                    operands[j] = copies[place]
-            last[i] = loop._replace(operands=tuple(operands))
+            operands = tuple(safe(place, (i, j)) for j, place in enumerate(loop.operands))
+            last[i] = loop._replace(operands=operands, gate=loop.gate and safe(loop.gate, (i, -1)))
         return [copy_loop(source, copy) for source, copy in copies.items()]
 
     def _args(self, position: int) -> tuple[int, ...]:
@@ -264,6 +276,39 @@ class _Planner:
                 )
         outputs = tuple(Output(operand(j.place), computed[j.value], j.reduction) for j in jobs)
         return Loop(Kernel(tuple(instructions), outputs), shape, tuple(operands))
+
+
+def _batched(loops: list[Loop]) -> list[Loop]:
+    """Make one loop of each long run of like scalar loops, such as the tensors' step counts."""
+    found: list[Loop] = []
+    runs: dict[Kernel, list[list[Loop]]] = defaultdict(list)
+    for loop in loops:
+        # Rounding draws its noise by position, which must stay 0.
+        if loop.shape or any(x.op == "to_bfloat16" for x in loop.kernel.instructions):
+            found.append(loop)
+            continue
+        run = runs[loop.kernel][-1] if runs[loop.kernel] else []
+        strides = _distances(run[-1], loop) if run else None
+        if strides and (len(run) == 1 or strides == _distances(*run[:2])):
+            run.append(loop)
+        else:
+            runs[loop.kernel].append([loop])
+    for run in chain.from_iterable(runs.values()):
+        if len(run) < _SHORTEST_RUN:
+            found += run
+            continue
+        strides, shape = _distances(*run[:2]), (len(run),)
+        pairs = zip(run[0].operands, strides, strict=True)
+        operands = tuple(x._replace(shape=shape) if stride else x for x, stride in pairs)
+        found.append(Loop(run[0].kernel, shape, operands, strides=strides))
+    return found
+
+
+def _distances(first: Loop, second: Loop) -> tuple[int, ...]:
+    """Empty unless each pair of operands is in one buffer."""
+    pairs = list(zip(first.operands, second.operands, strict=True))
+    alike = all(a.buffer == b.buffer for a, b in pairs)
+    return tuple(b.offset - a.offset for a, b in pairs) if alike else ()
 
 
 def copy_loop(source: Place, target: Place, reduction: str | None = None) -> Loop:

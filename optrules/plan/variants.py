@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -68,10 +69,24 @@ def stored_as(flow: Dataflow, dtypes: Sequence[str]) -> Dataflow:
     return Dataflow(buffers, tuple(build.nodes), writes, flow.requirements)
 
 
-def in_16_bits(flow: Dataflow, formats: Mapping[int, str], count: Place) -> Dataflow:
+def unpacked(flow: Dataflow, places: Sequence[Place]) -> Dataflow:
+    """Give each of these places a buffer of its own. They follow the others, in that order."""
+    own = {x: Place(i, 0, x.dtype, x.shape) for i, x in enumerate(places, len(flow.buffers))}
+    return Dataflow(
+        (*flow.buffers, *(Buffer(x.dtype, x.shape, flow.buffers[x.buffer].label) for x in places)),
+        tuple(
+            x._replace(detail=own.get(x.detail, x.detail)) if x.op == "read" else x
+            for x in flow.nodes
+        ),
+        tuple(x._replace(place=own.get(x.place, x.place)) for x in flow.writes),
+        flow.requirements,
+    )
+
+
+def in_16_bits(flow: Dataflow, formats: Mapping[int, str], counts: Mapping[Any, Place]) -> Dataflow:
     """Hold these float32 buffers as "bfloat16" or, if they are only read, "float16".
 
-    `count` is where the step count is, from which the rounding draws its noise.
+    `counts` has the place of each owner's step count, from which the rounding draws its noise.
     """
     build = Builder()
 
@@ -81,12 +96,19 @@ def in_16_bits(flow: Dataflow, formats: Mapping[int, str], count: Place) -> Data
         bits = build.read(node.detail._replace(dtype="int16"), node.owner)
         return build.elementwise(f"from_{formats[node.detail.buffer]}", "float32", bits)
 
+    def rounded(value: int, old: int, count: int) -> int:
+        op, args, *_ = build.nodes[value]
+        if op == "switch" and build.nodes[args[2]][:2] == ("from_bfloat16", (old,)):
+            # It stays outermost, so that it can become a gate.
+            return build.elementwise(op, "int16", args[0], rounded(args[1], old, count), old)
+        return build.elementwise("to_bfloat16", "int16", value, count, build.constant(0, "int32"))
+
     flow, writes = rebuilt(flow, build, visit), []
-    key = build.cast(build.read(count, None), "int32"), build.constant(0, "int32")
     for place, value, owner in flow.writes:
         if place.buffer in formats:
             place = place._replace(dtype="int16")
-            value = build.elementwise("to_bfloat16", "int16", value, *key)
+            count = build.cast(build.read(counts[owner], owner), "int32")
+            value = rounded(value, build.read(place, owner), count)
         writes.append(Write(place, value, owner))
     buffers = [b._replace(dtype="int16") if i in formats else b for i, b in enumerate(flow.buffers)]
     return Dataflow(tuple(buffers), tuple(build.nodes), tuple(writes), flow.requirements)

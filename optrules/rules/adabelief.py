@@ -1,8 +1,6 @@
 """AdaBelief."""
 
-import pytensor.tensor as pt
-
-from optrules.toolkit import Fraction, NonNegative, State, Tensor, rule, total_weight
+from optrules.toolkit import Fraction, NonNegative, State, Tensor, root, rule, total_weight
 
 
 @rule
@@ -26,6 +24,7 @@ def adabelief(
         Δ = −lr·m̂ / (√ŝ + ε)
     """
     state.m = beta1 * state.m + (1 - beta1) * g
-    state.s = beta2 * state.s + (1 - beta2) * (g - state.m) ** 2 + epsilon_root
-    spread = pt.sqrt(state.s * (1 / total_weight(beta2, t)))
-    return -learning_rate / total_weight(beta1, t) * state.m / (spread + epsilon)
+    surprise = g - state.m
+    state.s = beta2 * state.s + (1 - beta2) * surprise * surprise + epsilon_root
+    spread = root(state.s, epsilon, weight=total_weight(beta2, t))
+    return -learning_rate / total_weight(beta1, t) * state.m / spread

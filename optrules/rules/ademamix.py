@@ -1,8 +1,6 @@
 """AdEMAMix."""
 
-import pytensor.tensor as pt
-
-from optrules.toolkit import Fraction, NonNegative, State, Tensor, rule, total_weight
+from optrules.toolkit import Fraction, NonNegative, State, Tensor, root, rule, total_weight
 
 
 @rule
@@ -29,8 +27,8 @@ def ademamix(
     The paper warms `alpha` and `beta3` up over the run. Both take schedules.
     """
     state.m = beta1 * state.m + (1 - beta1) * g
-    state.v = beta2 * state.v + (1 - beta2) * g**2
+    state.v = beta2 * state.v + (1 - beta2) * g * g
     state.slow = beta3 * state.slow + (1 - beta3) * g
     mixed = state.m * (1 / total_weight(beta1, t)) + alpha * state.slow
-    spread = pt.sqrt(state.v * (1 / total_weight(beta2, t)))
-    return -learning_rate * (mixed / (spread + epsilon) + weight_decay * p)
+    spread = root(state.v, epsilon, weight=total_weight(beta2, t))
+    return -learning_rate * (mixed / spread + weight_decay * p)

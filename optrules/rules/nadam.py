@@ -3,7 +3,7 @@
 import numpy as np
 import pytensor.tensor as pt
 
-from optrules.toolkit import Fraction, NonNegative, State, Tensor, rule, total_weight
+from optrules.toolkit import Fraction, NonNegative, State, Tensor, root, rule, total_weight
 
 
 @rule
@@ -33,6 +33,6 @@ def nadam(
     state[t].declare(product=1)
     product = state[t].product = state[t].product * mu
     state.m = beta1 * state.m + (1 - beta1) * g
-    state.v = beta2 * state.v + (1 - beta2) * g**2
+    state.v = beta2 * state.v + (1 - beta2) * g * g
     ahead = (1 - mu) / (1 - product) * g + next_mu / (1 - product * next_mu) * state.m
-    return -learning_rate * ahead / (pt.sqrt(state.v * (1 / total_weight(beta2, t))) + epsilon)
+    return -learning_rate * ahead / root(state.v, epsilon, weight=total_weight(beta2, t))

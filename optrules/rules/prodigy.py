@@ -39,7 +39,7 @@ def prodigy(
 
         η = d·lr·√(1 − β2^t) / (1 − β1^t)
         m ← β1·m + (1 − β1)·d·g      v ← β2·v + (1 − β2)·(d·g)²
-        r ← β3·r + η·d·Σ g·(θ₀ − θ)   s ← β3·s + η·d·g, with d for η under safeguard_warmup
+        r ← β3·r + d·Σ η·g·(θ₀ − θ)   s ← β3·s + η·d·g, with d for η under safeguard_warmup
         d ← max(d, estim_lr_coef·r / Σ|s|)
         Δ = −η·(m / (√v + d·ε) + weight_decay·θ), with the new d
 
@@ -49,25 +49,26 @@ def prodigy(
     beta3 = pt.sqrt(beta2) if beta3 is None else beta3
     state.declare(d=Metric())
     d = pt.switch(t > 1, state.d, estim_lr0)
-    rate = d * learning_rate * pt.sqrt(total_weight(beta2, t)) / total_weight(beta1, t)
-    progress, sizes, roundings = [], [], []
+    rates, progress, sizes, roundings = [], [], [], []
     for p, g in zip(params, grads, strict=True):
         own = state[p]
+        correction = pt.sqrt(total_weight(beta2, own.own_t)) / total_weight(beta1, own.own_t)
+        rates.append(rate := d * learning_rate * correction)
         # As an array, so that `low_precision` leaves it exact.
         own.declare(start=np.broadcast_to(np.zeros((), p.dtype), own.shape_of_parameter))
-        own.start = pt.switch(t > 1, own.start, p)
+        own.start = pt.switch(own.own_t > 1, own.start, p)
         own.m = beta1 * own.m + (1 - beta1) * d * g
         own.v = beta2 * own.v + (1 - beta2) * (d * g) ** 2
         own.s = beta3 * own.s + (d if safeguard_warmup else rate) * d / estim_lr0 * g
-        progress.append((g * (own.start - p)).sum())
+        progress.append(rate * (g * (own.start - p)).sum())
         sizes.append(abs(own.s).sum())
         roundings.append(abs(own.s * p).sum() * 2 * float(np.finfo(p.dtype).eps))
-    state.r = beta3 * state.r + rate * d / estim_lr0 * pt.stack(progress).sum()
+    state.r = beta3 * state.r + d / estim_lr0 * pt.stack(progress).sum()
     size = pt.stack(sizes).sum()
     # A step that θ's rounding swallows adds nothing to r, so a smaller d would never grow.
     distance = pt.maximum(estim_lr_coef * state.r, pt.stack(roundings).sum())
     state.d = pt.maximum(d, distance / pt.switch(size > 0, size, 1))
     return [
         -rate * (state[p].m / (pt.sqrt(state[p].v) + state.d * epsilon) + weight_decay * p)
-        for p in params
+        for p, rate in zip(params, rates, strict=True)
     ]

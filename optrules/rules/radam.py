@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import pytensor.tensor as pt
 
-from optrules.toolkit import Fraction, NonNegative, Numeric, State, Tensor, rule, total_weight
+from optrules.toolkit import Fraction, NonNegative, Numeric, State, Tensor, root, rule, total_weight
 
 _AboveFour = Annotated[Any, Numeric("a number above 4", lambda x: x > 4)]
 
@@ -31,7 +31,7 @@ def radam(
         Δ = adam's step × √((ρ − 4)(ρ − 2)·R / ((R − 4)(R − 2)·ρ)) after that
     """
     state.m = beta1 * state.m + (1 - beta1) * g
-    state.v = beta2 * state.v + (1 - beta2) * g**2
+    state.v = beta2 * state.v + (1 - beta2) * g * g
     weight = total_weight(beta2, t)
     longest = 2 / (1 - beta2) - 1
     length = longest - 2 * t * (1 - weight) / weight
@@ -41,5 +41,5 @@ def radam(
         return (n - 4) * (n - 2) / n
 
     rectifier = pt.sqrt(steadiness(length) / steadiness(longest))
-    adapted = rectifier * state.m / (pt.sqrt(state.v * (1 / weight)) + epsilon)
+    adapted = rectifier * state.m / root(state.v, epsilon, weight=weight)
     return -learning_rate / total_weight(beta1, t) * pt.switch(length < threshold, state.m, adapted)

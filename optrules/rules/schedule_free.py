@@ -11,6 +11,7 @@ from optrules.toolkit import (
     State,
     Tensor,
     require_whole,
+    root,
     rule,
     total_weight,
 )
@@ -45,8 +46,8 @@ def schedule_free_adamw(
     def rate_at(k: Tensor) -> Tensor:
         return learning_rate * pt.switch(k < warmup_steps, k / pt.maximum(warmup_steps, 1), 1)
 
-    state.v = beta2 * state.v + (1 - beta2) * g**2
-    direction = g / (pt.sqrt(state.v * (1 / total_weight(beta2, t))) + epsilon)
+    state.v = beta2 * state.v + (1 - beta2) * g * g
+    direction = g / root(state.v, epsilon, weight=total_weight(beta2, t))
     state.declare(weight=np.array(0.0), top_rate=np.array(0.0), average=Average("weight"))
     state.top_rate = pt.maximum(state.top_rate, rate_at(t))
     weight = pt.exp(weight_lr_power * pt.log(pt.maximum(state.top_rate, 1e-30)))

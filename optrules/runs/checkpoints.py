@@ -19,7 +19,7 @@ from optrules.core.record import Record
 from optrules.released.roles import once_left_out
 from optrules.runs.finding import records
 from optrules.runs.races import undisturbed
-from optrules.runs.snapshots import LoadReport, entries_of, matched, restore
+from optrules.runs.snapshots import LoadReport, entries_of, loading, matched, restore
 from optrules.runs.tensor_file import TensorFile, checksums, fill_in_metadata
 
 VERSION = 1
@@ -71,7 +71,7 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
     The rule must be the one that saved it, though its options may differ. With `strict=False`, any
     safetensors file will do: the entries whose name, shape and dtype match are loaded.
     """
-    found, strict = records(updates), Flag().clean(strict, "strict")
+    strict = Flag().clean(strict, "strict")
     with Path(path).open("rb") as opened:
         try:
             with safe_open(path, "numpy", backend="pread"):
@@ -80,20 +80,25 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
             raise ValueError(
                 f"{path} is cut short or is not a safetensors file, so nothing was loaded: {error}"
             ) from None
-        saved = _checked_metadata(path, file.metadata, found, strict)
-        entries = entries_of(updates)
-        optional = () if saved["checksums"] else once_left_out(entries)
-        report = matched(found, entries, file.forms, strict, str(path), saved["averaged"], optional)
-        if saved["checksums"]:
-            _refuse_damage(path, file, report.loaded, saved["checksums"])
+        with loading(updates, file.forms):
+            return _load(path, file, updates, strict)
 
-        def fill(name: str, entry: Entry) -> None:
-            with entry.overwritten() as array:
-                file.read_into(name, array)
 
-        restore(found, entries, report.loaded, fill)
-    report.extra = saved["extra"]
-    return report
+def _load(path: Any, file: TensorFile, updates: Any, strict: bool) -> LoadReport:
+    found, entries = records(updates), entries_of(updates)
+    saved = _checked_metadata(path, file.metadata, found, strict)
+    optional = () if saved["checksums"] else once_left_out(entries)
+    match = matched(found, entries, file.forms, strict, str(path), saved["averaged"], optional)
+    if saved["checksums"]:
+        _refuse_damage(path, file, list(dict.fromkeys(match.sources.values())), saved["checksums"])
+
+    def fill(name: str, entry: Entry) -> None:
+        with entry.overwritten() as array:
+            file.read_into(name, array)
+
+    restore(found, match, fill)
+    match.report.extra = saved["extra"]
+    return match.report
 
 
 def _write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> None:

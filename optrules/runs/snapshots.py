@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,13 @@ from optrules.core.entries import Entry, InGenerator
 from optrules.core.kinds import Flag
 from optrules.core.record import Record
 from optrules.graph import Shape
+from optrules.released.counts import with_own_counts
 from optrules.released.roles import is_newer
 from optrules.runs.finding import named_entries, records
 from optrules.runs.model_state import PREFIX, model_entries
 from optrules.runs.races import require_idle, undisturbed
+
+GROUP = "group:"  # Starts the names of the options in a torch optimizer's parameter groups.
 
 
 @dataclass
@@ -26,6 +30,14 @@ class LoadReport:
     unexpected: list[str] = field(default_factory=list)
     mismatched: list[str] = field(default_factory=list)
     extra: Any = None
+
+
+class Match(NamedTuple):
+    """`sources` names the value for each entry that gets one. The `fresh` ones start again."""
+
+    report: LoadReport
+    sources: dict[Entry, str]
+    fresh: list[Entry]
 
 
 class _Averaged(dict[str, np.ndarray]):
@@ -50,18 +62,19 @@ def load_state_dict(updates: Any, state: Mapping[str, Any], *, strict: bool = Tr
     """
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict, not a {type(state).__name__}.")
-    found, strict = records(updates), Flag().clean(strict, "strict")
-    entries, values = entries_of(updates), {}
-    for name, value in state.items():
-        values[name] = np.asarray(value)
-        # Lists and Python's numbers have no dtype of their own.
-        untyped = name in entries and not hasattr(value, "dtype")
-        if untyped and np.can_cast(values[name].dtype, entries[name].dtype, "same_kind"):
-            values[name] = values[name].astype(entries[name].dtype)
-    forms = {name: (str(x.dtype), x.shape) for name, x in values.items()}
-    report = matched(found, entries, forms, strict, "The state", isinstance(state, _Averaged))
-    restore(found, entries, report.loaded, lambda name, entry: entry.write(values[name]))
-    return report
+    strict = Flag().clean(strict, "strict")
+    with loading(updates, state):
+        found, entries, values = records(updates), entries_of(updates), {}
+        for name, value in state.items():
+            values[name] = np.asarray(value)
+            # Lists and Python's numbers have no dtype of their own.
+            untyped = name in entries and not hasattr(value, "dtype")
+            if untyped and np.can_cast(values[name].dtype, entries[name].dtype, "same_kind"):
+                values[name] = values[name].astype(entries[name].dtype)
+        forms = {name: (str(x.dtype), x.shape) for name, x in values.items()}
+        match = matched(found, entries, forms, strict, "The state", isinstance(state, _Averaged))
+        restore(found, match, lambda name, entry: entry.write(values[name]))
+    return match.report
 
 
 def reset(updates: Any) -> None:
@@ -75,7 +88,13 @@ def reset(updates: Any) -> None:
 
 def entries_of(updates: Any) -> dict[str, Entry]:
     found = records(updates)
-    return named_entries(found) | model_entries(updates, found)
+    own = getattr(updates, "optrules_entries", {})
+    return named_entries(found) | model_entries(updates, found) | own
+
+
+def loading(updates: Any, names: Collection[str]) -> AbstractContextManager[Any]:
+    """A torch optimizer first makes room for the entries of these names."""
+    return getattr(updates, "optrules_loading", nullcontext)(names)
 
 
 def matched(
@@ -86,7 +105,7 @@ def matched(
     source: str,
     holds_averages: bool,
     optional: Collection[str] = (),
-) -> LoadReport:
+) -> Match:
     """Compare the run's entries with `forms`, the dtype and shape of each value on offer."""
     if any(record.averaging for record in found):
         raise ValueError("Load outside `with averaged(...)`, which puts the old parameters back.")
@@ -95,49 +114,65 @@ def matched(
             f"{source} was made inside `averaged`, so its parameters are the averages and training "
             "cannot resume from it. Pass strict=False to load them for evaluation."
         )
-    report, faults = LoadReport(unexpected=[name for name in forms if name not in entries]), {}
-    for name, entry in entries.items():
-        if name not in forms:
-            if not is_newer(name):
-                report.missing.append(name)
-        elif forms[name] != (entry.dtype, entry.shape):
-            report.mismatched.append(name)
-            faults[name] = f"{name} is {_form(*forms[name])}, not {_form(entry.dtype, entry.shape)}"
-        else:
-            report.loaded.append(name)
+    offered = with_own_counts(found, entries, forms)
+    # The groups' options belong to one run, and mean nothing to a function.
+    if not strict or not all(any(x.startswith(GROUP) for x in xs) for xs in (entries, offered)):
+        entries = {name: x for name, x in entries.items() if not name.startswith(GROUP)}
+        offered = {name: x for name, x in offered.items() if not name.startswith(GROUP)}
+    report = LoadReport(unexpected=[name for name in offered if name not in entries])
+    report.missing = [name for name in entries if name not in offered and not is_newer(name)]
+    faults = {
+        name: f"{name} is {_form(*forms[offered[name]])}, not {_form(x.dtype, x.shape)}"
+        for name, x in entries.items()
+        if name in offered and forms[offered[name]] != (x.dtype, x.shape)
+    }
+    # A new head keeps nothing of the old one, although a step count fits any shape.
+    replaced = {(entries[name].label, entries[name].scope) for name in faults}
+    for name, x in entries.items():
+        if name in offered:
+            is_replaced = x.label and replaced & {(x.label, ""), (x.label, x.scope)}
+            fits = name not in faults and not is_replaced
+            (report.loaded if fits else report.mismatched).append(name)
+    fresh = _never_stepped(entries, offered)
+    optional = {*optional, *fresh}
     faults |= {name: f"{name} is missing" for name in report.missing if name not in optional}
     faults |= {name: f"{name} is unexpected" for name in report.unexpected}
     # One run's file may go to another function, and older files hold no model state.
-    lesser = [faults.pop(name) for name in list(faults) if name.startswith(PREFIX)]
+    lesser = [faults.pop(name) for name in list(faults) if name.startswith((PREFIX, GROUP))]
     if faults and strict:
         listed = "; ".join(faults.values())
         raise ValueError(
             f"{source} does not fit these updates, so nothing was loaded: {listed}. "
             "Pass strict=False to load the entries that fit."
         )
-    if lesser and strict and any(name.startswith(PREFIX) for name in forms):
+    if lesser and strict and any(name.startswith((PREFIX, GROUP)) for name in offered):
         warnings.warn(
             f"Some of the model's own state was not loaded: {'; '.join(lesser)}. To resume "
             "exactly, load into a function that is built as the saved one was.",
             stacklevel=3,
         )
-    return report
+    sources = {entries[name]: offered[name] for name in report.loaded}
+    return Match(report, sources, [entries[name] for name in fresh])
 
 
-def restore(
-    found: list[Record],
-    entries: Mapping[str, Entry],
-    names: list[str],
-    fill: Callable[[str, Entry], None],
-) -> None:
-    """Have `fill` write each of the named entries."""
+def restore(found: list[Record], match: Match, fill: Callable[[str, Entry], None]) -> None:
+    """Have `fill` write each entry from the value of the name that it is given."""
     require_idle(found, "a load")
     # Only a generator can still refuse its value, so those go first.
-    for name in sorted(names, key=lambda name: not isinstance(entries[name], InGenerator)):
-        fill(name, entries[name])
+    for entry in sorted(match.sources, key=lambda x: not isinstance(x, InGenerator)):
+        fill(match.sources[entry], entry)
+    _restart(match.fresh)
     for record in found:
         _restart(entry for entry in record.entries if not entry.saved)
         record.restored = True
+
+
+def _never_stepped(entries: Mapping[str, Entry], offered: Collection[str]) -> list[str]:
+    """The state of parameters that a run saved with none, because they were frozen."""
+    state = {name: x.label for name, x in entries.items() if x.slot and x.label}
+    stepped = {label for name, label in state.items() if name in offered}
+    frozen = {x.label for name, x in entries.items() if not x.slot and name in offered} - stepped
+    return [name for name, label in state.items() if stepped and label in frozen]
 
 
 def _restart(entries: Iterable[Entry]) -> None:

@@ -1,119 +1,189 @@
-"""What the keys of torch's parameter groups mean to a rule."""
+"""Follows torch's parameter groups: which tensors they hold, and what they set."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from operator import is_
+from typing import Any
 
+import numpy as np
 import pytensor
+import torch
 
-from optrules.config.libraries import TORCH, Only, Option
-from optrules.core.arguments import Adjustment
-from optrules.core.kinds import NonNegative
+from optrules.arrays.parameters import standing_for
+from optrules.core.arguments import Parameter
+from optrules.core.entries import Entry
 from optrules.core.rules import Rule
-from optrules.core.spelling import suggestion
-from optrules.core.stack import walk
+from optrules.core.stack import resolve, walk
+from optrules.released.torch_groups import FORMAT, LR_IS_FACTOR
+from optrules.runs.snapshots import GROUP
+from optrules.torch.parts import NUMBER, TORCH_KEYS, Part, parts_of
 
-_RATE = get_args(NonNegative)[1]
-_TABLES = [table.keys for table in TORCH.values()]
-# torch's names for our options. A pair is two of ours.
-_OURS = {key: x.name for keys in _TABLES for key, x in keys.items() if isinstance(x, Option)}
-# Keys that would change the step in torch. Any other is the user's or a scheduler's own note.
-_MATTER = {key for keys in _TABLES for key, x in keys.items() if x is not None} - {"params", "lr"}
-_NEUTRAL = [(key, x.value) for keys in _TABLES for key, x in keys.items() if isinstance(x, Only)]
+Group = dict[str, Any]
 
 
-class Groups:
-    """Keeps shared variables for the kernels in step with the groups' values.
+class Settings:
+    """What one group sets for one part, with shared variables for the kernels to read.
 
     `lr` becomes a factor on the rule's own rate, so that all its rates move together. Any other
-    option stays the rule's own constant until some group gives it another value.
+    option stays the rule's own constant until the group gives it another value.
     """
 
-    def __init__(self, rule: Rule[Any]) -> None:
-        bases = [x for x in walk(rule) if x._definition.role == "rule"]
-        self._rule = rule
-        options = [x._options for x in bases]
-        rate = options[0].get("learning_rate") if len(bases) == 1 else None
-        self.has_rate = type(rate) in (int, float)
-        self._unit = rate if self.has_rate else 1.0
-        self._own = {
-            name: value
-            for name, value in options[0].items()
-            if name != "learning_rate" and type(value) in (int, float, bool)
-            if all(x.get(name) == value for x in options)
-        }
-        self._kinds = {name: kind for x in bases for name, kind in x._definition.kinds.items()}
-        self.adjustments: list[Adjustment] = []
-        self._seen: list[Any] = []
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self.rate_factor = pytensor.shared(1.0, "lr")
+        self.options: dict[str, Any] = {}
 
-    @property
-    def defaults(self) -> dict[str, Any]:
-        """The rule's options that torch has names for."""
-        found = {"lr": self._unit}
-        for key, name in _OURS.items():
-            if isinstance(name, tuple) and self._own.keys() >= set(name):
-                found[key] = tuple(self._own[x] for x in name)
-            elif name in self._own and (key == name or key not in self._kinds):
-                found[key] = self._own[name]
+    def follow(self, values: Mapping[str, Any], where: str) -> bool:
+        """Take up a group's values. Returns whether they need other kernels."""
+        part, before = self.part, dict(self.options)
+        rate, wanted = NUMBER.clean(values["lr"], f"lr in {where}"), part.options(values, where)
+        if not part.rate:
+            wanted["learning_rate"] = 1.0
+        self.rate_factor.set_value(rate if values.get(LR_IS_FACTOR) else rate / (part.rate or 1))
+        for name in before.keys() - wanted.keys():
+            del self.options[name]
+        for name, value in wanted.items():
+            is_number = part.kinds[name].numeric and type(value) in (int, float)
+            if is_number and hasattr(before.get(name), "set_value"):
+                before[name].set_value(float(value))
+            elif value != before.get(name, part.own.get(name, self)):
+                self.options[name] = pytensor.shared(float(value), name) if is_number else value
+        return self.options != before
+
+
+class Grouping:
+    """The rule on the groups' tensors. It holds until they change.
+
+    Tensors are numbered in `order`, and then as they come, so that splitting a group moves none.
+    """
+
+    def __init__(self, rule: Rule[Any], groups: list[Group], order: Iterable[torch.Tensor]) -> None:
+        self._rule, self._keys = rule, keys_of(rule)
+        self._tensors, self._sizes = tensors_in(groups), [len(x["params"]) for x in groups]
+        self._dtypes = [x.dtype for x in self._tensors]
+        names = {
+            x: group["param_names"][i] if "param_names" in group else None
+            for group in groups
+            for i, x in enumerate(group["params"])
+        }
+        if len(names) < len(self._tensors):
+            raise ValueError("A parameter is repeated in a group. List each parameter once.")
+        self.params = _parameters({x: names[x] for x in (*order, *names) if x in names})
+        stack = resolve(rule, self.params)
+        self.trained = stack.trained
+        self._part_of = {p.array: part for part, base in parts_of(stack) for p in base.chosen}
+        self.parts = list(dict.fromkeys(self._part_of.values()))
+        self.settings = [{x: Settings(x) for x in self._by_part(group)} for group in groups]
+        self._values: list[Group] = []
+
+    def holds(self, groups: list[Group]) -> bool:
+        same_sizes = self._sizes == [len(group["params"]) for group in groups]
+        return same_sizes and all(map(is_, tensors_in(groups), self._tensors))
+
+    def is_converted(self) -> bool:
+        return self._dtypes != [x.dtype for x in self._tensors]
+
+    def follow(self, groups: list[Group]) -> bool:
+        """Take up the groups' values. Returns whether they need other kernels."""
+        if (values := [self.read(group) for group in groups]) == self._values:
+            return False
+        for number, (each, settings) in enumerate(zip(values, self.settings, strict=True)):
+            self._check(each, settings, number)
+        changes = [
+            x.follow(each, f"parameter group {number}")
+            for number, (each, settings) in enumerate(zip(values, self.settings, strict=True))
+            for x in settings.values()
+        ]
+        self._values = values
+        return any(changes)
+
+    def by_parameter(self, groups: list[Group]) -> dict[Parameter, Settings]:
+        of_group = {
+            x: each for g, each in zip(groups, self.settings, strict=True) for x in g["params"]
+        }
+        return {p: of_group[p.array][self._part_of[p.array]] for p in self.trained}
+
+    def read(self, group: Mapping[str, Any]) -> Group:
+        """The values that can change a step. Other keys are the user's or a scheduler's notes."""
+        return {key: _plain(x) for key, x in group.items() if key in self._keys}
+
+    def split(self, given: Group, number: int) -> list[Group]:
+        """A new group as one for each part that it has tensors in, with that part's defaults."""
+        by_part, values, found = self._by_part(given), self.read(given), []
+        self._check(values, by_part, number)
+        for part, places in by_part.items():
+            part.refuse_ambiguous(values)
+            own = {k: x for k, x in given.items() if k not in values or part.takes(k, values[k])}
+            for key in {"params", "param_names"} & own.keys():
+                own[key] = [given[key][i] for i in places]
+            found.append({**part.defaults, **own, FORMAT: 2})
         return found
 
-    def follow(self, groups: Sequence[Mapping[str, Any]]) -> None:
-        """Take up the groups' values. An adjustment is replaced only if it needs other kernels."""
-        values = [{key: _plain(x) for key, x in g.items() if self._is_read(key)} for g in groups]
-        if values == self._seen:
-            return
-        wanted = [self._options(number, dict(x)) for number, x in enumerate(values)]
-        old = self.adjustments + [None] * (len(wanted) - len(self.adjustments))
-        new = [self._adjusted(x, *each) for x, each in zip(old, wanted, strict=False)]
-        self.adjustments, self._seen = new, values
+    def entries(self, groups: list[Group]) -> dict[str, Entry]:
+        """The groups' numbers. A group is named by its first tensor and its size."""
+        labels, found = {p.array: p.label for p in self.params}, dict[str, Entry]()
+        for group in (x for x in groups if x["params"]):
+            for key, value in self.read(group).items():
+                if np.asarray(value).dtype.kind in "if":
+                    name = f"{GROUP}{labels[group['params'][0]]}+{len(group['params'])}.{key}"
+                    found[name] = _InGroup(name, None, "float64", np.shape(value), None, group, key)
+        return found
 
-    def refuse_unknown(self, defaults: Mapping[str, Any]) -> None:
-        known = {key for keys in _TABLES for key in keys} | self._kinds.keys()
-        for key in defaults.keys() - known:
-            raise TypeError(f"{self._rule!r} has no option {key!r}. {suggestion(key, known)}")
+    def _by_part(self, group: Group) -> dict[Part, list[int]]:
+        """Places in the group. A tensor that the rule freezes has no part, and joins another."""
+        parts = [self._part_of.get(x) for x in group["params"]]
+        found: dict[Part, list[int]] = {x: [] for x in self.parts if x in parts}
+        found = found or {self.parts[0]: []}
+        for i, part in enumerate(parts):
+            found[part or next(iter(found))].append(i)
+        return found
 
-    def _is_read(self, key: str) -> bool:
-        return key == "lr" or key in _MATTER or key in self._kinds
-
-    def _options(self, number: int, group: dict[str, Any]) -> tuple[float, dict[str, Any]]:
-        """The factor on the rate, and the other options by our names."""
-        where, options = f"parameter group {number}", dict[str, Any]()
-        rate = _RATE.clean(group.pop("lr"), f"lr in {where}")
-        for key, value in group.items():
-            name = key if key in self._kinds else _OURS.get(key, key)
-            given = (
-                dict(zip(name, value, strict=True)) if isinstance(name, tuple) else {name: value}
-            )
-            if (key, value) in _NEUTRAL:
-                continue
-            if key == "learning_rate":
-                raise ValueError(f"Call the rate lr in {where}, which is what schedulers set.")
-            if not given.keys() <= self._kinds.keys():
+    def _check(self, values: Group, parts: Iterable[Part], number: int) -> None:
+        where = f"parameter group {number}"
+        if "learning_rate" in values:
+            raise ValueError(f"Call the rate lr in {where}, which is what schedulers set.")
+        for key, value in values.items():
+            if key != LR_IS_FACTOR and not any(part.takes(key, value) for part in parts):
                 raise ValueError(
-                    f"{self._rule!r} has no option for {key!r}, which is in {where}. Choose a rule "
-                    "that has it, or use a wrapper with only= for those parameters."
+                    f"{self._rule!r} has no option for {key!r}, which is {value!r} in {where}. "
+                    "Choose a rule that has it, or use a wrapper with only= for those parameters."
                 )
-            for name, x in given.items():  # Of two keys for one option, the changed one counts.
-                if name not in options or x != self._own.get(name):
-                    options[name] = self._kinds[name].clean(x, f"{key} in {where}")
-        if not self._unit:
-            return rate, options | {"learning_rate": 1.0}
-        return rate / self._unit, options
+        for part in parts:
+            part.options(values, where)
 
-    def _adjusted(
-        self, old: Adjustment | None, factor: float, options: dict[str, Any]
-    ) -> Adjustment:
-        """`old` with its variables set, or else a new one if it cannot hold these options."""
-        held = dict(old.options) if old else {}
-        for name, value in options.items():
-            if hasattr(held.get(name), "set_value") and type(value) in (int, float):
-                held[name].set_value(float(value))
-            elif value != held.get(name, self._own.get(name, self)):
-                is_number = self._kinds[name].numeric and type(value) in (int, float)
-                held[name] = pytensor.shared(float(value), name) if is_number else value
-        if old is None or held != old.options:
-            return Adjustment(pytensor.shared(float(factor), "lr"), held)
-        old.rate_factor.set_value(float(factor))
-        return old
+
+def keys_of(rule: Rule[Any]) -> set[str]:
+    return {*TORCH_KEYS, LR_IS_FACTOR, *(name for x in walk(rule) for name in x._definition.kinds)}
+
+
+def tensors_in(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
+    return list(chain.from_iterable(group["params"] for group in groups))
+
+
+def _parameters(names: Mapping[torch.Tensor, str | None]) -> list[Parameter]:
+    """If a name is repeated, selectors still see it, but all are labelled by number."""
+    unique, found = len(set(names.values()) - {None}) == len(names), []
+    for i, (x, name) in enumerate(names.items()):
+        label, dtype = str(name) if unique else f"#{i}", str(x.dtype).removeprefix("torch.")
+        found.append(standing_for(x, i, name, label, tuple(x.shape), dtype))
+    return found
+
+
+@dataclass(eq=False)
+class _InGroup(Entry):
+    group: Group
+    key: str
+
+    def read(self) -> np.ndarray:
+        return np.array(_plain(self.group[self.key]), "float64")
+
+    def write(self, value: np.ndarray) -> None:
+        old, new = self.group[self.key], _plain(value.tolist())
+        if torch.is_tensor(old):
+            old.fill_(new)
+        else:
+            self.group[self.key] = int(new) if type(old) is int and new.is_integer() else new
 
 
 def _plain(value: Any) -> Any:

@@ -1,23 +1,28 @@
 """`optrules.torch.Optimizer`."""
 
-from collections.abc import Callable, Mapping
-from itertools import chain
-from operator import attrgetter, is_
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from optrules import optimizer
 from optrules.arrays.standalone import printable
-from optrules.core.arguments import Adjustment, Parameter
 from optrules.core.entries import Entry
 from optrules.core.record import Record
 from optrules.core.rules import Rule
+from optrules.core.spelling import suggestion
+from optrules.released.torch_groups import FORMAT, unsplit, upgraded
 from optrules.runs.snapshots import matched, restore
-from optrules.torch.groups import Groups
+from optrules.torch.engine import Engine, is_frozen
+from optrules.torch.groups import Group, Grouping, keys_of, tensors_in
+from optrules.torch.parts import HINTS
+from optrules.torch.state import Slots
 
 _WHOLE_MODEL = "model"
+# Where `sgd`, `rmsprop`, `lars` and `rprop` keep their state without `as_torch`.
+_NOT_AS_TORCH = (".velocity", ".gain")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -30,30 +35,27 @@ class Optimizer(torch.optim.Optimizer):
         **defaults: Options for every group, by torch's names or the rule's own: `lr=3e-4`.
     """
 
-    param_groups: list[dict[str, Any]]
+    param_groups: list[Group]
+    defaults: Group
+    state: dict[Any, Slots]
 
     def __init__(self, rule: Rule[Any], params: Any, **defaults: Any) -> None:
-        self._rule = printable(rule)
-        self._groups = Groups(self._rule)
-        self._arrays: Any = None
-        self._groups.refuse_unknown(defaults)
-        self._given_defaults = defaults
-        params = params.items() if isinstance(params, Mapping) else params
-        super().__init__(params, self._groups.defaults | defaults)
-        self._current()
+        self._start(printable(rule), defaults, [])
+        known = keys_of(self._rule) | HINTS
+        for key in defaults.keys() - known:
+            raise TypeError(f"{self._rule!r} has no option {key!r}. {suggestion(key, known)}")
+        self._is_made = False  # Selectors need all the groups at once.
+        super().__init__(params.items() if isinstance(params, Mapping) else params, {})
+        self._is_made = True
+        self._take_in(0)
 
-    @property
-    def optrules_records(self) -> list[Record]:
-        return self._current().optrules_records
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters. The state of the others is kept, and so is the step count."""
-        if not self._groups.has_rate and "lr" in {*param_group, *self._given_defaults}:
-            raise ValueError(
-                f"{self._rule!r} has no single constant rate for lr to replace. Set the rate in "
-                "the rule, and use scale_rate for some parameters."
-            )
-        super().add_param_group(param_group)
+    def add_param_group(self, param_group: Group) -> None:
+        """Add parameters, which count their steps from 0. The others keep their state."""
+        with self._undone_on_error():
+            self.defaults = {}  # Each part of a partition has its own.
+            super().add_param_group(param_group)
+            if self._is_made:
+                self._take_in(len(self.param_groups) - 1)
 
     def step(self, closure: Callable[[], Any] | None = None, *, loss: Any = None) -> Any:
         """Step the parameters that have a gradient, and return what `closure` does.
@@ -63,115 +65,185 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        arrays, first, stream = self._current(), self._tensors[0], None
-        if first.is_cuda:
-            stream = torch.cuda.current_stream(first.device).cuda_stream
-        arrays.step(list(map(attrgetter("grad"), self._tensors)), loss=loss, stream=stream)
+        if engine := self._current():
+            engine.step(loss)
         return None if closure is None else loss
 
     def state_dict(self) -> dict[str, Any]:
         """torch's usual dict, with copies of the state by parameter number and under "model"."""
-        for (owner, slot), entry in _state(self._current()).items():
-            key = owner if owner == _WHOLE_MODEL else self._tensors[owner]
-            self.state[key][slot] = torch.from_numpy(np.array(entry.read()))
+        copies: dict[Any, dict[str, torch.Tensor]] = defaultdict(dict)
+        for (owner, slot), entry in self._entries().items():
+            if isinstance(owner, str) or self.state.get(owner):
+                copies[owner][slot] = torch.from_numpy(np.array(entry.read()))
+        live = self.state
         try:
+            self.state = copies
             return super().state_dict()
         finally:
-            self.state.clear()
+            self.state = live
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Check the state, and then load it and the groups' options."""
-        values = {
-            (owner, slot): x.detach().cpu().numpy() if torch.is_tensor(x) else np.asarray(x)
-            for owner, slots in state_dict["state"].items()
-            for slot, x in slots.items()
-        }
-        before: Any = self.param_groups
-        try:
-            super().load_state_dict({**state_dict, "state": {}})
-            _load(self._current(), values)
-        except Exception:
-            self.param_groups = before
-            raise
+        saved, live = state_dict["param_groups"], self.state
+        with self._undone_on_error():
+            if is_old := FORMAT not in saved[0]:
+                self.param_groups = unsplit(self._grouped().params, saved)
+                saved = upgraded(self._rule, saved)
+            super().load_state_dict({**state_dict, "param_groups": saved, "state": {}})
+            self.state = live
+            owners = dict(zip(tensors_in(saved), tensors_in(self.param_groups), strict=True))
+            self._load({owners.get(key, key): x for key, x in state_dict["state"].items()}, is_old)
 
     def __getstate__(self) -> dict[str, Any]:
         """For `copy.deepcopy` and pickle."""
-        kept = {key: np.array(x.read()) for key, x in _state(self._current()).items()}
-        return super().__getstate__() | {"_saved": (self._rule, self._given_defaults, kept)}
+        made = self._rule, self._given_defaults, self._order, self.state_dict()["state"]
+        return super().__getstate__() | {"state": defaultdict(dict), "_made": made}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved = state.pop("_saved", None)  # `load_state_dict` also comes here, with none.
-        super().__setstate__(state)
-        if saved:
-            self._rule, self._given_defaults, values = saved
-            self._groups, self._arrays = Groups(self._rule), None
-            _load(self._current(), values)
+        made, old = state.pop("_made", None), state.pop("_saved", None)
+        super().__setstate__(state)  # `load_state_dict` also comes here, with neither.
+        if old:
+            made = *old[:2], [], defaultdict(dict)
+            for (owner, slot), value in old[2].items():
+                made[3][owner][slot] = value
+            self.param_groups = upgraded(old[0], self.param_groups)
+        if made:
+            self._start(*made[:3])
+            owners = dict(enumerate(tensors_in(self.param_groups)))
+            self._load({owners.get(key, key): x for key, x in made[3].items()}, bool(old))
 
-    def _current(self) -> "_Grouped":
-        """The optimizer for the groups as they are now. It is rebuilt only if it must be."""
-        self._groups.follow(self.param_groups)
-        groups, old = self.param_groups, self._arrays
-        tensors = list(chain.from_iterable(group["params"] for group in groups))
-        if old is None or not old.fits(tensors, self._groups.adjustments):
-            self._arrays = _Grouped(self._rule, groups, self._groups.adjustments)
-            if old is not None:
-                _carry_over(old, self._arrays)
-        self._tensors = tensors
-        return self._arrays
+    @property
+    def optrules_records(self) -> list[Record]:
+        if (engine := self._current()) is None:
+            raise ValueError("Every parameter is frozen, so this optimizer has no state yet.")
+        return [engine.record]
+
+    @property
+    def optrules_entries(self) -> dict[str, Entry]:
+        """What `optrules.save` keeps beside the rule's state, since schedulers change it."""
+        return self._grouped().entries(self.param_groups)
+
+    @contextmanager
+    def optrules_loading(self, names: Collection[str]) -> Iterator[None]:
+        """Make room for entries of these names, while `optrules.load` runs."""
+        with self._undone_on_error():
+            tensors, slots = {p.label: p.array for p in self._grouped().params}, defaultdict(list)
+            for slot, _, label in (name.removesuffix("]").partition("[") for name in names):
+                if label in tensors:
+                    slots[tensors[label]].append(slot)
+            self._expect(slots)
+            yield
+
+    def _start(self, rule: Rule[Any], defaults: Group, order: list[torch.Tensor]) -> None:
+        self._rule, self._given_defaults, self._order, self._is_made = rule, defaults, order, True
+        self._grouping: Grouping | None = None
+        self._engine: Engine | None = None
+        self._of_model: Slots = {}
+        self._expected: Collection[torch.Tensor] = ()  # Those that a load is about to give state.
+
+    def _take_in(self, first: int) -> None:
+        """Split the groups from `first` on among a partition's parts, and give them defaults."""
+        grouping, groups = self._grouped(), self.param_groups[:first]
+        for number, group in enumerate(self.param_groups[first:], first):
+            own, *others = grouping.split(self._given_defaults | group, number)
+            group.clear()  # It stays the user's own dict, as in torch.
+            group.update(own)
+            groups += [group, *others]
+        self.param_groups[:] = groups
+        self.defaults = grouping.parts[0].defaults | self._given_defaults
+        if len(grouping.parts) > 1:  # A scheduler looks here for what to cycle in every group.
+            self.defaults = {"lr": self.defaults["lr"], "momentum": None}
+        self._current()
+
+    def _grouped(self) -> Grouping:
+        old, groups = self._grouping, self.param_groups
+        if old and old.holds(groups) and (self._engine or not old.is_converted()):
+            return old
+        self._grouping, self._engine = Grouping(self._rule, groups, self._order), None
+        self._order = [p.array for p in self._grouping.params]
+        return self._grouping
+
+    def _current(self) -> Engine | None:
+        """The engine for the groups as they are now, or None while all are frozen."""
+        if self._engine and not self._engine.fits(self.state):
+            self._engine = None
+        grouping = self._grouped()
+        if grouping.follow(self.param_groups) or self._engine is None:
+            self._engine, settings = None, grouping.by_parameter(self.param_groups)
+            frozen = [p for p in settings if is_frozen(p.array, self.state)]
+            frozen = [p for p in frozen if p.array not in self._expected]
+            if len(frozen) == len(settings):
+                return None
+            params = grouping.params
+            self._engine = Engine(self, self._rule, settings, params, frozen, self._of_model)
+            self._of_model = self._engine.state.of_model
+        self._engine.state.follow(self.state)
+        return self._engine
+
+    def _entries(self) -> dict[tuple[Any, str], Entry]:
+        """The state that is saved, by tensor and slot."""
+        engine = self._current()
+        owners: dict[str | None, Any] = {p.label: p.array for p in self._grouped().params}
+        owners[None] = _WHOLE_MODEL
+        entries = engine.record.entries if engine else []
+        return {(owners[x.label], x.slot): x for x in entries if x.slot and x.saved}
+
+    def _expect(self, slots: Mapping[Any, Collection[str]]) -> None:
+        """State that is about to be loaded decides which tensors have some, and in what form."""
+        self._expected = {x for x in slots if torch.is_tensor(x)}
+        for group, parts in zip(self.param_groups, self._grouped().settings, strict=True):
+            names = {name for x in group["params"] for name in slots.get(x, ())}
+            scopes = [part.scope for part in parts if "as_torch" in part.kinds]
+            if any(scope + slot in names for scope in scopes for slot in _NOT_AS_TORCH):
+                group["as_torch"] = False
+        if self._engine and not self._expected <= set(self._engine.tensors):
+            self._engine = None
+
+    def _load(self, state: Mapping[Any, Mapping[str, Any]], is_old: bool) -> None:
+        """`state` is by tensor, and the others are left with none. Format 1 had some for all."""
+        self._expect(state)
+        labels = {p.array: f"[{p.label}]" for p in self._grouped().params} | {_WHOLE_MODEL: ""}
+        values = {
+            slot + labels.get(owner, f"[{owner}]"): _array(x)
+            for owner, slots in state.items()
+            for slot, x in slots.items()
+        }
+        entries = {
+            x.name: x for (owner, _), x in self._entries().items() if is_old or owner in state
+        }
+        if self._engine is None:
+            self._of_model = {x: torch.tensor(value) for x, value in values.items()}
+            return
+        found = [self._engine.record]
+        forms = {name: (str(x.dtype), x.shape) for name, x in values.items()}
+        report, *_ = match = matched(found, entries, forms, False, "The state", False)
+        if faults := report.missing + report.unexpected + report.mismatched:
+            raise ValueError(
+                f"This state is not from {self._rule!r} on these parameters, so nothing was "
+                "loaded. These entries are missing, unexpected or of another form: "
+                f"{', '.join(faults[:8])}."
+            )
+        self.state.clear()
+        fresh = [x for x in found[0].entries if x.slot and not x.label and x not in match.sources]
+        restore(found, match._replace(fresh=fresh), lambda name, x: x.write(values[name]))
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        groups = [(group, dict(group)) for group in self.param_groups]
+        defaults, state, slots = self.defaults, self.state, dict(self.state)
+        try:
+            yield
+        except Exception:
+            for group, values in groups:
+                group.clear()
+                group.update(values)
+            self.param_groups, self.defaults, self.state = [x for x, _ in groups], defaults, state
+            state.clear()
+            state.update(slots)
+            raise
+        finally:
+            self._expected = ()
 
 
-class _Grouped(optimizer.Optimizer):
-    def __init__(self, rule: Rule[Any], groups: list[Any], adjustments: list[Adjustment]) -> None:
-        tensors = [p for group in groups for p in group["params"]]
-        names = [name for group in groups for name in group.get("param_names", ())]
-        self._by_group = adjustments
-        self._sizes = [len(group["params"]) for group in groups]
-        self._home = [(x.device, x.dtype) for x in tensors[:1]]
-        named = dict(zip(names, tensors, strict=False))
-        super().__init__(rule, named if len(named) == len(tensors) else tensors)
-        (record,) = self.optrules_records
-        for group, rate in record.rates.items():
-            if rate is not None:
-                rate = adjustments[0].options.get("learning_rate", rate)
-                record.rates[group] = rate * adjustments[0].rate_factor
-
-    def fits(self, tensors: list[Any], adjustments: list[Adjustment]) -> bool:
-        """`model.to(device)` keeps the parameters, but their state must follow them."""
-        if adjustments != self._by_group or len(tensors) != len(self._given):
-            return False
-        homes = [(x.device, x.dtype) for x in tensors[:1]]
-        return homes == self._home and all(map(is_, tensors, self._given))
-
-    def _adjustments(self) -> Mapping[Parameter, Adjustment]:
-        each = (x for x, size in zip(self._by_group, self._sizes, strict=True) for _ in range(size))
-        return dict(zip(self._params, each, strict=True))
-
-
-def _state(arrays: _Grouped) -> dict[tuple[Any, str], Entry]:
-    """By slot and by the parameter's number, as torch has it, so that names may change."""
-    owners: dict[Any, Any] = {p.label: p.position for p in arrays._params} | {None: _WHOLE_MODEL}
-    (record,) = arrays.optrules_records
-    return {(owners[x.label], x.slot): x for x in record.entries if x.slot and x.saved}
-
-
-def _load(arrays: _Grouped, values: Mapping[tuple[Any, str], np.ndarray]) -> None:
-    entries = {f"{slot}[{owner}]": x for (owner, slot), x in _state(arrays).items()}
-    named = {f"{slot}[{owner}]": x for (owner, slot), x in values.items()}
-    forms = {name: (str(x.dtype), x.shape) for name, x in named.items()}
-    report = matched(arrays.optrules_records, entries, forms, False, "The state", False)
-    if faults := report.missing + report.unexpected + report.mismatched:
-        raise ValueError(
-            f"This state is not from {arrays._rule!r} on these parameters, so nothing was loaded. "
-            f"These entries are missing, unexpected or of another form: {', '.join(faults[:8])}."
-        )
-    restore(arrays.optrules_records, entries, report.loaded, lambda name, x: x.write(named[name]))
-
-
-def _carry_over(old: _Grouped, new: _Grouped) -> None:
-    positions: dict[Any, Any] = {id(x): i for i, x in enumerate(new._given)}
-    moved: dict[Any, Any] = {i: positions.get(id(x)) for i, x in enumerate(old._given)}
-    entries = _state(new)
-    for (owner, slot), entry in _state(old).items():
-        target = entries.get((moved.get(owner, owner), slot))
-        if target is not None and target.shape == entry.shape:
-            target.write(entry.read())
+def _array(value: Any) -> np.ndarray:
+    return value.detach().cpu().numpy() if torch.is_tensor(value) else np.asarray(value)

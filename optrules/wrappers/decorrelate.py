@@ -60,7 +60,7 @@ def decorrelate(
     if full_rank := FullRank.among(params, larger_than=max_size):
         given |= full_rank.gradients(given)
     for p in vectors:
-        _learn(state[p], given[p], t, after)
+        _learn(state[p], given[p], state[p].own_t, after)
     turned = [_times(bases[p], g) if p in bases else g for p, g in given.items()]
     steps = dict(zip(params, inner(turned, follow=True), strict=True))
     steps |= {p: (bases[p] * steps[p][:, None]).sum(axis=0) for p in bases}

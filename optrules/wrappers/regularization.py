@@ -79,17 +79,20 @@ def gradient_noise(
     With `relative`, its deviation is instead relative·√max(M - g², 0), where M is the mean of g²
     over all the gradients.
 
-    The noise depends only on the seed, the parameter's name and the number of draws so far. JAX
+    The noise depends only on the seed, the parameter's name and its number of draws so far. JAX
     mode draws other numbers than Numba and C modes, and PyTorch mode has none.
     """
-    state.declare(key=new_key(seed), draws=np.array(0, "int64"))
+    state.declare(key=new_key(seed))
     if relative is None:
-        deviations = [pt.sqrt(eta / (1 + t) ** decay)] * len(grads)
+        deviations = [pt.sqrt(eta / (1 + state[p].own_t) ** decay) for p in params]
     else:
         require_whole(*params)
         count = max(1, sum(math.prod(g.type.shape) for g in grads))
         mean_sq = norm(*grads).value ** 2 / count
         deviations = [relative * pt.sqrt(pt.maximum(mean_sq - g**2, 0)) for g in grads]
-    noise = [normal(state.key, state.draws, zlib.crc32(p.name.encode()), p) for p in params]
-    state.draws = state.draws + 1
+    noise = []
+    for p in params:
+        state[p].declare(draws=np.array(0, "int64"))
+        noise.append(normal(state.key, state[p].draws, zlib.crc32(p.name.encode()), p))
+        state[p].draws = state[p].draws + 1
     return inner([g + size * x for g, size, x in zip(grads, deviations, noise, strict=True)])

@@ -1,5 +1,8 @@
 """Wrappers that scale gradients, steps or the learning rate."""
 
+import math
+from typing import Annotated, Any
+
 import numpy as np
 import pytensor.tensor as pt
 
@@ -7,6 +10,7 @@ from optrules.toolkit import (
     Fraction,
     Inner,
     NonNegative,
+    Numeric,
     PerParameter,
     PositiveCount,
     Selector,
@@ -16,6 +20,8 @@ from optrules.toolkit import (
     wrapper,
 )
 
+_Finite = Annotated[Any, Numeric("a finite number", math.isfinite)]
+
 
 @wrapper(alike=True, ignores_zeros=True)
 def scale_gradient(
@@ -24,12 +30,12 @@ def scale_gradient(
     grads: list[Tensor],
     state: State,
     t: Tensor,
-    factor: NonNegative,
+    factor: _Finite,
     *,
     only: Selector = None,
     exclude: Selector = None,
 ) -> list[Tensor]:
-    """Multiply the gradients by `factor`."""
+    """Multiply the gradients by `factor`. With −1, the rule climbs instead of descending."""
     return inner([factor * g for g in grads])
 
 

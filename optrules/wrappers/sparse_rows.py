@@ -16,14 +16,16 @@ def sparse_rows(
     t: Tensor,
     tables: Annotated[Any, Tables()],
 ) -> list[Tensor]:
-    """Move only the indexed rows of each table, and their state.
+    """Move only the rows of each table that a batch uses, and their state.
 
     `tables` maps a shared variable to its indices, or to a list of them. Repeated indices sum their
-    gradients, and each row has its own step count. Other parameters are stepped as usual.
+    gradients, and each row has its own step count. Any other row that has a gradient, as with tied
+    weights, is stepped too. Other parameters are stepped as usual.
     """
     rows = {}
     for variable, indices in tables:
         if (table := inner.parameter(variable)) is not None:
             require_whole(table)
-            rows[table] = pt.concatenate([x.ravel().astype("int64") for x in indices])
+            used = [*indices, *inner.other_rows(table, indices)]
+            rows[table] = pt.concatenate([x.ravel().astype("int64") for x in used])
     return inner(grads, rows=rows)

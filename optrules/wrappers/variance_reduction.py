@@ -1,5 +1,6 @@
 """AdaSecant's variance reduction, for any rule."""
 
+import numpy as np
 import pytensor.tensor as pt
 
 from optrules.toolkit import (
@@ -44,13 +45,14 @@ def variance_reduction(
     about 1e9 or below about 1e-10.
     """
     require_whole(*params)
-    state.weight = decay * state.weight + (1 - decay)
-    share = (1 - decay) / state.weight
 
     def corrected(s: State, g: Tensor) -> Tensor:
         def average(old: Tensor, x: Tensor) -> Tensor:
             return pt.switch(is_finite(g), decay * old + (1 - decay) * x, old)
 
+        s.declare(weight=np.array(0.0))
+        s.weight = decay * s.weight + (1 - decay)
+        share = (1 - decay) / s.weight
         # Held with its bias corrected, so that the first m̂ is exactly g and the first D exactly 0.
         mean = s.mean = pt.switch(is_finite(g), s.mean + share * (g - s.mean), s.mean)
         h = s.last_corrected

@@ -1,0 +1,93 @@
+"""Changes a stack so that torch's words mean in it what they mean in torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from optrules.core.arguments import Parameter
+from optrules.core.rules import Rule
+from optrules.core.stack import Adjustment, Layer, Stack
+from optrules.toolkit import Inner, PerParameter, State, Tensor, wrapper
+from optrules.torch.groups import Settings
+from optrules.torch.parts import is_decay
+from optrules.wrappers.scaling import scale_gradient
+
+
+def apply(stack: Stack, settings: Mapping[Parameter, Settings]) -> None:
+    """Give a stack torch's conventions, and each parameter what its group sets."""
+    for layer in stack.all_layers:
+        if layer.rule._options.get("as_torch", False) is None and not _would_lose_rate(
+            layer, stack
+        ):
+            options = layer.rule._options | {"as_torch": True}
+            layer.rule = Rule(layer.rule._definition, options, layer.rule._inner)
+        if is_decay(layer):
+            rate = layer.rule._options["rate"]
+            rates = {p: _decay_rate(settings[p], rate) for p in layer.chosen}
+            if any(x is not rate for x in rates.values()):
+                layer.rule, layer.numbers = (
+                    _decoupled(layer.rule._inner, {"*": 1}),
+                    {"rates": rates},
+                )
+    for leaf in stack.leaves:
+        base = leaf.layers[-1]
+        each = {x: Adjustment(x.rate_factor, x.options) for x in set(settings.values())}
+        base.adjustments = {p: each[settings[p]] for p in base.chosen}
+        leaf.layers[-1:-1] = _decays(base, settings)
+    if climbing := [p for p in stack.trained if settings[p].options.get("maximize")]:
+        for layer in (x for x in stack.all_layers if x.rule._definition.needs_loss):
+            raise ValueError(
+                f"{layer.scope} expects its loss to fall, so it cannot maximize. Negate the loss."
+            )
+        rule = scale_gradient(stack.layers[0].rule, -1)
+        stack.layers.insert(0, Layer(rule, "maximize", climbing))
+
+
+def _would_lose_rate(layer: Layer, stack: Stack) -> bool:
+    """torch's Rprop reads its rate once, so it would not follow a schedule or `plateau`."""
+    names = [x.rule._definition.name for x in stack.all_layers]
+    is_constant = type(layer.rule._options.get("learning_rate")) is float and "plateau" not in names
+    return layer.rule._definition.name == "rprop" and not is_constant
+
+
+def _decay_rate(settings: Settings, default: Any) -> Any:
+    return default if settings.part.has_decay else settings.options.get("weight_decay", default)
+
+
+def _decays(base: Layer, settings: Mapping[Parameter, Settings]) -> list[Layer]:
+    """torch's `weight_decay`, for a rule that has none."""
+    rates: dict[Any, dict[Parameter, Any]] = {_l2: {}, _decoupled: {}}
+    for p in base.chosen:
+        part, options = settings[p].part, settings[p].options
+        if "weight_decay" in options and not (part.has_decay or part.is_in_decay):
+            kind = _decoupled if options.get("decoupled_weight_decay") else _l2
+            rates[kind][p] = options["weight_decay"]
+    return [
+        Layer(kind(base.rule, {"*": 1}), f"{base.scope}{kind!r}", list(x), numbers={"rates": x})
+        for kind, x in rates.items()
+        if x
+    ]
+
+
+@wrapper(alike=True)
+def _l2(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    rates: PerParameter,
+) -> list[Tensor]:
+    return inner([g + rate * p for p, g, rate in zip(params, grads, rates, strict=True)])
+
+
+@wrapper(alike=True)
+def _decoupled(
+    inner: Inner,
+    params: list[Tensor],
+    grads: list[Tensor],
+    state: State,
+    t: Tensor,
+    rates: PerParameter,
+) -> list[Tensor]:
+    each = zip(params, inner(grads, follow=True), rates, strict=True)
+    return [step - inner.learning_rate_of(p) * rate * p for p, step, rate in each]

@@ -1,0 +1,57 @@
+"""Refuses a stack that would take one rank's shard of a model for the whole."""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from optrules.plan.dataflow import REDUCTIONS, Dataflow
+
+_NEED_WHOLE_TENSORS = (*REDUCTIONS, "norm_root", "norm_unit", "call")
+
+
+def refuse_flattened(rule: Any, flow: Dataflow, tensors: list[torch.Tensor]) -> None:
+    """FSDP1 gives each rank a slice of the parameters, laid end to end."""
+    flattened = any(getattr(x, "_fsdp_flattened", False) for x in tensors)
+    reduces = any(x.op in _NEED_WHOLE_TENSORS and x.owner is not None for x in flow.nodes)
+    if flattened and _has_ranks() and (reduces or _spans_tensors(flow)):
+        raise ValueError(
+            f"{rule!r} needs whole tensors, but FullyShardedDataParallel gives each rank a slice. "
+            "Use a rule that works element by element, and clip with model.clip_grad_norm_."
+        )
+
+
+def watch_for_zero(optimizer: Any, rule: Any, flow: Dataflow) -> Any:
+    """Nothing tells an optimizer that ZeRO holds it, but ZeRO's own step can be seen.
+
+    Returns a handle whose `remove` ends the watch, or None.
+    """
+    if not _has_ranks() or not _spans_tensors(flow):
+        return None
+    watched, text = id(optimizer), repr(rule)
+
+    def refuse(outer: Any, *_: Any) -> None:
+        is_zero = any(x.__name__ == "ZeroRedundancyOptimizer" for x in type(outer).__mro__)
+        if is_zero and id(getattr(outer, "optim", None)) == watched:
+            raise ValueError(
+                f"{text} needs all the gradients, but ZeroRedundancyOptimizer gives each rank only "
+                "some. Use a rule that steps each tensor alone, and clip with clip_grad_norm_."
+            )
+
+    return register_optimizer_step_pre_hook(refuse)
+
+
+def _has_ranks() -> bool:
+    distributed = torch.distributed
+    return (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and (distributed.get_world_size() > 1)
+    )
+
+
+def _spans_tensors(flow: Dataflow) -> bool:
+    """Whether anything for the whole model depends on a tensor."""
+    used = [x for node in flow.nodes if node.owner is None for x in node.args]
+    used += [write.value for write in flow.writes if write.owner is None]
+    return any(flow.nodes[x].owner is not None for x in used)

@@ -1,0 +1,203 @@
+"""A rule's state as torch tensors, which are made at each parameter's first gradient."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+
+from optrules.arrays.standalone import Standalone
+from optrules.arrays.stepper import Stepper
+from optrules.arrays.views import dense_layout
+from optrules.core.arguments import Parameter
+from optrules.core.entries import Entry, described
+from optrules.core.state import Slot
+from optrules.graph.bfloat16 import widened
+from optrules.plan.variants import unpacked
+
+Slots = dict[str, torch.Tensor]
+
+
+def with_own_buffers(step: Standalone) -> tuple[Standalone, dict[Slot, int]]:
+    """Take the slots out of their packs, but for scalars, which are faster side by side."""
+    slots = step.store.slots.values()
+    large = {slot.region.variable for slot in slots if slot.param and slot.start.ndim}
+    own = [slot for slot in slots if slot.region.variable in large]
+    flow = unpacked(step.flow, list(map(step.place, own)))
+    return replace(step, flow=flow), {x: i for i, x in enumerate(own, len(step.flow.buffers))}
+
+
+class TensorState:
+    """Keeps `shown`, which is torch's `optimizer.state`, and the kernels' addresses the same.
+
+    The slots in `buffers` are zeros to the kernels until their parameter has state.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        buffers: Mapping[Slot, int],
+        shown: MutableMapping[Any, Slots],
+        of_model: Slots,
+    ) -> None:
+        self._stepper, self._buffers, self.shown = stepper, buffers, shown
+        self._device, step = stepper.params[0].array.device, stepper.step
+        self._slots: dict[Parameter | None, list[Slot]] = defaultdict(list)
+        self._packs: dict[Any, torch.Tensor] = {}
+        self._held: dict[Parameter | None, list[torch.Tensor]] = {}
+        self._zeros: Any = None
+        views = dict(zip(stepper.params, stepper.operands.views, strict=False))
+        for slot in step.store.slots.values():
+            self._slots[slot.param].append(slot)
+            variable = slot.region.variable
+            if slot not in buffers and variable not in self._packs:
+                size = int(np.prod(step.buffer(variable).shape))
+                pack = self._packs[variable] = self._new(size, slot)
+                stepper.addresses[step.indices[variable]] = pack.data_ptr()
+            p = slot.param
+            is_like = p and slot in buffers and slot.start.shape == p.shape
+            if p and is_like and (layout := dense_layout(views[p], slot.start.itemsize)):
+                stepper.layouts[buffers[slot], 0] = layout
+        self.of_model = self._adopted(None, of_model)
+        self._take_up()
+
+    def follow(self, shown: MutableMapping[Any, Slots]) -> None:
+        """Notice whatever was added to `optimizer.state`, taken out or replaced."""
+        self.shown, now = shown, _tensors_in(shown)
+        if len(now) != len(self._tensors) or not all(map(is_, now, self._tensors)):
+            self._take_up()
+
+    def _take_up(self) -> None:
+        """A parameter with nothing in `shown` starts again."""
+        self.waiting: list[int] = []  # The parameters with no state, by their place in the step.
+        for i, p in enumerate(self._stepper.params):
+            if p in self._slots and self.shown.get(p.array):
+                self.shown[p.array] = self._adopted(p, self.shown[p.array])
+            elif p in self._slots:
+                self._release(p)
+                self.waiting.append(i)
+        self._settle()
+
+    def start(self, places: list[int]) -> None:
+        """Give these waiting parameters their state."""
+        for p in (self._stepper.params[i] for i in places):
+            self.shown[p.array] = self._adopted(p, {})
+        self.waiting = sorted(set(self.waiting) - set(places))
+        self._settle()
+
+    def entries(self) -> list[Entry]:
+        found: list[Entry] = []
+        for slot in self._stepper.step.store.slots.values():
+            form = described(slot)
+            if slot.storage.bfloat16:
+                form |= {"dtype": "float32", "start": widened(form["start"])}
+            found.append(InTensor(**form, find=partial(self._find, slot)))
+        return found
+
+    def _find(self, slot: Slot, make: bool) -> torch.Tensor | None:
+        if (p := slot.param) is None:
+            return self.of_model[slot.name]
+        if make and not self.shown.get(p.array):  # `follow` does the rest.
+            self.shown[p.array] = self._adopted(p, {})
+        return self.shown.get(p.array, {}).get(slot.name)
+
+    def _adopted(self, p: Parameter | None, given: Slots) -> Slots:
+        """The tensors that the kernels use: those that are given if they fit, or else copies."""
+        found = {}
+        for slot in self._slots[p]:
+            old = given.get(slot.name)
+            if old is not None and old.shape != slot.start.shape:
+                old = None  # An option has changed its form.
+            new = found[slot.name] = self._tensor(slot, old)
+            if old is None:
+                _write(new, _start(slot))
+            elif old.data_ptr() != new.data_ptr():
+                new.copy_(old)
+            if slot in self._buffers:
+                self._stepper.addresses[self._buffers[slot]] = new.data_ptr()
+        # Aliases, so that the memory stays even if a tensor is given other data.
+        self._held[p] = [x.detach() for x in found.values()]
+        return found
+
+    def _tensor(self, slot: Slot, old: torch.Tensor | None) -> torch.Tensor:
+        shape, size = slot.start.shape, slot.start.size
+        if slot not in self._buffers:
+            offset = slot.region.offset or 0
+            return self._packs[slot.region.variable][offset : offset + size].view(shape)
+        like = torch.empty(shape, dtype=_dtype(slot), device="meta")
+        if layout := self._stepper.layouts.get((self._buffers[slot], 0)):
+            given = iter(layout)
+            strides = [next(given) // slot.start.itemsize if n > 1 else 1 for n in shape]
+            like = like.as_strided(shape, strides)
+        wanted = like.dtype, like.stride(), self._device
+        if old is not None and (old.dtype, old.stride(), old.device) == wanted:
+            return old
+        return torch.empty_like(like, device=self._device)
+
+    def _release(self, p: Parameter) -> None:
+        self._held.pop(p, None)
+        for slot in (x for x in self._slots[p] if x not in self._buffers):
+            _write(self._tensor(slot, None), _start(slot))
+
+    def _settle(self) -> None:
+        params = self._stepper.params
+        absent = [x for i in self.waiting for x in self._slots[params[i]] if x in self._buffers]
+        self._absent, self._zeros = absent, None
+        self._tensors = _tensors_in(self.shown)
+
+    def cover_absent(self) -> None:
+        """Point the slots of the parameters that still have no state at one block of zeros."""
+        if self._absent and self._zeros is None:
+            memory = self._stepper.backend.memory
+            with memory.current():
+                self._zeros = memory.allocate(max(x.start.nbytes for x in self._absent))
+            self._stepper.addresses[[self._buffers[x] for x in self._absent]] = self._zeros.address
+
+    def _new(self, size: int, slot: Slot) -> torch.Tensor:
+        return torch.zeros(size, dtype=_dtype(slot), device=self._device)
+
+
+@dataclass(eq=False)
+class InTensor(Entry):
+    """`find(make)` gives the tensor, or None for state that is still at its start."""
+
+    find: Callable[[bool], torch.Tensor | None]
+
+    def read(self) -> np.ndarray:
+        if (tensor := self.find(False)) is None:
+            return np.full(self.shape, self.start, self.dtype)
+        return np.asarray(tensor.detach().cpu().to(getattr(torch, self.dtype)), order="C")
+
+    def write(self, value: np.ndarray) -> None:
+        if (tensor := self.find(value is not self.start)) is not None:
+            _write(tensor, value)
+
+
+def parameter_entry(p: Parameter) -> Entry:
+    """A float that NumPy lacks shows as float32."""
+    dtype = str(p.array.dtype).removeprefix("torch.")
+    dtype = "float32" if dtype == "bfloat16" or dtype.startswith("float8") else dtype
+    return InTensor(None, p.label, dtype, p.shape, None, lambda _: p.array)
+
+
+def _tensors_in(shown: Mapping[Any, Slots]) -> list[torch.Tensor]:
+    return list(chain.from_iterable(map(dict.values, shown.values())))
+
+
+def _dtype(slot: Slot) -> torch.dtype:
+    return torch.bfloat16 if slot.storage.bfloat16 else getattr(torch, slot.start.dtype.name)
+
+
+def _start(slot: Slot) -> np.ndarray:
+    start = described(slot)["start"]
+    return widened(start) if slot.storage.bfloat16 else start
+
+
+def _write(tensor: torch.Tensor, value: np.ndarray) -> None:
+    with torch.no_grad():
+        tensor.copy_(torch.from_numpy(np.require(value, requirements=["C", "W"])))
