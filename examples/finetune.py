@@ -1,5 +1,7 @@
 """Fine-tunes MiniLM-L6 to tell what a dictionary definition is about: an animal, a food and so on.
 
+The encoder is frozen while the new classifier finds its feet, and is then released.
+
 The model is sentence-transformers/all-MiniLM-L6-v2. data/definitions.txt credits the data.
 """
 
@@ -18,7 +20,7 @@ from safetensors.numpy import load_file
 from tokenizers import Padding, Tokenizer, Truncation
 
 import optrules
-from optrules import accumulate, adam, clip, ema, nan_guard, scale_rate, weight_decay
+from optrules import accumulate, adam, clip, ema, freeze, nan_guard, scale_rate, weight_decay
 from optrules.schedules import linear, warmup
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -59,6 +61,7 @@ def recipe(steps: int, layers: int) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=320, help="320 is one pass over the data")
+    parser.add_argument("--frozen", type=int, default=40, help="batches before the release")
     parser.add_argument("--layers", type=int, default=6, choices=range(1, 7))
     parser.add_argument("--mode", default="JAX", help="NUMBA takes two minutes to compile")
     parser.add_argument("--checkpoint", type=Path, default=Path("finetune.safetensors"))
@@ -69,12 +72,18 @@ def main() -> None:
     started = time.perf_counter()
     print(f"Loading {MODEL}", flush=True)
     data, model = definitions(), pretrained(args.layers)
-    print(f"Compiling {len(model.params)} tensors in {args.mode} mode", flush=True)
-    updates = recipe(max(args.batches // 2, 1), args.layers)(model.loss, model.params)
-    step = pytensor.function(model.inputs, model.loss, updates=updates, mode=args.mode)
+    rule = recipe(max(args.batches // 2, 1), args.layers)
 
-    done = 0
-    if args.checkpoint.exists():
+    def compiled(frozen: bool) -> Any:
+        what = "the classifier" if frozen else f"all {len(model.params)} tensors"
+        print(f"Compiling {what} in {args.mode} mode", flush=True)
+        trained = freeze(rule, exclude="classifier.*") if frozen else rule
+        updates = trained(model.loss, model.params)
+        return pytensor.function(model.inputs, model.loss, updates=updates, mode=args.mode)
+
+    done, resuming = 0, args.checkpoint.exists()
+    step = compiled(frozen=args.frozen > 0 and not resuming)
+    if resuming:
         done = optrules.load(args.checkpoint, step).extra["batches"]
         print(f"Resuming after batch {done}. Remove {args.checkpoint} to start again.")
     losses = []
@@ -88,7 +97,11 @@ def main() -> None:
                 f"rate {rate:.1e}  {seconds:.0f} s",
                 flush=True,
             )
-        if number % 80 == 0 or number == args.batches:
+        if number == args.frozen and not resuming:
+            # The schedule and the classifier go on. The encoder's tensors count their own steps.
+            state, step = optrules.state_dict(step), compiled(frozen=False)
+            optrules.load_state_dict(step, state, strict=False)
+        if (resuming or number >= args.frozen) and (number % 80 == 0 or number == args.batches):
             optrules.save(args.checkpoint, step, extra={"batches": number})
 
     predict = pytensor.function(model.inputs[:2], model.logits.argmax(1), mode=args.mode)

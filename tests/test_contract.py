@@ -99,13 +99,14 @@ def test_is_exported_and_documented(definition):
         assert f"{name}={shown[name].default!r}" in page or definition.role == "partition"
 
 
-def test_updates_start_with_the_parameters_and_state_has_unique_names(rule):
+def test_updates_start_with_the_parameters_and_state_has_unique_names(definition, rule):
     for fused in (True, False):
         params = list(map(pytensor.shared, mixed(0), ["w", "w", None, "b", None, None]))
         updates = Late.resolve(rule, params)(params, params, loss=params[2], fused=fused)
         assert type(updates) is OrderedDict
-        assert list(updates)[: len(SHAPES)] == params
-        names = [x.name for x in list(updates)[len(SHAPES) :]]
+        trained = [p for p in params if definition.name != "freeze" or p.name != "b"]
+        assert list(updates)[: len(trained)] == trained
+        names = [x.name for x in list(updates)[len(trained) :]]
         assert all(names)
         assert len(set(names)) == len(names)
 
@@ -270,7 +271,9 @@ def test_every_numeric_option_can_be_shared_symbolic_or_scheduled(definition):
 @pytest.mark.parametrize("value", [-1, float("nan"), "fast", [0.1], True, pt.dvector()])
 def test_every_numeric_option_is_checked(definition, value):
     for name in numeric_options(definition):
-        if value == -1 and name in ("low", "high", "min_loss"):
+        if value == -1 and (
+            name in ("low", "high", "min_loss") or definition.name == "scale_gradient"
+        ):
             continue
         with pytest.raises((ValueError, TypeError), match=name):
             example(definition, **{name: value})

@@ -141,8 +141,10 @@ def test_finetune_learns_and_resumes(tmp_path):
         pytest.skip("the model cannot be downloaded")
 
     def run(batches):
-        return python(EXAMPLES / "finetune.py", "--layers=1", f"--batches={batches}", cwd=tmp_path)
+        options = "--layers=1", "--frozen=2", f"--batches={batches}"
+        return python(EXAMPLES / "finetune.py", *options, cwd=tmp_path)
 
     first, second = run(2), run(40)
+    assert "Compiling the classifier" in first
     assert "Resuming after batch 2." in second
     assert numbers(r"accuracy: (\S+)%", first)[0] < 30 < numbers(r"accuracy: (\S+)%", second)[0]

@@ -100,7 +100,7 @@ TORCH = {
     ),
     "Adamax": _torch("adamax", lr=_rate(2e-3), **_MOMENTS, weight_decay=_L2),
     "NAdam": _with_decay_switch("nadam", lr=_rate(2e-3), **_MOMENTS, **_same(momentum_decay=4e-3)),
-    "RAdam": _with_decay_switch("radam", lr=_rate(1e-3), **_MOMENTS),
+    "RAdam": _with_decay_switch("radam", fixed=_AS_TORCH, lr=_rate(1e-3), **_MOMENTS),
     "RMSprop": _torch(
         "rmsprop",
         _OUTSIDE_ROOT | _AS_TORCH,

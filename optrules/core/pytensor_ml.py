@@ -36,7 +36,7 @@ def continued(chained: Any, updates: Any, params: list[Tensor]) -> Any:
     trainable = _classes().TrainableParameter
     # A parameter of another rule still maps to θ + g there.
     state = {x: value for x, value in chained.items() if not isinstance(x, trainable)}
-    return _classes().Steps({**updates, **state, **{p: updates[p] for p in params}})
+    return _classes().Steps({**updates, **state, **{p: updates.get(p, p) for p in params}})
 
 
 def _without(p: Tensor, value: Tensor) -> Tensor:

@@ -57,6 +57,11 @@ class Record:
     def labels(self) -> list[str]:
         return [entry.name for entry in self.entries if entry.slot is None]
 
+    @property
+    def frozen(self) -> list[Entry]:
+        trained = {label for place in self.places for label in place.labels}
+        return [x for x in self.entries if self.places and not x.slot and x.label not in trained]
+
     def add(self, entries: list[Entry], stack: Stack) -> None:
         layers = [x for x in stack.all_layers if isinstance(x.rule, Configured)]
         flags = {f"{x.scope}.{x.rule._definition.guards}" for x in layers}

@@ -11,9 +11,10 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from optrules.core.definition import Configured, Definition
-from optrules.core.kinds import Integer, Kind, Numeric, value_at
+from optrules.core.kinds import Integer, Kind, Numeric
 from optrules.graph import Tensor
-from optrules.graph.precision import wide_literals
+from optrules.graph.precision import settle, wide_literals
+from optrules.graph.step_number import step_number
 
 Options = ParamSpec("Options")
 
@@ -70,7 +71,7 @@ class Schedule(Configured):
             if isinstance(value, Schedule):  # It can be read between whole steps.
                 return value._at(float(k) if xp is np else k, xp)
             if callable(value):
-                return value(int(k) if xp is np else k.astype("int64"))
+                return value(int(k) if xp is np else step_number(k.astype("int64")))
             return value
 
         options: dict[str, Any] = {}
@@ -103,21 +104,16 @@ def value_of(schedule: Callable[[Any], Any], k: Tensor, kind: Kind, where: str) 
     """Any callable's value at the symbolic step count, as a number or a float64 scalar."""
     advice = (
         "Give a function of k, such as cosine(0.1, 1000). In your own, "
-        "write pt.switch and pt.eq in place of if and ==."
+        "write pt.switch in place of if."
     )
     try:
-        result = schedule(k)
+        result = schedule(step_number(k))
     except TypeError as error:
         raise TypeError(f"The schedule for {where} failed: {error} {advice}") from error
     if callable(result):
         raise TypeError(f"The schedule for {where} gives {result!r}, not a scalar. {advice}")
     result = kind.clean(result, f"The value of the schedule for {where}")
-    if isinstance(result, Variable):
-        return result.astype("float64")
-    # `k == 0` is quietly False for a symbolic k.
-    if any(value_at(schedule, step) not in (None, result) for step in (0, 1)):
-        raise TypeError(f"The schedule for {where} ignores a symbolic k. {advice}")
-    return result
+    return settle(result).astype("float64") if isinstance(result, Variable) else result
 
 
 def schedule(formula: Callable[Concatenate[Any, Any, Options], Any]) -> Callable[Options, Schedule]:

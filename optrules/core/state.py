@@ -18,6 +18,7 @@ from optrules.core.rows import Rows
 from optrules.graph import Shape, Tensor
 from optrules.graph.bfloat16 import FromBfloat16, ToBfloat16, nearest
 from optrules.graph.precision import as_given, settle
+from optrules.graph.step_number import step_number
 from optrules.plan.dataflow import DTYPES
 from optrules.plan.lifting import Region
 
@@ -136,7 +137,7 @@ class Store:
     def count_steps(self, scope: str, param: Parameter) -> None:
         count = self.counts[param] = self.add(f"{scope}.own_t", param, np.array(0, "int64"))
         count.assign(count.old + 1)
-        self.own_t[param] = count.new
+        self.own_t[param] = step_number(count.new)
 
     def _reserve(self, pack: Tensor, shape: Shape) -> int:
         offset = self._sizes[pack] + -self._sizes[pack] % (self._alignment or 1)

@@ -1,6 +1,6 @@
 """Runs a stack of wrappers and a rule on symbolic tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 
 from optrules.core.arguments import Arguments, Parameter
 from optrules.core.definition import Configured
@@ -37,6 +38,7 @@ from optrules.core.state import Slot, State, Storage, Store, conformed
 from optrules.graph import Shape, Tensor
 from optrules.graph.checks import shape_checks
 from optrules.graph.precision import as_given, operands, settle, wide_literals
+from optrules.graph.step_number import step_number
 from optrules.graph.tracing_flags import tracing_flags
 from optrules.plan.lifting import Region
 
@@ -129,7 +131,7 @@ class _Trace:
         """The count of steps taken, and this step's number."""
         slot = self.store.add(f"{base.scope}.t", None, np.array(0, "int64"))
         slot.assign(slot.old + 1)
-        return slot, slot.new
+        return slot, step_number(slot.new)
 
     def close(
         self,
@@ -328,7 +330,7 @@ class _Trace:
             if p in setting.rows:
                 shape = (p.shape[0], *[1] * (len(p.shape) - 1))
                 counts = store.add(f"{scope}.row_t", p, np.broadcast_to(np.int64(0), shape), exact)
-                counts.assign(t := counts.old + 1)
+                counts.assign(t := step_number(counts.old + 1))
             with_t = State(store, scope, p, exact, blank=np.broadcast_to(0.0, shape))
             state = State(store, scope, p, setting.storage(p), others={"model": model, t: with_t})
             steps.append(function(setting.tensors[p], grads[p], state, t, **options[p]))
@@ -338,9 +340,18 @@ class _Trace:
             for slot in model_wide:
                 if slot.new is not slot.old:
                     assigned[slot], slot.new = slot.new, slot.old
+        if len(base.chosen) > 1 and self._draws_on(assigned.values(), setting.tensors, grads):
+            raise ValueError(
+                f'{scope} sets state["model"] from a parameter or its gradient, so only the last '
+                "one would count. Declare it joint=True, to get them all at once."
+            )
         for slot, value in assigned.items():
             slot.new = value
         return self.finished(base, setting, steps)
+
+    def _draws_on(self, values: Iterable[Tensor], *sources: Tensors) -> bool:
+        wanted = {x for each in sources for x in each.values()}
+        return not wanted.isdisjoint(ancestors(values, blockers=wanted | self.regions.keys()))
 
     def _foreign(self, base: Layer, setting: Setting, grads: Tensors) -> Tensors:
         if tables := [p for p in base.chosen if p in setting.rows]:

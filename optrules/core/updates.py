@@ -28,7 +28,7 @@ Updates = OrderedDict[Tensor, Tensor]
 
 def build_updates(rule: Any, stack: Stack, arguments: Arguments, op: Any) -> Updates:
     """`op` is the class of Op that runs a dataflow, or None for a plain graph."""
-    updates = OrderedDict((p.variable, p.variable) for p in arguments.params)
+    updates = OrderedDict((p.variable, p.variable) for p in stack.trained)
     if op and (short := sampled(stack, arguments, op.alignment, op.calls)):
         written = [short.variables[i] for i in short.flow.written]
         outputs = op(short.flow).make_node(*short.variables).outputs

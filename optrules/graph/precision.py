@@ -19,6 +19,7 @@ from pytensor.tensor.shape import Shape, SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 
 from optrules.graph import Tensor
+from optrules.graph.step_number import StepNumber
 from optrules.graph.tracing_flags import tracing_flags
 
 # Rules reuse subexpressions, so each is settled once in a trace.
@@ -92,6 +93,8 @@ def scalar_behind(value: Tensor) -> Tensor | None:
 
 def _rebuild(node: Apply, inputs: list[Tensor]) -> list[Tensor]:
     op: Tensor = node.op
+    if isinstance(node.outputs[0], StepNumber):
+        return inputs
     for simplify in (_fold_shape, _inner_product):
         if (simpler := simplify(node, inputs)) is not None:
             return [simpler]

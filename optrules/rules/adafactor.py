@@ -35,6 +35,7 @@ def adafactor(
     weight_decay: NonNegative = 0,
     factored: bool = True,
     min_dim_size_to_factor: PositiveInt = 128,
+    as_torch: bool | None = None,
 ) -> Tensor:
     """Adafactor (Shazeer and Stern, 2018): RMSProp whose state for a matrix is a row and a column.
 
@@ -45,7 +46,8 @@ def adafactor(
         Δ = m − weight_decay·θ
 
     With `factored`, a tensor whose two longest axes both reach `min_dim_size_to_factor` keeps only
-    v's means over each of them. v is then their product over its overall mean.
+    v's means over each of them. v is then their product over its overall mean. `as_torch`, which is
+    the default in `optrules.torch`, multiplies the decay by lr.
     """
     require_whole(p)
     shape, weight = p.type.shape, pt.exp(-decay_rate * pt.log(t))
@@ -64,9 +66,10 @@ def adafactor(
     root_size = math.sqrt(max(math.prod(shape), 1))
     if clipping_threshold is not None:
         (u,) = shrink_to([u], norm(u), clipping_threshold * root_size)
+    decay = learning_rate * weight_decay if as_torch else weight_decay
     if multiply_by_parameter_scale:
         learning_rate = learning_rate * pt.maximum(norm(p).value / root_size, 1e-3)
     step = -learning_rate * u
     if momentum != 0:
         step = state.m = momentum * state.m + (1 - momentum) * step
-    return step - weight_decay * p
+    return step - decay * p

@@ -43,7 +43,8 @@ def _records(updates: Any) -> list[Record]:
             f"This {type(updates).__name__} holds no optrules state."
         )
     entries: list[Any] = [entry for record in found for entry in record.entries]
-    for entry in entries:
+    frozen = {x for record in found for x in record.frozen}
+    for entry in (x for x in entries if x not in frozen):
         if entry.slot is None and not isinstance(updates, Mapping) and entry.variable not in held:
             raise ValueError(
                 f"This function does not hold the parameter {entry.name} that its updates were "

@@ -117,7 +117,7 @@ class Grouping:
             own = {k: x for k, x in given.items() if k not in values or part.takes(k, values[k])}
             for key in {"params", "param_names"} & own.keys():
                 own[key] = [given[key][i] for i in places]
-            found.append({**part.defaults, **own, FORMAT: 2})
+            found.append({**part.defaults, **part.implied_by(given), **own, FORMAT: 2})
         return found
 
     def entries(self, groups: list[Group]) -> dict[str, Entry]:

@@ -80,6 +80,11 @@ class Part:
                 "Keep one: leave out the wrapper, or wrap a rule that has no decay, such as adam."
             )
 
+    def implied_by(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """torch's `eps` is added after the root, even in a rule whose own is usually inside."""
+        is_inside = self.rule._definition.defaults.get("epsilon_in_root")
+        return {"epsilon_in_root": False} if is_inside and "eps" in given else {}
+
     def options(self, group: Mapping[str, Any], where: str) -> dict[str, Any]:
         """What a group's keys set, by our names. Those that this rule lacks are left out."""
         options: dict[str, Any] = {}

@@ -33,7 +33,7 @@ def loaded(tmp_path):
         ),
         (
             "{class_path: torch.optim.SGD, init_args: {lr: 0.2, momentum: 0.5}}",
-            sgd(learning_rate=0.2, momentum=0.5),
+            sgd(learning_rate=0.2, momentum=0.5, as_torch=True),
         ),
         ("{class_path: Adam}", adam),
         ("{class_path: optrules.sgd, init_args: {lr: 1}}", "sgd(lr=1)"),
@@ -59,9 +59,9 @@ def loaded(tmp_path):
         (
             "{type: OptimWrapper, optimizer: {type: SGD, lr: 1, weight_decay: 0.1}, "
             "clip_grad: {max_norm: 35, norm_type: 2}, accumulative_counts: 4}",
-            "accumulate(clip(penalty(sgd(lr=1), l2=0.1), 35), 4)",
+            "accumulate(clip(penalty(sgd(lr=1, as_torch=true), l2=0.1), 35), 4)",
         ),
-        ("{name: clip, rule: {_target_: torch.optim.SGD}}", "clip(sgd(lr=1e-3))"),
+        ("{name: clip, rule: {_target_: torch.optim.SGD}}", "clip(sgd(lr=1e-3, as_torch=true))"),
     ],
 )
 def test_a_block_means_what_it_means_to_its_library(loaded, text, wanted):
@@ -71,14 +71,13 @@ def test_a_block_means_what_it_means_to_its_library(loaded, text, wanted):
 EVERY_KEY = {"lr": 0.02, "betas": (0.7, 0.8), "eps": 0.01, "weight_decay": 0.3, "amsgrad": True}
 EVERY_KEY |= {"momentum": 0.5, "nesterov": True, "alpha": 0.6, "centered": True, "rho": 0.6}
 EVERY_KEY |= {"momentum_decay": 0.2, "etas": (0.3, 1.5), "step_sizes": (0.004, 0.05)}
+EVERY_KEY |= {"maximize": True}
 
 
 @pytest.mark.parametrize("given", [{}, EVERY_KEY, EVERY_KEY | {"decoupled_weight_decay": True}])
-@pytest.mark.parametrize("name", TORCH)
+@pytest.mark.parametrize("name", sorted(TORCH.keys() - {"Muon"}))  # test_torch.py has that.
 def test_torchs_classes_take_torchs_steps(name, given):
     options = {key: value for key, value in given.items() if key in TORCH[name].keys}
-    if name == "RAdam":
-        options.pop("eps", None)  # torch adds it before the bias correction, as the docs say.
     rule = from_config({"_target_": f"torch.optim.{name}", **options})
     if name == "AdamW":
         options.pop("decoupled_weight_decay", None)  # It saves this key, but does not take it.
@@ -122,7 +121,7 @@ def test_keras_classes_take_keras_steps(name, options, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{_target_: torch.optim.Adam, maximize: true}", "maximize=True"),
+        ("{_target_: torch.optim.SGD, dampening: 0.5}", "dampening=0.5"),
         ("{_target_: torch.optim.SGD, dampening: 0.1}", "dampening=0.1"),
         ("{_target_: torch.optim.SGD, momentun: 0.1}", "momentun. Did you mean 'momentum'"),
         ("{_target_: torch.optim.ASGD}", "does not read torch's 'ASGD'"),

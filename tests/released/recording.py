@@ -5,6 +5,7 @@ folder as COMMIT.tar.xz beside this file. Never edit an archive: later releases 
 """
 
 import inspect
+import io
 import json
 import pickle
 import sys
@@ -55,12 +56,18 @@ WRAPPED = [
     "unit_norm(adam)",
     "variance_reduction(adam)",
     "weight_decay(adam,0.05)",
+    "cautious(adam)",
+    "low_precision(adam)",
+    "scale_rate(adam,{'b':0.5})",
+    "swa(adam)",
+    "track_norms(adam)",
     "advi(20)",
     "soap(every=2)",
     "sgd(lr=warmup(restarts(cosine(0.1,4),4),2))",
 ]
 STACK = "ema(clip(nan_guard(plateau(adam(lr=cosine(0.1,9)),patience=1,window=1),patience=3)),0.5)"
 HOLDING_VARIABLES = {
+    "levenberg_marquardt": lambda w, b: optrules.levenberg_marquardt(residuals=pt.sin(w) + b),
     "mean_normalize": lambda w, b: optrules.mean_normalize(optrules.adam, [(np.ones(3), w, b)]),
     "natural_gradient": lambda *params: optrules.natural_gradient(
         constraint=sum(((p - disconnected_grad(p)) ** 2).sum() for p in params)
@@ -68,6 +75,51 @@ HOLDING_VARIABLES = {
     "project": lambda w, b: optrules.project(optrules.adam, pt.tanh),
     "sparse_rows": lambda w, b: optrules.sparse_rows(optrules.adam, {w: [2, 0, 0]}),
 }
+IN_TORCH = [
+    "clip(nan_guard(low_precision(adamw)))",
+    "sgd(lr=0.1,momentum=0.9)",
+    "rprop",
+    "accumulate(nadam,2)",
+    "adam(lr=cosine(0.1,9))",
+    "partition({'*.bias':sgd(lr=0.1,momentum=0.5)},adamw)",
+    "muon",
+]
+
+
+def in_torch(text):
+    """A model, its optimizer and a scheduler."""
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv1d(2, 3, 2), torch.nn.Linear(3, 3)).double()
+    optimizer = optrules.torch.Optimizer(optrules.from_config(text), model.named_parameters())
+    return model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+
+
+def trained(model, optimizer, scheduler=None):
+    """The parameters after three more steps."""
+    for x in (1.0, 0.5, 1.5):
+        model.zero_grad()
+        model(model[0].bias.new_tensor([[x, 1, 2, 3], [1, x, 0, 2]])).square().sum().backward()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+    return [p.tolist() for p in model.parameters()]
+
+
+def _torch_files():
+    import torch
+
+    for number, text in enumerate(IN_TORCH):
+        run, file = in_torch(text), io.BytesIO()
+        trained(*run)
+        torch.save([x.state_dict() for x in run], file)
+        yield f"torch/{number}.pt", file.getvalue()
+        yield f"torch/{number}.pickle", pickle.dumps(run)
+        with tempfile.TemporaryDirectory() as folder:
+            optrules.save(Path(folder) / "run", run[1])
+            yield f"torch/{number}.safetensors", (Path(folder) / "run").read_bytes()
+        yield f"torch/{number}.json", json.dumps(trained(*run))
 
 
 def compiled(text, mode="FAST_COMPILE", fused=True):
@@ -131,6 +183,9 @@ def _files():
     yield "rules.pickle", pickle.dumps(rules)
     yield "public.pickle", pickle.dumps(public)
     yield "on_gpu.pickle", pickle.dumps(optrules.gpu.fused(rules[STACK]))
+
+    if find_spec("torch"):
+        yield from _torch_files()
 
     runs = [[text] for text in [*configured, *HOLDING_VARIABLES]]
     runs += [[STACK, "FAST_RUN"], [STACK, "FAST_COMPILE", False]]

@@ -37,7 +37,7 @@ def test_48_layers_share_one_kernel():
     run = Run(rule, *np.zeros((48, 5)), names=names)
     assert_close(np.array(run.step(*np.ones((48, 5))))[:, 0], -(0.9 ** np.arange(48)))
     (op,) = fused_steps(run.function)
-    assert len({loop.kernel for loop in plan(op.flow).stages[-1] if loop.shape}) == 1
+    assert len({loop.kernel for loop in plan(op.flow).stages[-1] if loop.shape == (5,)}) == 1
 
 
 def test_factors_are_checked_and_go_through_configs():

@@ -155,8 +155,8 @@ def test_one_clip_spans_a_partition(path):
 def test_a_frozen_parameter_gets_no_decay_and_no_state(path, rule):
     run = Run(rule, [1, 1], np.ones(1000), **path)
     assert_close(run.step([1, 1], np.full(1000, np.nan)), [1 - 1e-3 - 1e-5, 1], 1e-9)
-    assert list(run.updates)[:2] == run.params
-    assert sum(np.size(x.get_value()) for x in list(run.updates)[2:]) < 20
+    assert [p in run.updates for p in run.params] == [True, False]
+    assert sum(np.size(x.get_value()) for x in list(run.updates)[1:]) < 20
 
 
 def test_a_frozen_parameter_needs_no_gradient():
