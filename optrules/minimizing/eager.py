@@ -2,32 +2,48 @@
 
 from collections.abc import Callable, Iterator
 from itertools import count
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pytensor
+import pytensor.tensor as pt
 import scipy.linalg
 
 from optrules.core.roles import Metric
 from optrules.core.rules import Rule
 from optrules.minimizing.problem import Point, Problem
 
-_NAMES = "clip concatenate dot exp log maximum minimum sqrt stack where zeros zeros_like"
-XP = SimpleNamespace(
-    **{name: getattr(np, name) for name in _NAMES.split()},
-    linalg=scipy.linalg,
-    specify_shape=lambda x, shape: x,
-)
+
+class _NumPy:
+    """NumPy, with the names that only `pytensor.tensor` has too."""
+
+    linalg = scipy.linalg
+
+    @staticmethod
+    def specify_shape(x: np.ndarray, shape: Any) -> np.ndarray:
+        return x
+
+    def __getattr__(self, name: str) -> Any:
+        if hasattr(np, name):
+            return getattr(np, name)
+        function, mode = getattr(pt, name), pytensor.Mode("py", None)
+        return lambda *args, **options: function(*args, **options).eval(mode=mode)
 
 
-def eager_points(rule: Rule[Any], problem: Problem, here: Point, bounds: Any) -> Iterator[Point]:
+def eager_points(
+    rule: Rule[Any], problem: Problem, here: Point, held: np.ndarray
+) -> Iterator[Point]:
     """The point after each step. The rule sees all parameters as one vector."""
     definition, state = rule._definition, _State(here.x.shape)
+    low, high = (np.where(held, here.x, x) for x in problem.bounds)
+    bounds = (low, high) if np.isfinite([low, high]).any() else None
     for t in count(1):
         objective = _Objective(problem, here, bounds)
         options = rule._options | dict.fromkeys(definition.objectives, objective)
-        definition.function([here.x], [here.gradient], state, np.int64(t), **options)
-        here = objective.end
+        (step,) = definition.function([here.x], [here.gradient], state, np.int64(t), **options)
+        # Most steps are from `steps_to`, whose end is known.
+        is_known = np.array_equal(step, objective.end.x - here.x)
+        here = objective.end if is_known else problem(np.clip(here.x + step, low, high))
         yield here
 
 
@@ -51,7 +67,7 @@ class _State:
 class _Objective:
     """As `toolkit.Objective`. `end` is where the step leads."""
 
-    xp = XP
+    xp = _NumPy()
 
     def __init__(self, problem: Any, here: Point, bounds: Any) -> None:
         self._problem, self.bounds = problem, bounds

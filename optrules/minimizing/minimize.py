@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,12 @@ from optrules.core.stack import Layer, Stack, resolve
 from optrules.graph import Tensor
 from optrules.minimizing.eager import eager_points
 from optrules.minimizing.problem import Point, Problem, SharedProblem, SumOfSquares, flat
+from optrules.minimizing.restated import Envelope
 from optrules.minimizing.running import check_limits, run
 from optrules.minimizing.watch import Result
 from optrules.solvers.lbfgs import lbfgs
+from optrules.wrappers.accumulation import accumulate
+from optrules.wrappers.regularization import penalty
 
 
 def minimize(
@@ -71,9 +75,8 @@ def minimize(
     whole = SharedProblem(loss, [grads[p.position] for p in trained], trained, inputs or {}, mode)
     layers = [x for x in stack.all_layers if isinstance(x.rule, Configured)]
     limits = {x: _fixed_bounds(x) for x in layers if x.rule._definition.projects}
-    known = [x for x in limits.values() if x]
-    bounds = bound_vectors(np, trained, known) if known else None
-    if bounds and (bounds[0] > bounds[1]).any():
+    whole.bounds = low, high = bound_vectors(np, trained, [x for x in limits.values() if x])
+    if (low > high).any():
         raise ValueError(f"The bounds of {rule!r} leave no value: a low one is above a high one.")
 
     problem: Problem = whole
@@ -82,9 +85,13 @@ def minimize(
         if (residuals := base._options.get("residuals")) is not None:
             most = base._options.get("max_entries", np.inf)
             problem = SumOfSquares(whole, base.__name__, residuals, most)
-        points_from = partial(eager_points, base, problem, bounds=bounds)
+        points_from = partial(eager_points, base)
     else:
-        points_from = partial(_compiled_points, whole, rule(loss, params))
+        step = whole.compiled(whole.loss_and_grads, updates=rule(loss, params))
+        points_from = partial(_compiled_points, step)
+    # Every call has the same inputs, so `accumulate` leaves the loss as it is.
+    changes = {x.rule._definition for x in layers if x.rule._definition.changes_loss}
+    changes.discard(accumulate._definition)
     result, _ = run(
         problem,
         points_from,
@@ -92,10 +99,9 @@ def minimize(
         max_steps=max_steps,
         progressbar=progressbar,
         callback=callback,
-        bounds=bounds,
         searches=any(x.rule._definition.searches for x in layers),
-        has_minimum=all(limits.values())
-        and not any(x.rule._definition.changes_loss for x in layers),
+        has_minimum=all(limits.values()) and not changes,
+        restate=partial(Envelope, whole, layers) if changes <= {penalty._definition} else None,
     )
     if result.reason not in ("converged", "callback"):
         warnings.warn(
@@ -126,15 +132,15 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _compiled_points(problem: SharedProblem, updates: Any, here: Point) -> Iterator[Point]:
+def _compiled_points(
+    step: Callable[[], Any], problem: Any, here: Point, held: np.ndarray
+) -> Iterator[Point]:
     """A call gives the loss where it steps from, so the parameters run one step ahead."""
-    step = problem.compiled(problem.loss_and_grads, updates=updates)
-    problem.show(here.x)
-    step()
-    x = problem.current()
-    while True:
+    x = here.x
+    for calls in count():
         problem.show(x)
         loss, *grads = step()
         problem.evaluations += 1
-        here, x = Point(x, float(loss), flat(grads)), problem.current()
-        yield here
+        point, x = Point(x, float(loss), flat(grads)), np.where(held, x, problem.current())
+        if calls or not point.is_finite:
+            yield point

@@ -16,13 +16,20 @@ from optrules.core.entries import overwrite
 from optrules.graph import Tensor
 from optrules.graph.jacobians import jacobian_times, too_large
 
+NOISE = 256  # Times the loss's own rounding. Sums that cancel are that much less exact.
+_FEW_COLUMNS = 10  # Of a Jacobian. They cost less to compute than a gradient does to compile.
+_MOST_DIFFERENCES = 100
+
 
 class Point(NamedTuple):
+    """`for_user` is the point to report, if this one belongs to a restated problem."""
+
     x: np.ndarray
     loss: float
     gradient: np.ndarray
     residuals: np.ndarray | None = None
     jacobian: np.ndarray | None = None
+    for_user: "Point | None" = None
 
     @property
     def is_finite(self) -> bool:
@@ -34,14 +41,56 @@ class Problem:
 
     start: np.ndarray
     labels: list[str]
+    bounds: tuple[np.ndarray, np.ndarray]
     dtype = "float64"
     evaluations = 0
 
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.dtype).eps)
+
     def __call__(self, x: np.ndarray) -> Point:
+        """A gradient of 0·∞ or ∞, at a finite loss, is replaced by differences."""
+        point = self.as_written(x)
+        broken = np.flatnonzero(~np.isfinite(point.gradient))
+        if math.isfinite(point.loss) and len(broken) <= _MOST_DIFFERENCES:
+            for i in broken:
+                point.gradient[i] = self._slope(self.loss_at, point.x, point.loss, i)
+        return point
+
+    def as_written(self, x: np.ndarray) -> Point:
+        """With the gradient that PyTensor gives."""
         raise NotImplementedError
+
+    def loss_at(self, x: np.ndarray) -> float:
+        return self.as_written(x).loss
+
+    def gradient_at(self, x: np.ndarray) -> Point:
+        """A point that need have no Jacobian."""
+        return self(x)
 
     def show(self, x: np.ndarray) -> None:
         """Put the point where the user sees it."""
+
+    def free_entries(self, point: Point) -> np.ndarray:
+        """Those that do not press on a bound."""
+        (low, high), x, g = self.bounds, point.x, point.gradient
+        return ~((x <= low) & (g > 0) | (x >= high) & (g < 0) | (low == high))
+
+    def _slope(self, function: Callable[..., Any], x: np.ndarray, value: Any, entry: int) -> Any:
+        """A central difference, or a one-sided one at a bound or the edge of the domain."""
+        ends = []
+        for length in np.array([-1, 1]) * self.eps ** (1 / 3) * (abs(x[entry]) or 1):
+            moved = x.copy()
+            moved[entry] += length
+            there = function(moved := np.clip(moved, *self.bounds))
+            ends.append((moved[entry], there) if np.isfinite(there).all() else (x[entry], value))
+        (left, before), (right, after) = ends
+        return (after - before) / (right - left)
+
+
+def no_bounds(count: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.full(count, -np.inf), np.full(count, np.inf)
 
 
 class SharedProblem(Problem):
@@ -56,11 +105,11 @@ class SharedProblem(Problem):
         sizes = [math.prod(p.shape) for p in params]
         self._ends = np.cumsum(sizes).tolist()
         self.labels = np.repeat([p.label for p in params], sizes).tolist()
-        self.start = self.current()
+        self.start, self.bounds = self.current(), no_bounds(sum(sizes))
         self._is_narrow = np.repeat([x.dtype == "float32" for x in self._variables], sizes)
         self.dtype = "float32" if self._is_narrow.any() or loss.dtype == "float32" else "float64"
 
-    def __call__(self, x: np.ndarray) -> Point:
+    def as_written(self, x: np.ndarray) -> Point:
         x = self._moved_to(x)
         self.evaluations += 1
         try:
@@ -68,6 +117,10 @@ class SharedProblem(Problem):
         except np.linalg.LinAlgError:
             return Point(x, math.nan, np.full_like(x, np.nan))
         return Point(x, float(loss), flat(grads))
+
+    def entries(self, params: list[Parameter]) -> np.ndarray:
+        """Which entries of the vector belong to these parameters."""
+        return np.repeat([p in params for p in self._params], np.diff([0, *self._ends]))
 
     def current(self) -> np.ndarray:
         return flat([x.get_value(borrow=True) for x in self._variables])
@@ -121,6 +174,7 @@ class SumOfSquares(Problem):
 
     def __init__(self, whole: SharedProblem, name: str, residuals: Tensor, most: int) -> None:
         self.start, self.labels, self.dtype = whole.start, whole.labels, whole.dtype
+        self.bounds = whole.bounds
         self._whole, self._name, self._most = whole, name, most
         if set(whole._variables).isdisjoint(graph_inputs([residuals])):
             raise ValueError(f"{name}'s residuals do not depend on the parameters.")
@@ -136,18 +190,30 @@ class SumOfSquares(Problem):
             raise MemoryError(too_large(self._name, count, self._most))
         jacobian = np.empty((r.size, count), order="F")
         for i in range(count):
-            jacobian[:, i] = self._along(i)[2]
+            jacobian[:, i] = column = self._along(i)[2]
+            if math.isfinite(loss) and not (known := np.isfinite(column)).all():
+                jacobian[:, i] = np.where(known, column, self._slope(self.residuals_at, x, r, i))
         reach = np.linalg.norm(jacobian, axis=0) @ abs(x)
-        factor = self._factor(loss, r @ r, np.finfo(self.dtype).eps * reach**2)
+        factor = self._factor(loss, r @ r, self.eps * reach**2)
         return Point(x, loss, 2 * factor * (r @ jacobian), r, jacobian)
 
+    def loss_at(self, x: np.ndarray) -> float:
+        return self._values_at(x)[0]
+
     def residuals_at(self, x: np.ndarray) -> np.ndarray:
-        self._whole.show(x)
+        return self._values_at(x)[1]
+
+    def gradient_at(self, x: np.ndarray) -> Point:
         self.evaluations += 1
-        return self._along(0)[1]
+        return self(x) if len(x) <= _FEW_COLUMNS else self._whole(x)
 
     def show(self, x: np.ndarray) -> None:
         self._whole.show(x)
+
+    def _values_at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        self._whole.show(x)
+        self.evaluations += 1
+        return self._along(0)[:2]
 
     def _along(self, entry: int) -> tuple[float, np.ndarray, np.ndarray]:
         parts = self._whole._parts(np.eye(1, len(self.start), entry)[0])
@@ -161,7 +227,7 @@ class SumOfSquares(Problem):
             if not (rounding < total < np.inf and math.isfinite(loss)):
                 return 1.0
             self._multiple = loss / total
-        allowed = self._multiple * (np.finfo(self.dtype).eps ** 0.5 * total + rounding)
+        allowed = self._multiple * (self.eps**0.5 * total + rounding)
         if abs(loss - self._multiple * total) > allowed:
             raise ValueError(
                 f"{self._name} minimizes the sum of the squared residuals, but the loss is not a "

@@ -1,16 +1,16 @@
 """Follows a run, keeps its best point, and decides when and why it ends."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from optrules.minimizing.distance import distance, free_entries
-from optrules.minimizing.problem import Point, Problem
+from optrules.minimizing.checking import Check, Finding
+from optrules.minimizing.problem import NOISE, Point, Problem
 
 _POLISH = 0.01  # A search is cheap to go on with, so it aims this far inside the tolerance.
 _SMALLEST_SIZE = 1e-3  # Of an entry's largest so far, for entries whose optimum is near zero.
 _SETTLING = 50  # Steps.
+_MOST_FOR_REMEDIES = 10_000  # Evaluations.
 
 _MESSAGES = {
     "converged": "It converged.",
@@ -20,10 +20,15 @@ _MESSAGES = {
     "flat": "The loss is flat or curves down along {names}, so no minimum is settled there. "
     "Try another start.",
     "unbounded": "The loss falls without end, as {names} grows. Check its sign, or add bounds.",
-    "nan": "The loss or its gradient is NaN or infinite{when}.",
+    "nan": "The loss is NaN or infinite{when}.",
+    "nan_gradient": "The loss is finite, but its gradient for {names} is not. Look for 0·∞ or an "
+    "infinite slope, as from a power, a root or a logarithm of 0.",
+    "rested": "It came to rest, but a wrapper changes the loss in a way that cannot be checked. "
+    "Put that change in the loss.",
     "callback": "The callback stopped it{far}.",
     "interrupted": "It was interrupted.",
 }
+_PUBLIC_REASONS = {"nan_gradient": "nan", "rested": "stalled"}
 
 
 @dataclass(frozen=True)
@@ -51,84 +56,119 @@ class Result:
 
 
 class Watch:
-    """`searches` is for rules that never go uphill. Unless it `has_minimum`, as it has not under
-    a penalty or a constraint that is no bound, the run has converged when it stops moving.
+    """`searches` is for rules that never go uphill. Unless the problem `has_minimum`, as it has
+    not under a penalty or a constraint that is no bound, it only waits for the rule to rest.
     """
 
     def __init__(
-        self,
-        problem: Problem,
-        first: Point,
-        bounds: Any,
-        tolerance: float,
-        searches: bool,
-        has_minimum: bool,
+        self, problem: Problem, first: Point, tolerance: float, searches: bool, has_minimum: bool
     ) -> None:
-        self._problem, self._bounds, self._tolerance = problem, bounds, tolerance
+        self._problem, self._tolerance, self._eps = problem, tolerance, problem.eps
         self._searches, self._has_minimum = searches, has_minimum
-        self._eps = float(np.finfo(problem.dtype).eps)
         self.best = self._last = self._first = self._landmark = first
         self._extents, self._slopes = abs(first.x), abs(first.gradient)
-        self.steps = self._still = self._stale = self._next_check = 0
-        self._errors, self._culprits = np.full(len(first.x), np.inf), np.zeros(len(first.x), bool)
+        self.steps = self._still = self._stale = self._next_check = self._spent_on_checks = 0
+        self._errors = np.full(len(first.x), np.inf)
+        self.held = self._culprits = np.zeros(len(first.x), bool)
+
+    @property
+    def end(self) -> np.ndarray:
+        return (self.best.for_user or self.best).x
+
+    def fault(self, point: Point) -> str | None:
+        """Why the run cannot go on from this point, if it cannot."""
+        if point.is_finite:
+            return None
+        if self.steps and (point.loss == -np.inf or self._falls_forever()):
+            self._culprits = abs(point.x) >= abs(point.x).max()
+            return "unbounded"
+        self._culprits = ~np.isfinite(point.gradient)
+        return "nan_gradient" if np.isfinite(point.loss) else "nan"
 
     def see(self, point: Point) -> str | None:
-        """Take in a step. Returns the reason to stop, if there is one."""
+        """Take in a step. Returns the reason to stop, or "restart" to go on from `best`."""
         self.steps += 1
-        if not point.is_finite:
-            self._culprits = abs(point.x) >= abs(point.x).max()
-            return "unbounded" if point.loss == -np.inf or self._falls_forever() else "nan"
+        if reason := self.fault(point):
+            return reason
         self._extents = np.maximum(self._extents, abs(point.x))
         self._slopes = np.maximum(self._slopes, abs(point.gradient))
         move, self._last = (abs(point.x - self._last.x) / self._sizes(point)).max(), point
-        self._still = 0 if move else self._still + 1
-        self._stale = 0 if point.loss < self.best.loss else self._stale + 1
-        if (
-            point.loss <= self.best.loss + 256 * self._eps * abs(self.best.loss)
-            or not self._has_minimum
-        ):
-            self.best = point
         if not self._has_minimum:
-            return self._settled()
+            self.best = point
+            return "rested" if self._is_at_rest() else None
+        self._still = 0 if move else self._still + 1
+        rounding = self._eps * abs(self.best.loss)
+        self._stale = 0 if point.loss < self.best.loss else self._stale + 1
+        if point.loss <= self.best.loss + NOISE * rounding:
+            self.best = point
         if self._still >= (3 if self._searches else 2 * _SETTLING) or (
             self._searches and self._stale >= _SETTLING
         ):
-            return "stalled"
+            return self._check(self._tolerance, is_stuck=True)
         if self.steps >= 16 and not self.steps & (self.steps - 1):
             if self._falls_forever():
                 return "unbounded"
             self._landmark = self.best
         aim = self._tolerance * (_POLISH if self._searches else 1)
         if move <= aim and self.steps >= self._next_check and point is self.best:
-            before = self._problem.evaluations
-            if self._is_within(aim):
-                return "converged"
-            # So that checks take a small share of the run.
-            self._next_check = self.steps + self._problem.evaluations - before
+            return self._check(aim, is_stuck=False)
         return None
 
+    def take_up(self, problem: Problem) -> str:
+        """Follow a search on a restated problem, from where the rule came to rest."""
+        self._problem, self._searches, self._has_minimum = problem, True, True
+        self._landmark = self.best = problem(self.best.x)
+        return self.fault(self.best) or "restart"
+
     def verdict(self, reason: str) -> Result:
-        """Whatever ended the run, the best point may be a minimum, or show a better reason."""
-        if reason in ("stalled", "max_steps", "callback") and self._has_minimum:
-            if self._is_within(self._tolerance):
+        """A run that was cut short may be at a minimum all the same, or show a better reason."""
+        if reason in ("max_steps", "callback") and self._has_minimum:
+            if self._finding(self._tolerance, is_last=False).is_minimum:
                 reason = "converged"
-            elif reason != "callback" and self._falls_forever():
+            elif reason == "max_steps" and self._falls_forever():
                 reason = "unbounded"
-            elif reason == "stalled" and self._is_flat():
-                reason = "flat"
         labels, worst = np.array(self._problem.labels), self._errors.max()
         far = f", and {labels[self._errors.argmax()]} may still be off by {worst:.1g} of its size"
         message = _MESSAGES[reason].format(
             names=", ".join(list(dict.fromkeys(labels[self._culprits].tolist()))[:5]),
-            far=far if worst < 1e300 else "",
+            far=far if self._tolerance < worst < 1e300 else "",
             when=" after a step. Lower the rate" if self.steps else " at the start. Check the data",
         )
-        return self.result(self.best, reason, message)
+        return self.result(self.best, _PUBLIC_REASONS.get(reason, reason), message)
 
     def result(self, point: Point, reason: str = "running", message: str = "") -> Result:
-        size = float(np.linalg.norm(point.gradient[free_entries(point, self._bounds)]))
+        free = self._problem.free_entries(point) & ~self.held
+        figures = (point.for_user or point).loss, float(np.linalg.norm(point.gradient[free]))
         counts = self.steps, self._problem.evaluations
-        return Result(reason == "converged", reason, point.loss, size, *counts, message)
+        return Result(reason == "converged", reason, *figures, *counts, message)
+
+    def _check(self, tolerance: float, is_stuck: bool) -> str | None:
+        found = self._finding(tolerance, is_stuck)
+        if found.is_minimum:
+            self.held = found.held
+            return "converged"
+        if is_stuck and self._falls_forever():
+            return "unbounded"
+        # A rule with no search is helped off a saddle, but must get down a slope by itself.
+        lower = found.lower if found.is_saddle or (is_stuck and self._searches) else None
+        has_remedy = lower or (is_stuck and (found.held != self.held).any())
+        if has_remedy and self._spent_on_checks < _MOST_FOR_REMEDIES:
+            self.best, self.held = lower or self.best, found.held
+            self._still = self._stale = self._next_check = 0
+            return "restart"
+        if not is_stuck:
+            return None
+        return "flat" if self._is_flat() else "stalled"
+
+    def _finding(self, tolerance: float, is_last: bool) -> Finding:
+        before, fall = self._problem.evaluations, abs(self._first.loss - self.best.loss)
+        check = Check(self._problem, self.best, self._sizes(self.best), fall, self.steps)
+        found = check.finding(tolerance, self.held, is_last)
+        self._errors, self._culprits = found.errors, found.flat
+        # So that checks take a small share of the run.
+        self._next_check = self.steps + (spent := self._problem.evaluations - before)
+        self._spent_on_checks += spent
+        return found
 
     def _sizes(self, point: Point) -> np.ndarray:
         """What each entry's error is measured against."""
@@ -136,11 +176,6 @@ class Watch:
         # One that starts at zero and is moved only by rounding has no size of its own.
         idle = (self._first.x == 0) & (work <= self._eps**1.5 * max(abs(point.loss), work.max()))
         return np.where(idle, 1, np.maximum(abs(point.x), _SMALLEST_SIZE * self._extents))
-
-    def _is_within(self, tolerance: float) -> bool:
-        found = distance(self._problem, self.best, self._sizes(self.best), self._bounds)
-        self._errors, self._culprits = found
-        return bool(found.steps.max() <= tolerance and not found.flat.any())
 
     def _is_flat(self) -> bool:
         """Whether no entry, or else some entry that is not yet settled, changes the loss."""
@@ -153,10 +188,9 @@ class Watch:
     def _falls_forever(self) -> bool:
         """Whether each tenfold distance along the run's course takes as much off the loss."""
         course = self.best.x - (self._first if self._landmark is self.best else self._landmark).x
-        low, high = self._bounds or (-np.inf, np.inf)
         loss, fall = self.best.loss, 0.0
         for power in range(100):
-            there = self._problem(np.clip(self.best.x + 10.0**power * course, low, high)).loss
+            there = self._problem.loss_at(np.clip(self.best.x + 10.0**power * course, *self._problem.bounds))
             if there == -np.inf or (not np.isfinite(there) and power > 12):
                 break
             if not loss - there > fall / 2:
@@ -165,13 +199,11 @@ class Watch:
         self._culprits = abs(course) >= abs(course).max()
         return True
 
-    def _settled(self) -> str | None:
+    def _is_at_rest(self) -> bool:
         if self.steps % _SETTLING:
-            return None
+            return False
         lately, in_all = (
             abs(self.best.x - x.x) / self._sizes(self.best) for x in (self._landmark, self._first)
         )
         self._landmark, self._errors = self.best, lately
-        if lately.max() <= self._tolerance * min(1, in_all.max()):
-            return "converged" if in_all.any() or not self.best.gradient.any() else "stalled"
-        return None
+        return bool(lately.max() <= self._tolerance * min(1, in_all.max()))

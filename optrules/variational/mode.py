@@ -1,5 +1,6 @@
 """`find_map`."""
 
+import sys
 import warnings
 from functools import partial
 from typing import Any
@@ -8,15 +9,17 @@ import numpy as np
 
 from optrules.core.convergence import ConvergenceWarning
 from optrules.minimizing.eager import eager_points
-from optrules.minimizing.problem import Point, Problem
+from optrules.minimizing.problem import NOISE, Point, Problem, no_bounds
 from optrules.minimizing.running import check_limits, run
 from optrules.solvers.lbfgs import lbfgs
+from optrules.variational.approximating import as_posterior
 from optrules.variational.density import Density, continuous_model, first_point
 
 _NO_MODE = (
-    " The model may have no mode, as when a scale can shrink to zero in a funnel. Then use "
-    "optrules.approximate or pm.sample."
+    " The density still rises as {names} nears the edge of its support, so the model may have no "
+    "mode, as in a funnel. Then use optrules.approximate or pm.sample."
 )
+_FAR = 5  # In the unconstrained space, where that is a factor of 150 in a scale or in odds.
 
 
 def find_map(
@@ -36,7 +39,7 @@ def find_map(
     `lbfgs` does not converge, it gives a `ConvergenceWarning` and the best point that it found.
 
     Args:
-        model: The model, unless it is the current one.
+        model: The model, unless it is the current one. It may be a Bambi model.
         initvals: Starting values by variable or name, as for `pm.sample`.
         include_transformed: Whether the dict has values such as `sigma_log__`.
         tolerance: As for `minimize`, in the unconstrained space.
@@ -46,34 +49,82 @@ def find_map(
         compile_kwargs: Passed to `pytensor.function`, such as `{"mode": "JAX"}`.
     """
     check_limits(tolerance, max_steps)
+    backend = None
+    if isinstance(model, getattr(sys.modules.get("bambi"), "Model", ())):
+        if not model.built:
+            model.build()
+        backend, model = model.backend, model.backend.model
     model = continuous_model(model, "find_map")
     point = first_point(model, initvals, np.random.default_rng(random_seed))
     density = Density(model, point, jacobian=False, compile_kwargs=compile_kwargs)
     if density.is_random:
         raise ValueError("find_map needs all the data at once. Give the model without minibatches.")
     density.require_finite_start()
-    problem = _Surprise(density, np.result_type("float32", *point.values()).name)
-    points_from = partial(eager_points, lbfgs(memory=30), problem, bounds=None)
-    result, best = run(
-        problem, points_from, tolerance=tolerance, max_steps=max_steps, progressbar=progressbar
-    )
+    problem = _NegativeLogDensity(density, np.result_type("float32", *point.values()).name)
+    points_from = partial(eager_points, lbfgs(memory=30))
+    solve = partial(run, problem, points_from, tolerance=tolerance, progressbar=progressbar)
+    result, best = solve(max_steps=max_steps)
+    advice = ""
+    if not result.converged and result.reason != "interrupted":
+        # The unconstrained space never reaches a mode on the edge of the support.
+        on_edge, rising = _edges(problem, density, best, tolerance or 1e-6)
+        if rising.any():
+            advice = _NO_MODE.format(names=problem.labels[rising.argmax()])
+        elif on_edge.any():
+            problem.hold(best, on_edge)
+            result, best = solve(max_steps=max_steps - result.steps)
     if not result.converged:
-        advice = _NO_MODE * (result.reason != "interrupted")
         text = f"find_map did not converge. {result.message}{advice}"
         warnings.warn(text, ConvergenceWarning, stacklevel=2)
     values = density.variables(best[None], transformed=include_transformed)
+    if backend is not None:
+        # Bambi centres the predictors, and has no public way to undo that in the intercept.
+        draw = as_posterior(model, density.variables(best[None]), {})
+        posterior = backend._clean_results(draw, False, False)["posterior"]
+        values |= {name: posterior[name].values[0] for name in (x.name for x in model.free_RVs)}
     return {name: x[0, ...] for name, x in values.items()}
 
 
-class _Surprise(Problem):
-    """The negative log density."""
-
+class _NegativeLogDensity(Problem):
     def __init__(self, density: Density, dtype: str) -> None:
         self._density, self.dtype = density, dtype
         self.start, self.labels = density.start, density.labels
+        self.bounds = no_bounds(len(self.start))
 
-    def __call__(self, x: np.ndarray) -> Point:
+    def as_written(self, x: np.ndarray) -> Point:
         x = x.astype(self.dtype).astype("float64")
         (value,), (gradient,) = self._density(x[None])
         self.evaluations += 1
         return Point(x, -float(value), -gradient)
+
+    def hold(self, x: np.ndarray, entries: np.ndarray) -> None:
+        """Start from x, and keep these of its entries."""
+        self.start = x
+        for bound in self.bounds:
+            bound[entries] = x[entries]
+
+
+def _edges(
+    problem: Problem, density: Density, x: np.ndarray, tolerance: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of the entries at the edge of their support, those where the density is level, or rises."""
+    names = [rv.name for rv in density.model.free_RVs]
+
+    def values_at(x: np.ndarray) -> np.ndarray:
+        values = density.variables(x[None])
+        return np.concatenate([values[name].ravel() for name in names])
+
+    level, rising = np.zeros((2, len(x)), bool)
+    is_transformed = {rv.name: bool(x) for rv, x in density.model.rvs_to_transforms.items()}
+    candidates = (abs(x) > _FAR) & [is_transformed[name] for name in problem.labels]
+    with np.errstate(all="ignore"):
+        here, values = problem(x), values_at(x)
+        slack = max(tolerance, NOISE * problem.eps * abs(here.loss))
+        for i in np.flatnonzero(candidates):
+            outward = np.eye(1, len(x), i)[0] * np.sign(x[i])
+            first, second = (values_at(x + length * outward) for length in (1, 2))
+            if abs(second - first).max() <= abs(first - values).max() / 2:
+                slope = here.gradient @ outward
+                level[i] = abs(slope) <= slack and problem.loss_at(x + _FAR * outward) <= here.loss + slack
+                rising[i] = slope < -0.1
+    return level, rising

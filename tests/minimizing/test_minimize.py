@@ -128,8 +128,8 @@ def test_lbfgs_is_right_or_says_that_it_is_not(name, start):
         (lambda w: (w**2).sum(), [0, 0], "converged"),
         (lambda w: 1e6 + pt.cosh(w - 2).sum(), [0, 1], "converged"),
         (lambda w: (w[0] * w[1] - 2) ** 2, [1, 3], "converged"),
-        (lambda w: (w[0] * w[1] - 2) ** 2, [0, 0], "flat"),
-        (lambda w: (w[0] - 1) ** 2 + (w[1] ** 2 - 1) ** 2, [3, 0], "flat"),
+        (lambda w: (w[0] * w[1] - 2) ** 2, [0, 0], "converged"),
+        (lambda w: (w[0] - 1) ** 2 + (w[1] ** 2 - 1) ** 2, [3, 0], "converged"),
         (lambda w: 1 - pt.exp(-(w**2).sum()), [40, 40], "flat"),
         (lambda w: 1 - pt.exp(-(w**2).sum()), [9, 9], "flat|converged"),
         (lambda w: 1 + pt.exp(-w).sum(), [0, 1], "flat|stalled"),
@@ -141,8 +141,6 @@ def test_lbfgs_is_right_or_says_that_it_is_not(name, start):
     ],
 )
 def test_the_reason_is_honest_in_any_units(formula, start, reason, unit, size):
-    if start == [3, 0] and unit < 1:
-        pytest.skip("nothing shows the scale of an entry that never leaves zero")
     w = shared(unit * np.array(start, float), "w")
     with warnings.catch_warnings(record=True, action="always", category=ConvergenceWarning) as seen:
         result = minimize(loss := size * formula(w / unit), w)
@@ -150,7 +148,7 @@ def test_the_reason_is_honest_in_any_units(formula, start, reason, unit, size):
     assert result.converged == (result.reason == "converged")
     assert result.converged != any(x.category is ConvergenceWarning for x in seen)
     np.testing.assert_equal(result.loss, loss.eval(mode=pytensor.Mode("py", None)))
-    if result.converged and start == [9, 9]:
+    if result.converged and start in ([9, 9], [0, 0], [3, 0]):
         assert result.loss < 1e-9 * size
 
 

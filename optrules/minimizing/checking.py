@@ -1,0 +1,126 @@
+"""Decides whether a point is a local minimum, and looks for a lower one if it is not."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optrules.minimizing.kinks import kinks
+from optrules.minimizing.problem import NOISE, Point, Problem
+from optrules.minimizing.quadratic import Quadratic
+
+_GROWTH = 4
+
+
+class Finding(NamedTuple):
+    """`errors` are shares of the sizes. `held` marks the entries whose minimum is a kink."""
+
+    is_minimum: bool
+    errors: np.ndarray
+    flat: np.ndarray
+    held: np.ndarray
+    lower: Point | None = None
+    is_saddle: bool = False
+
+
+class Check:
+    """`fall` is how much the run has lowered the loss, in `steps`."""
+
+    def __init__(
+        self, problem: Problem, point: Point, sizes: np.ndarray, fall: float, steps: int
+    ) -> None:
+        self._problem, self._point, self._sizes, self._steps = problem, point, sizes, steps
+        self._loss_size = abs(point.loss) + fall
+        self._noise = NOISE * problem.eps * abs(point.loss)
+
+    def finding(self, tolerance: float, held: np.ndarray, is_last: bool) -> Finding:
+        """`held` is from the check before. Unless it `is_last`, it stops at the first doubt."""
+        point, sizes, (low, high) = self._point, self._sizes, self._problem.bounds
+        errors, flat = np.zeros_like(sizes), np.zeros(len(sizes), bool)
+        kinked = flat.copy()
+        # The Jacobian's own step, unlike a difference of gradients, is not misled by a kink.
+        if is_last or point.jacobian is None:
+            kinked, held = self._kinks(tolerance)
+        if (kinked & ~held).any():
+            return Finding(False, np.where(kinked & ~held, np.inf, 0), flat, held)
+        free = np.flatnonzero(self._problem.free_entries(point) & ~held)
+        if not len(free):
+            return Finding(True, errors, flat, held)
+        model = Quadratic(self._problem, point, free, sizes, self._loss_size, self._steps)
+
+        def spread(vector: np.ndarray) -> np.ndarray:
+            whole = np.zeros_like(sizes)
+            whole[free] = np.where(np.isnan(vector), np.inf, vector) * sizes[free]
+            return whole
+
+        vector, flat[free] = model.newton()
+        # An entry that is about to meet its bound has only that far to go.
+        step = np.clip(spread(vector), low - point.x, high - point.x)
+        errors = abs(step) / sizes
+        is_near = errors.max() <= tolerance
+        if not (is_near or is_last or flat.any()):
+            return Finding(False, errors, flat, held)
+
+        # A size may be a mere offset, so the loss that is left to gain must be small too.
+        gain = abs(point.gradient @ step) / 2 if is_near else np.inf
+        slack = self._noise + tolerance**2 * self._loss_size
+        if gain > slack and not flat.any() and (lower := self._lower_along(step, self._noise)):
+            return Finding(False, errors, flat, held, lower)
+
+        vector, downward = model.softest()
+        flat[free] |= downward
+        lower = None
+        if flat.any() or is_near:
+            lower = self._way_out(spread(vector), flat.any(), tolerance, slack + 4 * gain)
+        is_minimum = bool(is_near and not flat.any() and not lower)
+        return Finding(is_minimum, errors, flat, held, lower, is_saddle=lower is not None)
+
+    def _kinks(self, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
+        point, (low, high) = self._point, self._problem.bounds
+        radii = tolerance * np.fmin(self._sizes, self._loss_size / abs(point.gradient))
+        radii = np.maximum(radii, 64 * self._problem.eps * abs(point.x))
+        # A bound would cut the probes short, and look like a kink.
+        inside = (low < point.x - 2 * radii) & (point.x + 2 * radii < high)
+        kinked, lowest = kinks(self._problem, point, radii * inside)
+        return kinked & inside, lowest & inside
+
+    def _way_out(
+        self, direction: np.ndarray, is_flat: bool, tolerance: float, slack: float
+    ) -> Point | None:
+        """A lower point to either side. That also shows a saddle that has no curvature."""
+        length = min(max(1e-3, 10 * tolerance), 0.1)
+        shift = direction * length / abs(direction / self._sizes).max()
+        for side in (shift, -shift):
+            if is_flat:
+                lower = self._lower_along(side, self._noise, tries=30)
+            else:  # Far along a valley of equal minima, rounding alone would give a lower loss.
+                lower = self._grown(side, slack, level_tries=4)
+            if lower:
+                return lower
+        return None
+
+    def _lower_along(self, shift: np.ndarray, slack: float, tries: int = 0) -> Point | None:
+        """Shorten the shift while the loss rises, and then lengthen it."""
+        if not np.isfinite(shift).all():
+            return None
+        for _ in range(20):
+            if self._loss_after(shift) <= self._point.loss + slack:
+                return self._grown(shift, slack, tries)
+            shift = shift / _GROWTH**2
+        return None
+
+    def _grown(self, shift: np.ndarray, slack: float, level_tries: int) -> Point | None:
+        """Lengthen the shift while the loss falls, or for a few tries while it stays level."""
+        best, lowest = None, self._point.loss - slack
+        for tried in range(40):
+            if (loss := self._loss_after(shift)) < lowest:
+                best, lowest = shift, loss
+            elif best is not None or tried >= level_tries or not loss <= self._point.loss + slack:
+                break
+            shift = shift * _GROWTH
+        if best is None:
+            return None
+        lower = self._problem(np.clip(self._point.x + best, *self._problem.bounds))
+        return lower if lower.is_finite else None
+
+    def _loss_after(self, shift: np.ndarray) -> float:
+        return self._problem.loss_at(np.clip(self._point.x + shift, *self._problem.bounds))
