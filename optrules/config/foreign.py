@@ -43,6 +43,9 @@ class Block:
     def take(self, key: str, default: Any = None) -> Any:
         return self.left.pop(canonical(key), (key, default))[1]
 
+    def set_default(self, key: str, value: Any) -> None:
+        self.left.setdefault(canonical(key), (key, value))
+
     def rest(self) -> dict[Any, Any]:
         return dict(self.left.values())
 
@@ -62,8 +65,9 @@ def is_foreign(config: Any) -> bool:
 def translated(config: Mapping[Any, Any]) -> dict[Any, Any]:
     """A mapping that has no "name", with one."""
     block = Block(config, "A config")
-    if isinstance(config.get("_target_"), str):
-        return _by_path(block.take("_target_"), block)
+    for key in ("_target_", "_component_"):  # Hydra's and torchtune's.
+        if isinstance(config.get(key), str):
+            return _by_path(block.take(key), block)
     if isinstance(block.get("class_path"), str):
         path, options = block.take("class_path"), block.take("init_args") or {}
         block.finish("Lightning")
@@ -116,7 +120,7 @@ def refuse_trainer_arguments(config: Mapping[Any, Any]) -> None:
         "gradient_accumulation_steps": libraries.DEEPSPEED_FILE["gradient_accumulation_steps"],
         "max_grad_norm": Wrap("clip", "max_norm"),
     }
-    block.left.setdefault("maxgradnorm", ("max_grad_norm", 1.0))
+    block.set_default("max_grad_norm", 1.0)
     written["wrappers"] = wrappers_from(block, wrapping, "Trainer")
     raise ValueError(
         "These are Hugging Face's TrainingArguments, which optrules does not read. Write:\n"

@@ -137,6 +137,10 @@ DEEPSPEED_FILE = {
     "gradient_accumulation_steps": Wrap("accumulate", "every", neutral=1),
     "gradient_clipping": Wrap("clip", "max_norm"),
 }
+TORCHTUNE_FILE = {
+    "gradient_accumulation_steps": Wrap("accumulate", "every", neutral=1),
+    "clip_grad_norm": Wrap("clip", "max_norm"),
+}
 
 MMENGINE_WRAPPER = {"accumulative_counts": Wrap("accumulate", "every", neutral=1)}
 MMENGINE_CLIPS: dict[str, dict[str, Any]] = {

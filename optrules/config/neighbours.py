@@ -1,71 +1,106 @@
-"""Keys that stand beside a rule's block in a file, and that would otherwise be lost."""
+"""Keys that stand beside a rule's block in a file. Each that concerns it is used or refused."""
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from optrules.config import foreign, libraries
+from optrules.config.foreign import Block, plain
 from optrules.config.reading import from_config_at
 from optrules.core.rules import Rule
 from optrules.core.spelling import SHORT_NAMES, canonical
 
-_CLIPPING = ["max_grad_norm", "gradient_clipping", "gradient_clip_val", "grad_clip", "clip_grad"]
-_BESIDE_A_NAME = [*SHORT_NAMES, "betas", "wrappers", "weight_decay", "momentum", *_CLIPPING]
-_BESIDE_A_BLOCK = ["scheduler", "lr_scheduler", "param_scheduler", "optimizer_config", *_CLIPPING]
-_BESIDE_A_BLOCK += ["accumulate_grad_batches", "gradient_accumulation_steps"]
+# Both patterns are for whole keys, in lower case and without "-" and "_".
+_OPTION = re.compile(
+    r"(base|init|initial|peak|max|min)?(lr|learningrate)|wd|weightdecay(rate)?|wrappers?"
+    r"|betas|beta[12]|epsilon|adam(betas|beta[12]|eps|epsilon)|momentum|nesterov|amsgrad|maximize"
+    r"|paramgroups|optim(izer)?(args|kwargs|params|options)"
+)
+# What another library's training loop would do around the optimizer.
+_LOOP_SETTING = re.compile(
+    r"(lr|learningrate|param)?(schedul|warmup).*|numwarmup.*|(lr|layer|ema)decay.*|optimizerconfig"
+    r"|(max)?grad(ient)?(norm|clip.*)|(global)?clip(grad.*|norm|value)?|maxnorm"
+    r"|(grad|gradient)?accum.*|nanguard|ema"
+)
+_LOOP_SECTIONS = ("train", "trainer", "training")
 
 
 def rule_among(config: Any, keys: list[str], around: Mapping[Any, Any], chosen: bool) -> Rule[...]:
     """`keys` lead to `config`. It is `chosen` if the user gave them."""
-    if keys and isinstance(config, str):
-        if canonical(keys[-1]) == "optim":
-            foreign.refuse_trainer_arguments({**around, "optim": config})
-        rule = from_config_at(config, keys)
-        _refuse_options_beside(rule, keys[-1], around)
-        return rule
+    if not keys:
+        return from_config_at(config, keys)
+    if isinstance(config, str) and canonical(keys[-1]) == "optim":
+        foreign.refuse_trainer_arguments({**around, "optim": config})
     rule = from_config_at(config, keys)
-    if not foreign.is_foreign(config):
-        return rule
-    if "type" in config and "params" in config:
-        block = foreign.Block(around, "The file")
-        wrappers = foreign.wrappers_from(block, libraries.DEEPSPEED_FILE, "DeepSpeed")
-        for wrapper in reversed(wrappers):
+    if is_foreign := foreign.is_foreign(config):
+        beside = Block(around, "The file")
+        for wrapper in reversed(_wrappers_in_file(Block(config, keys[-1]), beside)):
             rule = from_config_at(wrapper | {"rule": rule}, [])
-        around = block.rest()
-    trainer = around.get("trainer")  # Lightning's.
-    nearby = {**around, **(trainer if isinstance(trainer, Mapping) else {})}
-    if unread := [key for key in _among(nearby, _BESIDE_A_BLOCK) if not _does_nothing(nearby, key)]:
-        problem = f"optrules does not read {', '.join(unread)}, beside {'.'.join(keys)}."
-        if not chosen:
-            raise ValueError(
-                f"{problem} Use its schedules and wrappers instead, or pass key={keys[0]!r} to "
-                "read the block alone."
-            )
-        warnings.warn(f"{problem} The rule is built without that.", stacklevel=3)
-    return rule
-
-
-def _refuse_options_beside(rule: Rule[...], key: str, around: Mapping[Any, Any]) -> None:
-    """In `optimizer: adam` with `lr: 0.1` on the next line, the rate would be lost."""
-    base = rule._layers[-1]
-    held = {canonical(name): value for name, value in base._options.items()}
-
-    def is_held(name: str) -> bool:
-        option = canonical(SHORT_NAMES.get(canonical(name), name))
-        return held.get(option) == foreign.plain(around[name])
-
-    beside = _among(around, [*base._definition.kinds, *_BESIDE_A_NAME])
-    if lost := [x for x in beside if not is_held(x)]:
+        around = beside.rest()
+    if not (lost := _lost(rule, config, around)):
+        return rule
+    names, place = ", ".join(lost), ".".join(keys)
+    if not all(_LOOP_SETTING.fullmatch(canonical(key)) for key in lost):
         raise ValueError(
-            f"{', '.join(lost)} should be under the key {key!r}, with the rule's name, not beside "
-            f"it. Write {key}: {{name: {base.__name__}, {lost[0]}: {around[lost[0]]}}}."
+            f"{names} should be under the key {place!r}, with the rule's name, not beside it. "
+            "For a key that your own code reads, give from_config the block alone."
         )
+    problem = f"optrules does not read {names}, beside {place}."
+    if is_foreign and chosen:
+        warnings.warn(f"{problem} The rule is built without that.", stacklevel=3)
+        return rule
+    alone = f"pass key={place!r}" if is_foreign else "give from_config the block alone"
+    raise ValueError(
+        f"{problem} Write its schedules and wrappers under {place!r} instead. If your own code "
+        f"reads those keys, {alone}."
+    )
 
 
-def _among(around: Mapping[Any, Any], names: list[str]) -> list[str]:
-    wanted = set(map(canonical, names))
-    return [key for key in around if isinstance(key, str) and canonical(key) in wanted]
+def _wrappers_in_file(block: Block, beside: Block) -> list[dict[str, Any]]:
+    """Take from `beside` the keys that the block's own library reads there."""
+    if "_component_" in block:
+        return foreign.wrappers_from(beside, libraries.TORCHTUNE_FILE, "torchtune")
+    if "type" not in block or "params" not in block:
+        return []
+    sizes = [plain(beside.get(x)) for x in ("train_batch_size", "train_micro_batch_size_per_gpu")]
+    if all(sizes) and sizes[0] != sizes[1] and not beside.get("gradient_accumulation_steps"):
+        raise ValueError(
+            "DeepSpeed accumulates train_batch_size / (train_micro_batch_size_per_gpu * ranks) "
+            "batches, and the file does not give the ranks. Add gradient_accumulation_steps."
+        )
+    beside.set_default("gradient_clipping", 1.0)
+    return foreign.wrappers_from(beside, libraries.DEEPSPEED_FILE, "DeepSpeed")
 
 
-def _does_nothing(around: Mapping[Any, Any], key: str) -> bool:
-    return not around[key] or (around[key] == 1 and "accumul" in canonical(key))
+def _lost(rule: Rule[...], config: Any, around: Mapping[Any, Any]) -> list[str]:
+    """The keys beside the block that ask for something that the rule does not do."""
+    base, nearby = rule._layers[-1], list(around.items())
+    for section in (x for key, x in around.items() if canonical(str(key)) in _LOOP_SECTIONS):
+        if isinstance(section, Mapping) and "optimizer" not in section:
+            nearby += section.items()
+    options = {_word(name): value for name, value in base._options.items()}
+    held = [*options.items(), *_settings(config)]
+
+    def is_lost(key: str, value: Any) -> bool:
+        word = _word(key)
+        if not (word in options or _OPTION.fullmatch(word) or _LOOP_SETTING.fullmatch(word)):
+            return False
+        if value is None or (word, value) in held:
+            return False
+        is_off = not value or (value == 1 and "accum" in word)
+        return not is_off or any(word == name and x for name, x in held)
+
+    return [str(key) for key, value in nearby if is_lost(str(key), plain(value))]
+
+
+def _settings(config: Any) -> Iterator[tuple[str, Any]]:
+    """The keys and values that are written in the block, at any depth."""
+    if isinstance(config, Mapping):
+        for key, value in config.items():
+            yield _word(str(key)), plain(value)
+            yield from _settings(value)
+
+
+def _word(key: str) -> str:
+    return canonical(SHORT_NAMES.get(canonical(key), key))

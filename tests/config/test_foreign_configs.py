@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trajectories import GRADIENTS, START, final, with_torch
 
-from optrules import Rule, adam, adamw, clip_value, from_config, load_config, sgd
+from optrules import Rule, accumulate, adam, adamw, clip, clip_value, from_config, load_config, sgd
 from optrules.config.libraries import KERAS, TORCH
 
 
@@ -35,6 +35,7 @@ def loaded(tmp_path):
             "{class_path: torch.optim.SGD, init_args: {lr: 0.2, momentum: 0.5}}",
             sgd(learning_rate=0.2, momentum=0.5),
         ),
+        ("{_component_: torch.optim.AdamW, weight_decay: 0.01}", "adamw(weight_decay=0.01)"),
         ("{class_path: Adam}", adam),
         ("{class_path: optrules.sgd, init_args: {lr: 1}}", "sgd(lr=1)"),
         ("{type: AdamW, params: {lr: 0.002}}", "adamw(lr=0.002, weight_decay=0)"),
@@ -65,7 +66,8 @@ def loaded(tmp_path):
     ],
 )
 def test_a_block_means_what_it_means_to_its_library(loaded, text, wanted):
-    assert from_config(yaml.safe_load(text)) == loaded(f"optimizer: {text}") == from_config(wanted)
+    in_a_file = loaded(f"optimizer: {text}\ngradient_clipping: 0")
+    assert from_config(yaml.safe_load(text)) == in_a_file == from_config(wanted)
 
 
 EVERY_KEY = {"lr": 0.02, "betas": (0.7, 0.8), "eps": 0.01, "weight_decay": 0.3, "amsgrad": True}
@@ -158,6 +160,69 @@ def test_options_beside_a_name_are_never_dropped(loaded):
     with pytest.raises(ValueError, match="weight_decay should be under"):
         loaded("train: {optimizer: adam, weight_decay: 0.1}", "train.optimizer")
     assert loaded("opt: sgd(lr=0.4)\nlr: 4e-1\nweight_decay: null", "opt") == sgd(learning_rate=0.4)
+
+
+BLOCKS = [
+    "adam",
+    "{name: adam}",
+    "{name: clip, rule: adam}",
+    "{_target_: optrules.adam}",
+    "{_target_: torch.optim.Adam}",
+    "{_component_: torch.optim.Adam}",
+    "{class_path: Adam}",
+    "{type: Adam, params: {}}",
+    "{type: Adam}",
+    "{class_name: Adam}",
+]
+BESIDE = ["lr: 0.1", "LR: 1e-1", "weight_decay: 0.1", "weight-decay: 0.1", "wrappers: [clip]"]
+BESIDE += ["scheduler: cosine", "warmup: 100", "Warmup-Steps: 5", "beta1: 0", "eps: 1", "clip: 1"]
+BESIDE += ["betas: [0.5, 0.6]", "amsgrad: true", "max_grad_norm: 2", "grad_accum_steps: 4"]
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_an_option_beside_any_block_is_refused_by_name(loaded, block):
+    for line in BESIDE:
+        for text in (line, f"training: {{{line}}}"):
+            with pytest.raises(
+                ValueError, match=rf": (optrules does not read )?{line.split(':')[0]}"
+            ):
+                loaded(f"optimizer: {block}\n{text}")
+    with pytest.raises(ValueError, match="lr should be under the key 'run"):
+        loaded(f"run: {{optimizer: {block}, lr: 0.1}}", "run.optimizer")
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_keys_that_ask_for_nothing_more_may_stand_beside_it(loaded, block):
+    harmless = "lr: 1e-3\nweight_decay: 0\nscheduler: none\nwarmup: '0'\naccumulate: 1\n"
+    harmless += "epochs: 3\nclip_model: ViT\nlayer_norm_eps: 1e-5\nmodel: {momentum: 0.1}\n"
+    assert loaded(f"{harmless}optimizer: {block}") == loaded(f"optimizer: {block}")
+
+
+def test_a_value_beside_the_block_must_be_the_one_in_it(loaded):
+    block = "\noptimizer: {_target_: torch.optim.SGD, weight_decay: 0.1}"
+    assert loaded("weight_decay: 1e-1" + block) == from_config("penalty(sgd(lr=1e-3), l2=0.1)")
+    for text in ("weight_decay: 0" + block, "weight_decay: 0\noptimizer: {name: adamw}"):
+        with pytest.raises(ValueError, match="weight_decay should be under"):
+            loaded(text)
+
+
+def test_a_deepspeed_file_has_deepspeeds_defaults(loaded):
+    file, rule = "optimizer: {Type: Adam, Params: {}}\n", adamw(weight_decay=0)
+    assert loaded(file) == loaded(file + "train_batch_size: 64") == clip(rule, 1)
+    assert loaded(file + "gradient_clipping: 0.0") == rule
+    file += "train_batch_size: 64\ntrain_micro_batch_size_per_gpu: "
+    assert loaded(file + "64") == clip(rule, 1)
+    assert loaded(file + "4\ngradient_accumulation_steps: 8") == accumulate(clip(rule, 1), 8)
+    with pytest.raises(ValueError, match=r"train_batch_size .*Add gradient_accumulation_steps"):
+        loaded(file + "4")
+
+
+def test_a_torchtune_file(loaded):
+    file = "optimizer: {_component_: torch.optim.AdamW, fused: True, lr: 3e-4}\nbatch_size: 2\n"
+    rule = adamw(learning_rate=3e-4, weight_decay=0.01)
+    assert loaded(file + "gradient_accumulation_steps: 1\nclip_grad_norm: null") == rule
+    file += "gradient_accumulation_steps: 8\nclip_grad_norm: 1.0"
+    assert loaded(file) == accumulate(clip(rule, 1), 8)
 
 
 def test_keys_beside_a_foreign_block(loaded):
