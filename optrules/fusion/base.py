@@ -20,7 +20,7 @@ class DataflowOp(Op):
     calls: Calls = ()
 
     def __init__(self, flow: Dataflow) -> None:
-        # PyTensor's rewriters keep every Op that they have seen for good, so it must be small.
+        # It is kept small, since PyTensor's rewriters and Numba may hold on to it.
         self._packed, self._digest = zlib.compress(pickle.dumps(flow), 1), flow.digest
 
     @property

@@ -1,6 +1,9 @@
 """What happens to optrules' Ops when a function is compiled. Other graphs are left as they are."""
 
+import gc
+import sys
 from collections.abc import Callable
+from functools import lru_cache
 from importlib import import_module
 from itertools import pairwise
 from typing import Any
@@ -9,7 +12,7 @@ import pytensor.tensor as pt
 from pytensor.compile.mode import get_mode, optdb
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply
-from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.rewriting.basic import GraphRewriter, OpToRewriterTracker
 from pytensor.graph.traversal import ancestors
 from pytensor.graph.utils import InconsistencyError
 from pytensor.link.basic import JITLinker, PerformLinker
@@ -127,6 +130,19 @@ def _raise_before_writing(fgraph: Any, linker: Any) -> None:
         import_module("optrules.fusion.in_jax").raise_on_host(fgraph)
     elif hasattr(fgraph, "destroy_handler") and _nodes(fgraph, FusedStep):
         fgraph.attach_feature(StepsLast())
+
+
+@_rewrite(1000, _EVERY_MODE)
+def _release_ops(fgraph: Any, linker: Any) -> None:
+    """PyTensor's rewriters cache every Op that they see for good, and each run has its own."""
+    for tracker in _trackers(len(sys.modules)):
+        tracker.get_trackers.cache_clear()
+
+
+@lru_cache(maxsize=1)
+def _trackers(module_count: int) -> list[Any]:
+    """No registry has them all. The lasting ones are made when a module is imported."""
+    return [x for x in gc.get_referrers(OpToRewriterTracker) if type(x) is OpToRewriterTracker]
 
 
 def _replaced(fgraph: Any, node: Apply, op: Any) -> Apply | None:

@@ -360,6 +360,20 @@ def test_a_sweep_keeps_no_programs(mode):
         assert programs() <= before + 1  # PyTensor may hold on to its latest function.
 
 
+def test_a_sweep_keeps_no_ops():
+    # In a new interpreter, since the tests' own collector does not look at older objects.
+    script = """
+import gc, harness, optrules
+for rate in range(1, 6):
+    for mode in (harness.PYTHON, harness.IN_PLACE):
+        harness.Run(optrules.sgd(learning_rate=rate), [1], mode=mode).step([1])
+for _ in range(3):
+    gc.collect()
+print(sum(type(x) is harness.FusedStep for x in gc.get_objects()))
+"""
+    assert python("-c", script) == "0\n"
+
+
 def test_a_sweep_of_300_runs_leaves_memory_flat():
     def objects_after(rates):
         for rate in rates:
