@@ -21,10 +21,17 @@ class Handed(NamedTuple):
 
 
 def require_together(traced: Any, rule: Any, slots: Iterable[Slot]) -> None:
-    """`traced` has one or more sums over ranks."""
-    layer = traced.exchanges[0].layer
-    if fault := _declared_fault(traced, rule, layer) or _traced_fault(traced, list(slots), layer):
+    """`traced` has one or more sums over ranks. Its `Ranks` learn which state may still differ."""
+    layer, ranks, slots = traced.exchanges[0].layer, traced.exchanges[0].ranks, list(slots)
+    own = _own_values(traced, slots)
+    if fault := _declared_fault(traced, rule, layer) or _traced_fault(traced, own, layer):
         raise ValueError(f"{layer.rule._definition.name} cannot keep the ranks together: {fault}.")
+    written = dict.fromkeys(region.variable for region, _ in traced.writes)
+    state = {slot.region.variable for slot in slots}
+    ranks.trained = [x for x in written if x not in state]
+    ranks.own_slots = {slot.name for slot in slots if slot.new in own}
+    holders = {x.rpartition(".")[0] for x in ranks.own_slots} if ranks.identical else {layer.scope}
+    ranks.cycle_slots = {f"{scope}.count" for scope in holders}  # As `count_to` names them.
 
 
 def _declared_fault(traced: Any, rule: Any, layer: Layer) -> str | None:
@@ -43,9 +50,8 @@ def _declared_fault(traced: Any, rule: Any, layer: Layer) -> str | None:
     return None
 
 
-def _traced_fault(traced: Any, slots: list[Slot], layer: Layer) -> str | None:
-    identical, own = traced.exchanges[0].ranks.identical, _own_values(traced, slots)
-    inside = list(walk(layer.rule._inner))
+def _traced_fault(traced: Any, own: set[Tensor], layer: Layer) -> str | None:
+    identical, inside = traced.exchanges[0].ranks.identical, list(walk(layer.rule._inner))
     for handed in traced.handed:
         is_inside = any(handed.layer.rule is x for x in inside)
         if identical:

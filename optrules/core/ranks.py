@@ -2,8 +2,10 @@
 
 import re
 import secrets
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from itertools import zip_longest
 from typing import Any
 
@@ -21,15 +23,22 @@ class Ranks:
     """The ranks of one call of a rule. If `identical`, they all take the same steps."""
 
     record: Record
+    # The slots that hold a rank's own values, and those that count the calls until they are shared.
+    own_slots: Collection[str] = ()
+    cycle_slots: Collection[str] = ()
+    trained: Sequence[SharedVariable] = ()
+    _sums = 0
 
     def __init__(self, comm: Any, identical: bool) -> None:
         self.comm, self.identical = comm, identical
         self._call, self._has_met = 0, False
+        end_job_on_error()
 
     def start(self, record: Record) -> None:
         """Give every rank the values of rank 0."""
         self.record, record.rank = record, self.comm.rank
-        self._call = self.comm.bcast(secrets.randbits(63))
+        vars(record)["ranks"] = self  # For checkpoints.
+        self._call = self.comm.bcast(secrets.randbits(52))
         for entry in record.entries:
             if entry.slot is None or self.identical:
                 _broadcast(self.comm, entry)
@@ -40,21 +49,59 @@ class Ranks:
         if self.identical and (restored or not self._has_met):
             for entry in (x for x in self.record.entries if x.slot is None):
                 checksum = zlib.crc32(entry.read(), checksum)
-        own = np.array([self._call, restored, checksum], "int64")
-        everyone = np.empty((self.comm.size, own.size), "int64")
+        own = np.array([self._call, restored, checksum, self._sample()], "float64")
+        everyone = np.empty((self.comm.size, own.size))
         self.comm.Allgather(own, everyone)
         if everyone.tobytes() != own.tobytes() * self.comm.size:
-            column = int((everyone != own).any(axis=0).argmax())
-            rank = int((everyone[:, column] != everyone[0, column]).argmax())
-            raise RuntimeError(f"Ranks 0 and {rank} {_APART[column]}")
+            apart = ~np.isclose(everyone, everyone[0], _TOLERANCES, 0, equal_nan=True)
+            if apart.any():
+                column, rank = np.argwhere(apart.T)[0]
+                raise RuntimeError(f"Ranks 0 and {rank} {_APART[column]}")
         self.record.restored, self._has_met = False, True
+        self._sums += 1
+
+    def common_entries(self) -> list[Entry]:
+        """Those that are the same on every rank after every call."""
+        return [x for x in self.record.entries if self.identical and x.slot not in self.own_slots]
+
+    def cycle_counts(self) -> list[int]:
+        return [int(x.read()) for x in self.record.entries if x.slot in self.cycle_slots]
+
+    def position(self) -> list[int]:
+        """Which run this is, and how far it has come."""
+        return [self._call, self._sums, *self.cycle_counts()]
+
+    def _sample(self) -> float:
+        """The size of a few entries of each parameter in turn."""
+        if not self.identical or not self.trained:
+            return 0
+        values = self.trained[self._sums % len(self.trained)].get_value(borrow=True)
+        return abs(np.asarray(values).flat[:256]).sum(dtype="float64")
 
 
 _APART = (
     "are stepping different updates. Every rank must call the same functions in the same order.",
     "did not both load or reset. Call load, load_state_dict and reset on every rank.",
     "start from different parameters. Load the same file on every rank, and set the same values.",
+    "have taken different steps. Give every rank the same rate and other options at each call.",
 )
+_TOLERANCES = np.array([0, 0, 0, 1e-3])  # Different processors may round a step differently.
+
+
+@cache
+def end_job_on_error() -> None:
+    """Have an uncaught exception abort all ranks, which would otherwise wait for this one."""
+    earlier = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        mpi = sys.modules.get("mpi4py.MPI")
+        if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(error)
+        earlier(kind, error, traceback)
+
+    sys.excepthook = hook
 
 
 def require_alike(comm: Any, rule: Any, record: Record) -> None:

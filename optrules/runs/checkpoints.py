@@ -2,13 +2,17 @@
 
 import json
 import os
+import secrets
 import shutil
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from filelock import FileLock
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from optrules.config.reading import from_config
@@ -19,8 +23,9 @@ from optrules.core.record import Record
 from optrules.released.roles import once_left_out
 from optrules.runs.finding import records
 from optrules.runs.races import undisturbed
+from optrules.runs.rank_files import STAMP, has_rank_files, own_entries, rank_path, stamp
 from optrules.runs.snapshots import LoadReport, entries_of, matched, restore
-from optrules.runs.tensor_file import TensorFile, checksums, fill_in_metadata
+from optrules.runs.tensor_file import TensorFile, checksums, fill_in_metadata, opened
 
 VERSION = 1
 _METADATA = "__metadata__"  # No entry can have this name.
@@ -33,10 +38,12 @@ def save(path: str | os.PathLike[str], updates: Any, *, extra: Any = None) -> No
     running statistics and the generators of dropout.
 
     The file is replaced only once the new one is whole. `extra` is anything that JSON can hold,
-    such as the epoch, and `load` returns it. Under `optrules.distributed`, only rank 0 writes.
+    such as the epoch, and `load` returns it. Under `optrules.distributed`, rank 0 writes it, and
+    any state that is another rank's own goes in a file beside it.
     """
-    found, target = records(updates), Path(path).resolve()
-    if any(record.rank for record in found):
+    found, entries = records(updates), entries_of(updates)
+    own, rank = own_entries(found, entries), max(record.rank for record in found)
+    if rank and not own:
         return
     metadata = {
         "optrules.version": str(VERSION),
@@ -44,25 +51,17 @@ def save(path: str | os.PathLike[str], updates: Any, *, extra: Any = None) -> No
         "optrules.extra": json.dumps(extra, default=_plain),
         "optrules.averaged": json.dumps(any(record.averaging for record in found)),
     }
-    # A folder with a fixed name, so that the next save clears whatever a killed one left in it.
-    folder = target.with_name(f".{target.name}.saving")
-    shutil.rmtree(folder, ignore_errors=True)
+    if own:
+        metadata[STAMP] = stamp(found)
+    if rank:
+        path, entries = rank_path(path, rank), own
     try:
-        folder.mkdir()
-        (draft := folder / target.name).touch()
-        mode = (target if target.exists() else draft).stat().st_mode
-        with undisturbed(found, "save"):
-            _write(draft, entries_of(updates), metadata)
-        draft.chmod(mode | 0o200)
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
+        with _replacing(Path(path).resolve()) as draft, undisturbed(found, "save"):
+            _write(draft, entries, metadata)
     except (OSError, SafetensorError) as error:
         kind = type(error) if isinstance(error, OSError) else OSError
         reason = getattr(error, "strerror", None) or error
         raise kind(f"Could not save {path}: {reason}. Any earlier file there is whole.") from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> LoadReport:
@@ -72,28 +71,51 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
     safetensors file will do: the entries whose name, shape and dtype match are loaded.
     """
     found, strict = records(updates), Flag().clean(strict, "strict")
-    with Path(path).open("rb") as opened:
-        try:
-            with safe_open(path, "numpy", backend="pread"):
-                file = TensorFile(opened)
-        except SafetensorError as error:
-            raise ValueError(
-                f"{path} is cut short or is not a safetensors file, so nothing was loaded: {error}"
-            ) from None
-        saved = _checked_metadata(path, file.metadata, found, strict)
-        entries = entries_of(updates)
+    entries, rank = entries_of(updates), max(record.rank for record in found)
+    with ExitStack() as stack:
+        files = [stack.enter_context(opened(path))]
+        saved = _checked_metadata(path, files[0].metadata, found, strict)
+        saved_stamp = files[0].metadata.get(STAMP) if own_entries(found, entries) else None
+        if saved_stamp and has_rank_files(path, saved_stamp, found, strict) and rank:
+            files.append(stack.enter_context(opened(rank_path(path, rank))))
+        sources = {name: file for file in files for name in file.forms}
+        forms = {name: file.forms[name] for name, file in sources.items()}
         optional = () if saved["checksums"] else once_left_out(entries)
-        report = matched(found, entries, file.forms, strict, str(path), saved["averaged"], optional)
-        if saved["checksums"]:
-            _refuse_damage(path, file, report.loaded, saved["checksums"])
+        report = matched(found, entries, forms, strict, str(path), saved["averaged"], optional)
+        for file in files if saved["checksums"] else ():
+            _refuse_damage(file, [name for name in report.loaded if sources[name] is file])
 
         def fill(name: str, entry: Entry) -> None:
             with entry.overwritten() as array:
-                file.read_into(name, array)
+                sources[name].read_into(name, array)
 
         restore(found, entries, report.loaded, fill)
     report.extra = saved["extra"]
     return report
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """A file to write, which then takes the target's place. Writers to one target take turns."""
+    # A folder with a fixed name, so that the next save clears whatever a killed one left in it.
+    folder, lock = (target.with_name(f".{target.name}.{x}") for x in ("saving", "lock"))
+    target.parent.stat()  # The lock would create a missing folder.
+    with FileLock(lock):
+        try:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            # No writer can take another's draft for its own, even where locks do not work.
+            (draft := folder / secrets.token_hex(8)).touch()
+            mode = (target if target.exists() else draft).stat().st_mode
+            yield draft
+            draft.chmod(mode | 0o200)
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                lock.unlink()
 
 
 def _write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
@@ -113,14 +135,15 @@ def _metadata_checksum(metadata: dict[str, str]) -> int:
     return zlib.crc32("".join(texts).encode())
 
 
-def _refuse_damage(path: Any, file: TensorFile, names: list[str], saved: dict[str, int]) -> None:
-    found = checksums(file.checksum, names, os.path.getsize(path))
+def _refuse_damage(file: TensorFile, names: list[str]) -> None:
+    saved = json.loads(file.metadata.get("optrules.checksums", "{}"))
+    found = checksums(file.checksum, names, file.size)
     damaged = [name for name, x in zip(names, found, strict=True) if x != saved.get(name)]
     if _metadata_checksum(file.metadata) != saved.get(_METADATA):
         damaged.append("the metadata")
     if damaged:
         raise ValueError(
-            f"{path} is damaged, so nothing was loaded: the checksum fails for "
+            f"{file.name} is damaged, so nothing was loaded: the checksum fails for "
             f"{', '.join(damaged)}. If you edited the file, remove its optrules.checksums metadata."
         )
 

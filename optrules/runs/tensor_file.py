@@ -1,14 +1,17 @@
 """Reads a safetensors file piece by piece, so that it can be checked without being held."""
 
 import json
+import os
 import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from optrules.cpu.threads import get_num_threads
 from optrules.graph import Shape
@@ -21,10 +24,11 @@ _PIECE = 2**18  # Bytes. A piece is still in the cache when its checksum is take
 
 
 class TensorFile:
-    """Give it a file that `safe_open` has accepted. `forms` has each entry's dtype and shape."""
+    """Get one from `opened`. `forms` has each entry's dtype and shape."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._lock = file, threading.Lock()
+        self.name, self.size = file.name, os.fstat(file.fileno()).st_size
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         self.forms: dict[str, tuple[str, Shape]] = {
@@ -52,7 +56,21 @@ class TensorFile:
         with self._lock:
             self._file.seek(position)
             if self._file.readinto(room) != room.size:  # type: ignore[attr-defined]
-                raise OSError(f"{self._file.name} was cut short while it was being read.")
+                raise OSError(f"{self.name} was cut short while it was being read.")
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[TensorFile]:
+    """It goes on reading the same file if another process saves over it meanwhile."""
+    with Path(path).open("rb") as file:
+        try:
+            with safe_open(path, "numpy", backend="pread"):
+                checked = TensorFile(file)
+        except SafetensorError as error:
+            raise ValueError(
+                f"{path} is cut short or is not a safetensors file, so nothing was loaded: {error}"
+            ) from None
+        yield checked
 
 
 def fill_in_metadata(path: Path, key: str, text: str) -> None:

@@ -103,6 +103,12 @@ def ranks_that_part_are_told():
     WORLD.Barrier()
     if RANK == 0:
         path.unlink()
+    rate = pytensor.shared(0.1)
+    run = Run(data_parallel(sgd(learning_rate=rate)), 1)
+    rate.set_value(0.1 + 1e-9 * RANK), run.step(1), run.step(1)  # No more than rounding.
+    rate.set_value(0.1 + 0.1 * RANK), run.step(1)
+    with pytest.raises(RuntimeError, match="have taken different steps"):
+        run.step(1)
     # These act on a rank's own gradient, before the sum.
     own = optrules.accumulate(clip(nan_guard(rule, "zero", patience=3)), 2)
     run = Run(optrules.ema(own), 1)
@@ -201,6 +207,60 @@ def resume():
     optrules.load(FOLDER / "from0", model.updates)
     ended = model.train(range(4, 8), slice(RANK, None, SIZE))
     assert_close(ended, Model(STACK, 0).train(range(8)), 1e-5)
+
+
+def towards_own_target(rule):
+    """Gives a function that makes some calls and returns w, and the compiled step."""
+    w, total = pytensor.shared(0.0, "w"), pytensor.shared(0.0, "total")
+    updates = rule((w - 10 * RANK) ** 2, [w]) | {total: total + RANK}
+    step = pytensor.function([], [], updates=updates, mode=PYTHON)
+
+    def train(calls):
+        for _ in range(calls):
+            step()
+        return w.get_value(), total.get_value()
+
+    return train, step
+
+
+def each_rank_resumes_its_own_state():
+    base, path = sgd(learning_rate=0.1), FOLDER / "own"
+    for rule, wanted in [
+        (local_sgd(base, 4), 10 * (1 - 0.8**4) / 2),  # 2.952
+        (optrules.accumulate(data_parallel(base), 4), 1),
+        (data_parallel(base), 5 * (1 - 0.8**4)),
+    ]:
+        train, step = towards_own_target(rule)
+        train(3), optrules.save(path, step), WORLD.Barrier()
+        train, step = towards_own_target(rule)
+        optrules.load(path, step)
+        assert_close(train(1), (wanted, 4 * RANK))
+
+
+def a_save_on_rank_0_alone_resumes_only_after_an_average():
+    base, path = sgd(learning_rate=0.1), FOLDER / "own"
+
+    def save_on_rank_0(step):
+        WORLD.Barrier()
+        if RANK == 0:
+            optrules.save(path, step)
+        WORLD.Barrier()
+
+    for rule in (local_sgd(base, 4), optrules.accumulate(data_parallel(base), 4)):
+        train, step = towards_own_target(rule)
+        train(2), optrules.save(path, step), train(1), save_on_rank_0(step)
+        with pytest.raises(ValueError, match=r"own\.rank1 is missing, or is not from the same"):
+            optrules.load(path, step)
+        averaged, _ = train(1)
+        save_on_rank_0(step), train(1)
+        with pytest.warns(UserWarning, match="every rank resumes with rank 0's state"):
+            optrules.load(path, step)
+        assert_close(train(0), (averaged, 0))
+
+
+def fail_before_the_rule_is_called():
+    assert RANK == 0, "this rank fails"
+    Run(data_parallel(adam), 1)
 
 
 def fail_on_one_rank():

@@ -17,7 +17,7 @@ MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
 
 def launch(ranks, *args, **env):
     env = os.environ | {"OMP_NUM_THREADS": "1"} | env
-    command = [sys.executable, "-m", "mpi4py", *map(str, args)]
+    command = [sys.executable, *map(str, args)]
     command = [MPIEXEC, "-n", str(ranks), *command] if ranks else command
     return subprocess.run(command, capture_output=True, text=True, timeout=400, env=env, cwd=HERE)
 
@@ -31,8 +31,10 @@ def check(ranks, folder, *names):
 def test_ranks_match_one_process_and_resume_each_others_checkpoint(tmp_path):
     everywhere = ["joined_batch", "a_nan_on_one_rank_skips_on_all", "local_steps"]
     hazards = ["merged_rules", "ranks_that_part_are_told", "long_vectors_go_in_slices"]
+    hazards += ["each_rank_resumes_its_own_state"]
+    hazards += ["a_save_on_rank_0_alone_resumes_only_after_an_average"]
     check(2, tmp_path, *everywhere, "one_all_reduce_for_each_dtype", *hazards, "save")
-    assert [x.name for x in tmp_path.iterdir()] == ["from0"]
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["from0", "own", "own.rank1"]
     check(4, tmp_path, *everywhere, "differences_are_errors_on_every_rank", "resume")
     check(None, tmp_path, *everywhere, "resume")
 
@@ -42,8 +44,9 @@ def test_compiled_modes(tmp_path):
     check(2, tmp_path, "compiled_modes")
 
 
-def test_one_ranks_exception_ends_the_job(tmp_path):
-    done = launch(2, "on_ranks.py", tmp_path, "fail_on_one_rank")
+@pytest.mark.parametrize("failure", ["fail_on_one_rank", "fail_before_the_rule_is_called"])
+def test_one_ranks_exception_ends_the_job(tmp_path, failure):
+    done = launch(2, "on_ranks.py", tmp_path, failure)
     assert done.returncode != 0
     assert "this rank fails" in done.stderr
     assert "finished" not in done.stdout

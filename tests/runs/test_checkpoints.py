@@ -374,6 +374,27 @@ def test_a_save_that_is_killed_or_fills_the_disk_leaves_a_whole_file(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+WRITERS = """
+import os, sys, numpy as np, pytensor, optrules
+w = pytensor.shared(np.zeros(20_000), "w")
+updates = optrules.adam([w], [w])
+child = os.fork()
+for number in range(bool(child), 200, 2):
+    w.get_value(borrow=True)[:] = number
+    optrules.save(sys.argv[1], updates, extra=number)
+    loaded = optrules.load(sys.argv[1], updates).extra
+    assert (w.get_value() == loaded).all()
+sys.exit(child and os.wait()[1] != 0)
+"""
+
+
+@linux_only
+def test_two_processes_that_save_to_one_path_always_find_a_whole_file(path):
+    python("-c", WRITERS, path)
+    assert load(path, Run(adam, np.zeros(20_000), names="w").updates).extra in (198, 199)
+    assert list(path.parent.iterdir()) == [path]
+
+
 @linux_only
 def test_saving_and_loading_make_no_copy(path):
     script = """
