@@ -11,6 +11,7 @@ from optrules.core.entries import overwrite
 from optrules.runs.checkpoints import load, save
 from optrules.runs.metrics import metrics
 from optrules.runs.snapshots import load_state_dict, state_dict
+from optrules.variational.fingerprint import Fingerprint
 
 
 class Settling:
@@ -18,10 +19,12 @@ class Settling:
 
     _WINDOW = 500
 
-    def __init__(self, tolerance: float) -> None:
+    def __init__(self, tolerance: float, approx: Any) -> None:
         if not isinstance(tolerance, numbers.Real) or not tolerance > 0:
             raise ValueError(f"tolerance must be a number of nats above 0, not {tolerance!r}.")
-        self._tolerance: float = tolerance
+        # With minibatches, PyMC divides its loss by the number of batches in the data.
+        batches = approx.symbolic_normalizing_constant.eval(mode="FAST_COMPILE")
+        self._tolerance: float = float(tolerance / batches)
         self._totals: list[np.ndarray] = []
 
     def __call__(self, approx: Any, losses: np.ndarray, _: int) -> None:
@@ -42,9 +45,13 @@ class Settling:
 class Run:
     """The callback that counts calls across resumed runs, runs the user's, and saves."""
 
-    def __init__(self, inference: Any, path: Any, every: int, callbacks: list[Any]) -> None:
+    def __init__(
+        self, inference: Any, path: Any, every: int, callbacks: list[Any], replacements: Any
+    ) -> None:
         self.inference, self.path, self.every, self.callbacks = inference, path, every, callbacks
         self.calls = 0
+        if path is not None:
+            self._fingerprint = Fingerprint(inference.approx, replacements or {})
 
     def __call__(self, approx: Any, losses: Any, _: int) -> None:
         self.calls += 1
@@ -58,6 +65,7 @@ class Run:
             draws = [x.bit_generator.state for x in self._generators()]
             extra = {"calls": self.calls, "draws": draws, "variables": self._variables()}
             extra["rate"] = metrics(self.inference.approx)["learning_rate"]
+            extra["problem"] = self._fingerprint.to_save()
             save(self.path, self.inference.approx, extra=extra)
 
     def resume(self) -> None:
@@ -67,16 +75,23 @@ class Run:
         before, extra = state_dict(approx), load(self.path, approx).extra
         if not isinstance(extra, dict) or not extra.keys() >= {"calls", "draws", "variables"}:
             extra = {"calls": metrics(approx)["step"], "draws": [], "variables": variables}
-        if extra["variables"] != variables:
+        if fault := self._difference(extra):
             load_state_dict(approx, before)
-            raise ValueError(
-                f"{self.path} is a fit of {', '.join(extra['variables'])}, but this model has "
-                f"{', '.join(variables)}. Remove the file, or give another checkpoint."
-            )
+            raise ValueError(f"{self.path} {fault}. Remove the file, or give another checkpoint.")
         self.calls = extra["calls"]
         self._keep_step_sizes(extra.get("rate"))
         for generator, state in zip(self._generators(), extra["draws"], strict=False):
             generator.bit_generator.state = state
+
+    def _difference(self, extra: dict[str, Any]) -> str | None:
+        saved, ours = ", ".join(extra["variables"]), ", ".join(self._variables())
+        if saved != ours:
+            return f"is a fit of {saved}, but this model has {ours}"
+        # Under MPI, the file describes rank 0's share of the data.
+        if "problem" not in extra or self.inference.approx.optrules_records[0].rank:
+            return None
+        changed = ", ".join(self._fingerprint.changed_since(extra["problem"]))
+        return f"was fitted with other data or another definition of {changed}" if changed else None
 
     def _keep_step_sizes(self, saved_rate: float | None) -> None:
         """A longer `advi` has a higher rate here, but its gains grew to suit the lower one."""

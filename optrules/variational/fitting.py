@@ -52,10 +52,10 @@ def fit(
 
     `checkpoint` is written after each `every` steps and at the end. If it exists, the fit goes on
     from there until `n` steps have been made in all. If those steps make the fit worse, it is put
-    back.
+    back. The checkpoint of a model with other variables, priors or data is refused.
 
-    With a `tolerance` in nats, it stops once 500 steps raise the mean ELBO by less than that, and
-    ends at the mean of their parameters.
+    With a `tolerance` in nats, it stops once 500 steps raise the mean ELBO of all the data by less
+    than that, and ends at the mean of their parameters.
 
     With `verdict`, a mean-field or full-rank fit is checked as `approximate`'s is. It gives a
     `ConvergenceWarning` if it has not converged or cannot hold the posterior, and `metrics` has
@@ -75,8 +75,8 @@ def fit(
     if tolerance is not None:
         if options.get("score") is False or not inference.objective.op.returns_loss:
             raise ValueError("tolerance needs the ELBO, which score=False and SVGD do not give.")
-        callbacks.append(Settling(tolerance))
-    run = Run(inference, checkpoint, every, callbacks)
+        callbacks.append(Settling(tolerance, inference.approx))
+    run = Run(inference, checkpoint, every, callbacks, options.get("more_replacements"))
     inference.objective.step_function = partial(_noted_step_function, inference.objective)
     inference.objective.updates = _with_rule(inference.objective, from_config(rule))
     try:

@@ -1,10 +1,12 @@
-"""Judges a Gaussian fit: by importance sampling and, where that cannot tell, by short HMC runs."""
+"""Judges a Gaussian fit by short HMC runs.
+
+Importance ratios cannot be the judge: they look even where the fit has no draws in a long tail.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from optrules.core.convergence import Progress
 from optrules.variational.density import Density
@@ -36,14 +38,10 @@ def judge(density: Density, q: Gaussian, rng: np.random.Generator, progress: Pro
             fault = f"the log density is not finite at {1 - usable.mean():.0%} of the draws"
             return Verdict(-np.inf, np.inf, False, [fault])
         z, logps, slopes, log_ratios = (x[usable] for x in (z, logps, slopes, log_ratios))
-        weights, pareto_k = _smoothed(log_ratios)
-        verdict = Verdict(float(log_ratios.mean()), pareto_k, _is_stationary(z, slopes))
-        fitted, effective = density.variables(q.points(z)), 1 / np.sum(weights**2)
-        weighs_well = pareto_k < 0.7 and effective > 0.3 * len(z)
-        if weighs_well and not _faults(fitted, fitted, weights, effective):
-            return verdict
+        elbo, fitted = float(log_ratios.mean()), density.variables(q.points(z))
+        verdict = Verdict(elbo, _pareto_k(log_ratios), _is_stationary(z, slopes))
         points, moved_freely = _hmc(density, q, z, logps, slopes, rng, progress)
-        verdict.faults = _faults(fitted, density.variables(points), None, len(points) / 2)
+        verdict.faults = _faults(fitted, density.variables(points), len(points) / 2)
         if not verdict.faults and not moved_freely:
             roughest = density.labels[np.mean((slopes + z) ** 2, axis=0).argmax()]
             verdict.faults = [f"the posterior of {roughest} is too far from Gaussian to check"]
@@ -58,22 +56,20 @@ def _whitened(density: Density, q: Gaussian, z: np.ndarray) -> tuple[np.ndarray,
     return logps, slopes
 
 
-def _smoothed(log_ratios: np.ndarray) -> tuple[np.ndarray, float]:
-    """Pareto-smoothed importance weights, and their shape k."""
+def _pareto_k(log_ratios: np.ndarray) -> float:
+    """The shape of the importance ratios' tail."""
     import arviz
 
     if np.ptp(log_ratios) < 1e-3:  # The fit is exact, and a tail would be made of rounding.
-        return softmax(log_ratios), 0.0
+        return 0.0
     if hasattr(arviz, "psislw"):
-        log_weights, k = arviz.psislw(log_ratios)
-    else:
-        from arviz_stats.base import array_stats
+        return float(arviz.psislw(log_ratios)[1])
+    from arviz_stats.base import array_stats
 
-        try:
-            log_weights, k = array_stats.psislw(-log_ratios)  # It takes log-likelihoods.
-        except ValueError:  # The tail is flat.
-            return softmax(log_ratios), 0.0
-    return softmax(log_weights), float(k)
+    try:
+        return float(array_stats.psislw(-log_ratios)[1])  # It takes log-likelihoods.
+    except ValueError:  # The tail is flat.
+        return 0.0
 
 
 def _is_stationary(z: np.ndarray, slopes: np.ndarray) -> bool:
@@ -125,14 +121,12 @@ def _hmc(
     return np.concatenate(kept), leaps <= _MOST_LEAPS and np.mean(acceptance) > 0.5
 
 
-def _faults(
-    fitted: dict[str, Any], better: dict[str, Any], weights: Any, count: float
-) -> list[str]:
+def _faults(fitted: dict[str, Any], better: dict[str, Any], count: float) -> list[str]:
     """The three worst variables, against `count` effective draws that are nearer the posterior."""
     limit, found = _noise_limit(sum(x[0].size for x in fitted.values())), []
     for name in (name for name, x in fitted.items() if x.dtype.kind == "f" and x.size):
-        mean, sd, tails = _moments(fitted[name], None)
-        true_mean, true_sd, true_tails = _moments(better[name], weights)
+        mean, sd, tails = _moments(fitted[name])
+        true_mean, true_sd, true_tails = _moments(better[name])
         error, spread = abs(mean - true_mean) / true_sd, np.log(sd / true_sd)
         mean_noise = limit * (1 / count + 1 / _DRAWS) ** 0.5
         sd_noise = limit * np.sqrt((true_tails - 1) / count + (tails - 1) / _DRAWS) / 2
@@ -150,16 +144,10 @@ def _faults(
     return [text for _, text in sorted(found, reverse=True)[:3]]
 
 
-def _moments(draws: np.ndarray, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _moments(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Mean, SD and kurtosis."""
-    mean = np.average(draws, axis=0, weights=weights)
-    squares = np.square(draws - mean)
-    variance = np.average(squares, axis=0, weights=weights)
-    return (
-        mean,
-        np.sqrt(variance),
-        np.average(np.square(squares / variance), axis=0, weights=weights),
-    )
+    mean, sd = draws.mean(axis=0), draws.std(axis=0)
+    return mean, sd, np.mean(((draws - mean) / sd) ** 4, axis=0)
 
 
 def _noise_limit(count: int) -> float:

@@ -42,6 +42,12 @@ def test_it_warns_where_no_gaussian_can(name, worst):
         assert not approximate(build(name), **QUICK).posterior.attrs["reliable"]
 
 
+def test_even_importance_ratios_do_not_make_a_fit_reliable():
+    with pm.Model(), pytest.warns(ConvergenceWarning, match="x"):
+        pm.StudentT("x", nu=3)
+        assert not approximate(**QUICK).posterior.attrs["reliable"]
+
+
 class Normal:
     def __init__(self, mean, root):
         self.mean, self.root, self.start, self.evaluations = mean, root, 0 * mean, 0

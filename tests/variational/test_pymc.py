@@ -111,6 +111,56 @@ def test_another_models_checkpoint_is_refused(tmp_path):
         fit("ba")
 
 
+def fit_a_mean(path, data=DATA, prior=1, way="constant", family=None, steps=2, **options):
+    with pm.Model():
+        data, size = (pm.Data("data", data) if way == "shared" else data), None
+        if way == "minibatch":
+            data, size = pm.Minibatch(data, batch_size=1), len(data)
+        mu = pm.Normal("mu", 0, prior)
+        (family or pm.Normal)("y", mu, 1, observed=data, total_size=size)
+        return optrules.fit(
+            steps, obj_optimizer="sgd", checkpoint=path, verdict=False, **SHORT, **options
+        )
+
+
+@pytest.mark.parametrize("way", ["constant", "shared", "minibatch"])
+def test_the_checkpoint_of_other_data_or_priors_is_refused(tmp_path, way):
+    path = tmp_path / "fit"
+    fit_a_mean(path, way=way)
+    saved, one_row = path.read_bytes(), np.append(DATA[:-1], 3.01)
+    for change, name in [
+        ({"data": one_row if way == "minibatch" else DATA + 50}, "y"),
+        ({"prior": 0.1}, "mu") if way == "constant" else ({"family": pm.Laplace}, "y"),
+    ]:
+        with pytest.raises(ValueError, match=rf"other data or another definition of {name}\."):
+            fit_a_mean(path, way=way, **change)
+    assert path.read_bytes() == saved
+    assert len(fit_a_mean(path, DATA * (1 + 1e-15), way=way).hist) == 0  # Only rounding differs.
+
+
+def test_a_fit_whose_callback_swaps_the_data_resumes(tmp_path):
+    def swap(approx, losses, i):
+        approx.model["data"].set_value(DATA + i)
+
+    for steps, data in [(2, DATA), (3, DATA + 2)]:
+        approx = fit_a_mean(tmp_path / "fit", data, way="shared", steps=steps, callbacks=[swap])
+    assert (metrics(approx)["step"], len(approx.hist)) == (3, 1)
+
+
+def test_tolerance_is_in_nats_with_minibatches_too():
+    def steps(tolerance):
+        # All rows are alike and the fit stands still, so only the draws of mu move the ELBO.
+        with pm.Model():
+            batch = pm.Minibatch(np.zeros(10_000), batch_size=100)
+            pm.Normal("y", pm.Normal("mu"), 1, observed=batch, total_size=10_000)
+            options = {"start_sigma": {"mu": 0.1}, "obj_optimizer": "sgd(lr=0)", "verdict": False}
+            return len(optrules.fit(1001, tolerance=tolerance, **options, **SHORT).hist)
+
+    # The ELBO's SD is 10,000 * 0.1**2 / sqrt(2), which leaves 3.2 nats in a mean of 500.
+    assert steps(1) == 1001
+    assert steps(20) < 1001
+
+
 def test_fit_draws_afresh_without_a_score(one_mean):
     fits = [optrules.fit(30, obj_optimizer="sgd", score=x, **SHORT) for x in (False, False)]
     assert_close(*(x.params[0].get_value() for x in fits), 0)
