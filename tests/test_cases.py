@@ -211,3 +211,17 @@ def test_adasecant_on_a_quadratic(path):
 def test_adasecant_stays_finite_on_a_constant_gradient():
     run = Run(adasecant, np.ones(3, "float32"))
     assert all(np.isfinite(run.step([1, 2, 3])).all() for _ in range(200))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_huge_gradient_does_not_freeze_an_entry(path):
+    run = Run(optrules.adam(beta2=0.99), np.zeros(1, "float32"), **path)
+    run.step([1e20])
+    assert_close(run.state("adam.v"), [1e38], 1e-5)
+    assert run.step([1])[0] < -1.5e-3
+
+
+def test_rounding_to_bfloat16_makes_no_nan():
+    run = Run(optrules.low_precision(optrules.adam(beta1=0)), np.zeros(1000, "float32"))
+    for size in (3.4e38, -3.4e38, 1):
+        assert np.isfinite(run.step(np.full(1000, size))).all()

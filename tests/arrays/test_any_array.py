@@ -1,5 +1,8 @@
 """`optrules.Optimizer` on the CPU. The contract tests run every rule through it."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytensor
 import pytest
@@ -117,3 +120,41 @@ for rule in (optrules.adam, optrules.muon, optrules.soap, optrules.gradient_nois
 print("torch" in sys.modules)
 """
     assert python("-c", script) == "False\n"
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_independent(copied):
+    optimizer = Optimizer(adam, w := np.zeros(3))
+    optimizer.step([np.ones(3)])
+    twin, other = copied((optimizer, w))
+    before = optrules.state_dict(optimizer)
+    twin.step([np.arange(3.0)])
+    np.testing.assert_equal(optrules.state_dict(optimizer), before)
+    optimizer.step([np.arange(3.0)])
+    assert_close(w, other, 0)
+
+
+def test_interleaved_views_are_not_compared_in_pairs(monkeypatch):
+    compared, shares = [], np.shares_memory
+    monkeypatch.setattr(np, "shares_memory", lambda *x, **k: compared.append(1) or shares(*x, **k))
+    w = np.zeros((5, 300))
+    Optimizer(SGD, list(w.T)).step(list(np.ones((300, 5))))
+    assert (w == -0.1).all()
+    assert len(compared) < 1000
+    with pytest.raises(ValueError, match="shares memory"):
+        Optimizer(SGD, [*w.T, w[2, :2]])
+
+
+def test_a_matrix_product_is_refused_with_its_remedy():
+    @optrules.rule
+    def squares(p, g, state, t):
+        return -g @ g.mT
+
+    @optrules.rule
+    def nested(p, g, state, t):
+        return optrules.toolkit.with_arrays(lambda xp, x: x @ x.mT, g)
+
+    with pytest.raises(ValueError, match="with_arrays"):
+        Optimizer(squares, np.ones((2, 2)))
+    with pytest.raises((TypeError, ValueError), match="top level"):
+        Optimizer(nested, np.ones((2, 2)))

@@ -28,7 +28,7 @@ SLOW = _any(
 )
 # The oldest stack has torch, and other versions of PyTensor and PyMC.
 OLDEST = _any(
-    r"^(test_contract|test_compat|test_migration|test_torch|released/|minimizing/|variational/)",
+    r"^(test_contract|test_compat|test_migration|released/|minimizing/|variational/)",
     r"torch|PYTORCH|arrays\.md",
     r"^(rules/test_trajectories|rules/test_muon|wrappers/test_low_precision)",
 )

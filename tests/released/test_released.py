@@ -1,5 +1,6 @@
-"""All that a release saved or offered still works. recording.py made the archive."""
+"""All that a release saved or offered still works. recording.py made the archives."""
 
+import io
 import json
 import pickle
 import tarfile
@@ -12,26 +13,33 @@ from harness import RELEASED
 
 import optrules
 
-# Its steps were wrong in that release, so only its loading is checked.
-CORRECTED = ("soap",)
+# The steps of these were wrong in that release, so only the loading of a checkpoint is checked.
+CORRECTED = {"1819164": ("soap", "sparse_rows"), "c614725": ("sparse_rows",)}
+every_release = pytest.mark.parametrize("release", CORRECTED)
 
 
 @cache
-def files():
-    with tarfile.open(RELEASED / "1819164.tar.xz") as archive:
+def files(release):
+    with tarfile.open(RELEASED / f"{release}.tar.xz") as archive:
         return {
             x.name.removeprefix("./"): archive.extractfile(x).read() for x in archive if x.isfile()
         }
 
 
 # PyTensor's own pickles open only in the version that made them.
-VERSION = recording.PYTENSOR if f"{recording.PYTENSOR}/runs.json" in files() else "3.4"
-RUNS = json.loads(files()[f"{VERSION}/runs.json"])
-every_run = pytest.mark.parametrize("number", range(len(RUNS)), ids=lambda i: str(RUNS[i]))
+VERSION = recording.PYTENSOR if f"{recording.PYTENSOR}/runs.json" in files("1819164") else "3.4"
+every_run = pytest.mark.parametrize(
+    ("release", "stem", "text"),
+    [
+        pytest.param(release, f"{VERSION}/{number}", run[0], id=f"{release}-{run}")
+        for release in CORRECTED
+        for number, run in enumerate(json.loads(files(release)[f"{VERSION}/runs.json"]))
+    ],
+)
 
 
-def assert_goes_on(step, number, exact):
-    found, wanted = recording.advanced(step), json.loads(files()[f"{VERSION}/{number}.json"])
+def assert_goes_on(step, recorded, exact):
+    found, wanted = recording.advanced(step), json.loads(recorded)
     assert found["state"].keys() >= wanted["state"].keys()
     assert found["metrics"].keys() >= wanted["metrics"].keys()
     assert (found["average"] is None) == (wanted["average"] is None)
@@ -45,33 +53,54 @@ def assert_goes_on(step, number, exact):
 
 
 @every_run
-def test_a_checkpoint_resumes(number, tmp_path):
-    text = RUNS[number][0]
-    (tmp_path / "run").write_bytes(files()[f"{VERSION}/{number}.safetensors"])
+def test_a_checkpoint_resumes(release, stem, text, tmp_path):
+    (tmp_path / "run").write_bytes(files(release)[f"{stem}.safetensors"])
     step = recording.compiled(text)
     assert optrules.load(tmp_path / "run", step).extra == {"epoch": 1}
-    assert_goes_on(step, number, exact=not text.startswith(CORRECTED))
+    assert_goes_on(step, files(release)[f"{stem}.json"], not text.startswith(CORRECTED[release]))
 
 
 @pytest.mark.skipif(VERSION != recording.PYTENSOR, reason="none was recorded on this PyTensor")
 @every_run
-def test_a_compiled_function_goes_on(number):
-    assert_goes_on(pickle.loads(files()[f"{VERSION}/{number}.pickle"]), number, exact=True)
+def test_a_compiled_function_goes_on(release, stem, text):
+    step = pickle.loads(files(release)[f"{stem}.pickle"])
+    assert_goes_on(step, files(release)[f"{stem}.json"], exact=True)
 
 
-def test_rules_and_configs_are_the_same_values():
-    configs = json.loads(files()["configs.json"])
-    for text, rule in pickle.loads(files()["rules.pickle"]).items():
+@pytest.mark.parametrize("form", ["pt", "pickle", "safetensors"])
+@pytest.mark.parametrize("number", range(len(recording.IN_TORCH)), ids=recording.IN_TORCH)
+def test_a_torch_run_goes_on(number, form, tmp_path):
+    torch = pytest.importorskip("torch")
+    saved = files("c614725")[f"torch/{number}.{form}"]
+    run = pickle.loads(saved) if form == "pickle" else recording.in_torch(recording.IN_TORCH[number])
+    if form != "pickle":
+        states = torch.load(io.BytesIO(files("c614725")[f"torch/{number}.pt"]))
+        for part, state in zip(run, states, strict=True):
+            part.load_state_dict(state)
+    if form == "safetensors":
+        (tmp_path / "run").write_bytes(saved)
+        run[1].state.clear()
+        optrules.load(tmp_path / "run", run[1])
+    wanted = json.loads(files("c614725")[f"torch/{number}.json"])
+    for new, old in zip(recording.trained(*run), wanted, strict=True):
+        np.testing.assert_allclose(new, old, 1e-5)
+
+
+@every_release
+def test_rules_and_configs_are_the_same_values(release):
+    configs = json.loads(files(release)["configs.json"])
+    for text, rule in pickle.loads(files(release)["rules.pickle"]).items():
         assert rule == optrules.from_config(text) == optrules.from_config(configs[text])
     stack = optrules.from_config(recording.STACK)
-    assert pickle.loads(files()["on_gpu.pickle"]) == optrules.gpu.fused(stack)
-    for name, value in pickle.loads(files()["public.pickle"]).items():
+    assert pickle.loads(files(release)["on_gpu.pickle"]) == optrules.gpu.fused(stack)
+    for name, value in pickle.loads(files(release)["public.pickle"]).items():
         assert value == eval(f"optrules.{name}")
 
 
-def test_every_call_that_worked_still_does():
+@every_release
+def test_every_call_that_worked_still_does(release):
     now = recording.interface()
-    for name, old in json.loads(files()["interface.json"]).items():
+    for name, old in json.loads(files(release)["interface.json"]).items():
         required = {x[0] for x in old if x[2] is None}
         new = [[*x[:2], None] if x[0] in required else x for x in now[name]]  # It may gain one.
         assert all(x in new for x in old), name
@@ -80,6 +109,7 @@ def test_every_call_that_worked_still_does():
         assert all(x[2] is not None or x[1].startswith("VAR") for x in new if x not in old), name
 
 
-def test_no_path_of_a_machine_is_inside():
-    for name, data in files().items():
+@every_release
+def test_no_path_of_a_machine_is_inside(release):
+    for name, data in files(release).items():
         assert not any(x in data for x in (b"site-packages", b"/home/", b"/root/", b"/tmp/")), name

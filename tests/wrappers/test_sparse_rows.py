@@ -94,13 +94,8 @@ def test_several_lookups_and_a_dense_use_beside_other_parameters():
     for loss, extra in [(looked_up, 0), (looked_up + table.sum(), 1)]:
         updates = sparse_rows(sgd(learning_rate=1), {table: [first, second]})(loss, [table, bias])
         values = {first: [[0, 1], [1, 1]], second: 1}
-        assert updates[table].eval(values, mode=PYTHON)[:, 0].tolist() == [
-            -extra,
-            -12 - extra,
-            1,
-            1,
-            1,
-        ]
+        moved = 1 - updates[table].eval(values, mode=PYTHON)[:, 0]
+        assert (moved - extra).tolist() == [1, 13, 0, 0, 1]
         assert updates[bias].eval(values, mode=PYTHON, on_unused_input="ignore").tolist() == [
             -3,
             -3,
@@ -115,7 +110,7 @@ def test_constraints_inside_act_on_the_rows_and_decay_outside_on_all():
     outside = Late(
         lambda p: optrules.weight_decay(sparse_rows(sgd(learning_rate=0.5), {p[0]: [1]}), 1)
     )
-    assert_close(Run(outside, [2, 2]).step([1, 1]), np.array([1, 0.5]))
+    assert_close(Run(outside, [2, 2]).step([0, 1]), np.array([1, 0.5]))
 
 
 def test_padding_adds_nothing_to_a_norm():
@@ -128,9 +123,19 @@ def test_padding_adds_nothing_to_a_norm():
     assert_close([end([0]), end([0] * 50)], [1, 1])
 
 
-def test_the_other_rows_gradients_are_dropped_for_an_outer_clip_too():
-    rule = Late(lambda p: clip(sparse_rows(sgd(learning_rate=0.1), {p[0]: [0]})))
-    assert_close(Run(rule, [1, 1], [1]).step([3, 100], [4]), [np.array([0.94, 1]), 0.92])
+def test_a_gradient_in_another_row_is_stepped_and_clipped_too():
+    rule = Late(lambda p: clip(sparse_rows(sgd(learning_rate=1.3), {p[0]: [0]})))
+    assert_close(Run(rule, [1, 1], [1]).step([3, 12], [4]), [np.array([0.7, -0.2]), 0.6])
+
+
+def test_tied_weights_step_as_under_the_dense_rule():
+    table, rows = pytensor.shared(normal(0, [(4, 2)])[0]), pt.lvector()
+    loss = (table[rows] @ table.T).sum()
+    ends = [
+        rule(loss, [table])[table].eval({rows: [1]}, mode=PYTHON)
+        for rule in (sparse_rows(adam, {table: rows}), adam)
+    ]
+    assert_close(*ends)
 
 
 @pytest.mark.parametrize("mode", [NUMBA, C])

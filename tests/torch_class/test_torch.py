@@ -225,8 +225,8 @@ def test_array_functions_run_in_torch(text):
 def test_what_would_be_ignored_is_refused():
     p = torch.ones(3, requires_grad=True)
     for options, error in [
-        ({"weight_decay": 0.1}, "no option for 'weight_decay'"),
-        ({"maximize": True}, "no option for 'maximize'"),
+        ({"dampening": 0.1}, "no option for 'dampening'"),
+        ({"momentum": 0.9}, "no option for 'momentum'"),
         ({"betas": (0.9, 2)}, "betas in parameter group 0 must be"),
         ({"lr": -1}, "lr in parameter group 0 must be"),
         ({"learning_rate": 1}, "lr"),
