@@ -12,7 +12,10 @@ _GROWTH = 4
 
 
 class Finding(NamedTuple):
-    """`errors` are shares of the sizes. `held` marks the entries whose minimum is a kink."""
+    """`errors` are shares of the sizes. `held` marks the entries whose minimum is a kink.
+
+    A kink that is no entry's own minimum `is_kinked`, and has infinite errors.
+    """
 
     is_minimum: bool
     errors: np.ndarray
@@ -20,6 +23,7 @@ class Finding(NamedTuple):
     held: np.ndarray
     lower: Point | None = None
     is_saddle: bool = False
+    is_kinked: bool = False
 
 
 class Check:
@@ -36,12 +40,11 @@ class Check:
         """`held` is from the check before. Unless it `is_last`, it stops at the first doubt."""
         point, sizes, (low, high) = self._point, self._sizes, self._problem.bounds
         errors, flat = np.zeros_like(sizes), np.zeros(len(sizes), bool)
-        kinked = flat.copy()
         # The Jacobian's own step, unlike a difference of gradients, is not misled by a kink.
         if is_last or point.jacobian is None:
             kinked, held = self._kinks(tolerance)
-        if (kinked & ~held).any():
-            return Finding(False, np.where(kinked & ~held, np.inf, 0), flat, held)
+            if (unsettled := kinked & ~held).any():
+                return Finding(False, np.where(unsettled, np.inf, 0), flat, held, is_kinked=True)
         free = np.flatnonzero(self._problem.free_entries(point) & ~held)
         if not len(free):
             return Finding(True, errors, flat, held)
@@ -52,7 +55,7 @@ class Check:
             whole[free] = np.where(np.isnan(vector), np.inf, vector) * sizes[free]
             return whole
 
-        vector, flat[free] = model.newton()
+        vector, flat[free] = model.newton(is_last)
         # An entry that is about to meet its bound has only that far to go.
         step = np.clip(spread(vector), low - point.x, high - point.x)
         errors = abs(step) / sizes

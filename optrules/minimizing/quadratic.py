@@ -41,19 +41,19 @@ class Quadratic:
         self._rng, self._most_products = np.random.default_rng(0), max(_LEAST_PRODUCTS, steps)
         most_dense = np.clip(steps, _ALWAYS_DENSE, _NEVER_DENSE)
         self._is_dense = len(free) <= most_dense or point.jacobian is not None
+        self._matrix: np.ndarray | None = None
 
-    def newton(self) -> Direction:
-        """The step to the model's minimum."""
+    def newton(self, is_last: bool) -> Direction:
+        """The step to the model's minimum. The `is_last` check of a run may cost more."""
         if self._point.jacobian is not None:
             jacobian = self._point.jacobian[:, self._free] * self._sizes
             found = _gauss_newton(jacobian, self._point.residuals, self._eps)
             # Where a column vanishes, the residuals' own curvature may make a minimum.
-            if not found.flat.any() and abs(found.vector).max() <= 1:
+            if not (found.flat.any() or (is_last and abs(found.vector).max() > 1)):
                 return found
         if self._is_dense:
-            matrix = self._hessian.matrix(central=True)
-            self._matrix = matrix
-            return _newton(matrix, self._slope, self._point.loss, self._eps)
+            self._matrix = self._hessian.matrix(central=True)
+            return _newton(self._matrix, self._slope, self._point.loss, self._eps)
         scales, norms = self._balance
         pull = -self._slope / self._sizes * scales
         step, _ = self._solve(pull, 1e-4 * np.linalg.norm(pull))
@@ -62,7 +62,8 @@ class Quadratic:
     def softest(self) -> Direction:
         """The direction in which the loss curves up the least."""
         if self._is_dense:
-            return _lowest_eigenvectors(self._matrix, self._rng, self._eps)
+            matrix = self._hessian.matrix(central=False) if self._matrix is None else self._matrix
+            return _lowest_eigenvectors(matrix, self._rng, self._eps)
         # Conjugate gradients cannot shrink the part of a residual that has negative curvature, so
         # solving for a random vector finds such a direction or rules it out (Royer et al., 2020).
         scales, norms = self._balance
@@ -70,10 +71,6 @@ class Quadratic:
         vector = solution if downward is None else downward
         flat = (norms == 0) | (downward is not None) & (abs(vector) > abs(vector).max() / 2)
         return Direction(vector * scales / self._sizes, flat)
-
-    @cached_property
-    def _matrix(self) -> np.ndarray:
-        return self._hessian.matrix(central=False)
 
     @cached_property
     def _balance(self) -> tuple[np.ndarray, np.ndarray]:

@@ -15,8 +15,12 @@ _MOST_FOR_REMEDIES = 10_000  # Evaluations.
 _MESSAGES = {
     "converged": "It converged.",
     "max_steps": "It reached max_steps{far}. Raise that, or start nearer.",
-    "stalled": "It can find no lower point{far}. The loss may have a kink or no minimum there, or "
+    "stalled": "It can find no lower point{far}. The loss may have a jump or no minimum there, or "
     "rounding may hide its fall. Try another start, float64, or a looser tolerance.",
+    "stopped": "The rule has stopped moving{far}. Its rate may have died away, or weight decay may "
+    "hold it back. Try lbfgs.",
+    "kink": "It stopped on a kink in {names}, which may or may not be the minimum. Smooth the kink, "
+    "or give it a parameter of its own, as in abs(w).",
     "flat": "The loss is flat or curves down along {names}, so no minimum is settled there. "
     "Try another start.",
     "unbounded": "The loss falls without end, as {names} grows. Check its sign, or add bounds.",
@@ -28,7 +32,7 @@ _MESSAGES = {
     "callback": "The callback stopped it{far}.",
     "interrupted": "It was interrupted.",
 }
-_PUBLIC_REASONS = {"nan_gradient": "nan", "rested": "stalled"}
+_PUBLIC_REASONS = {"nan_gradient": "nan", "kink": "stalled", "stopped": "stalled", "rested": "stalled"}
 
 
 @dataclass(frozen=True)
@@ -92,13 +96,17 @@ class Watch:
             return reason
         self._extents = np.maximum(self._extents, abs(point.x))
         self._slopes = np.maximum(self._slopes, abs(point.gradient))
-        move, self._last = (abs(point.x - self._last.x) / self._sizes(point)).max(), point
+        # After a very distant start, a small optimum must not pass for zero.
+        sizes = np.minimum(self._sizes(point), np.maximum(abs(point.x), 1))
+        move, self._last = (abs(point.x - self._last.x) / sizes).max(), point
         if not self._has_minimum:
             self.best = point
             return "rested" if self._is_at_rest() else None
         self._still = 0 if move else self._still + 1
         rounding = self._eps * abs(self.best.loss)
-        self._stale = 0 if point.loss < self.best.loss else self._stale + 1
+        # A search can creep along a kink or a funnel for ever.
+        least_fall = rounding / self._eps**0.5 if move <= self._tolerance else 0
+        self._stale = 0 if point.loss < self.best.loss - least_fall else self._stale + 1
         if point.loss <= self.best.loss + NOISE * rounding:
             self.best = point
         if self._still >= (3 if self._searches else 2 * _SETTLING) or (
@@ -151,14 +159,19 @@ class Watch:
             return "unbounded"
         # A rule with no search is helped off a saddle, but must get down a slope by itself.
         lower = found.lower if found.is_saddle or (is_stuck and self._searches) else None
-        has_remedy = lower or (is_stuck and (found.held != self.held).any())
+        has_remedy = lower or (found.held != self.held).any()
         if has_remedy and self._spent_on_checks < _MOST_FOR_REMEDIES:
             self.best, self.held = lower or self.best, found.held
             self._still = self._stale = self._next_check = 0
             return "restart"
         if not is_stuck:
             return None
-        return "flat" if self._is_flat() else "stalled"
+        if found.is_kinked:
+            self._culprits = found.errors > 0
+            return "kink"
+        if self._is_flat():
+            return "flat"
+        return "stalled" if self._searches else "stopped"
 
     def _finding(self, tolerance: float, is_last: bool) -> Finding:
         before, fall = self._problem.evaluations, abs(self._first.loss - self.best.loss)

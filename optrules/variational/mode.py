@@ -12,7 +12,6 @@ from optrules.minimizing.eager import eager_points
 from optrules.minimizing.problem import NOISE, Point, Problem, no_bounds
 from optrules.minimizing.running import check_limits, run
 from optrules.solvers.lbfgs import lbfgs
-from optrules.variational.approximating import as_posterior
 from optrules.variational.density import Density, continuous_model, first_point
 
 _NO_MODE = (
@@ -49,11 +48,11 @@ def find_map(
         compile_kwargs: Passed to `pytensor.function`, such as `{"mode": "JAX"}`.
     """
     check_limits(tolerance, max_steps)
-    backend = None
+    bambi_model = None
     if isinstance(model, getattr(sys.modules.get("bambi"), "Model", ())):
         if not model.built:
             model.build()
-        backend, model = model.backend, model.backend.model
+        bambi_model, model = model, model.backend.model
     model = continuous_model(model, "find_map")
     point = first_point(model, initvals, np.random.default_rng(random_seed))
     density = Density(model, point, jacobian=False, compile_kwargs=compile_kwargs)
@@ -77,12 +76,23 @@ def find_map(
         text = f"find_map did not converge. {result.message}{advice}"
         warnings.warn(text, ConvergenceWarning, stacklevel=2)
     values = density.variables(best[None], transformed=include_transformed)
-    if backend is not None:
-        # Bambi centres the predictors, and has no public way to undo that in the intercept.
-        draw = as_posterior(model, density.variables(best[None]), {})
-        posterior = backend._clean_results(draw, False, False)["posterior"]
-        values |= {name: posterior[name].values[0] for name in (x.name for x in model.free_RVs)}
-    return {name: x[0, ...] for name, x in values.items()}
+    mode = {name: x[0, ...] for name, x in values.items()}
+    if bambi_model is not None and bambi_model.center_predictors:
+        _uncentre_intercepts(bambi_model, mode)
+    return mode
+
+
+def _uncentre_intercepts(bambi_model: Any, mode: dict[str, np.ndarray]) -> None:
+    """Bambi's PyMC model has the intercepts of centred predictors."""
+    is_recent = hasattr(bambi_model, "conditional_parameters")
+    parts = bambi_model.conditional_parameters if is_recent else bambi_model.distributional_components
+    for component in parts.values():
+        if term := component.intercept_term:
+            intercept = mode[term.alias or term.name]
+            for term in component.common_terms.values():
+                means = np.ravel(term.data.mean(axis=0))
+                slopes = mode[term.alias or term.name].reshape(len(means), -1)
+                intercept -= (means @ slopes).reshape(intercept.shape)
 
 
 class _NegativeLogDensity(Problem):

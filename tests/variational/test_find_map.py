@@ -6,6 +6,7 @@ import numpy as np
 import pytensor
 import pytest
 from harness import ROOT, assert_close
+from scipy.stats import norm
 
 from optrules import ConvergenceWarning, find_map
 
@@ -49,3 +50,35 @@ def test_a_funnel_has_no_mode():
         pm.Normal("y", theta, errors, observed=[28, 8, -3, 7, -1, 1, 18, 12])
         with pytest.warns(ConvergenceWarning, match="no mode"):
             assert find_map(**QUICK)["tau"] < 0.01
+
+
+def test_it_leaves_a_saddle_in_a_large_model():
+    y = 3 * np.outer(np.sin(np.arange(180)), np.cos(np.arange(20))) + 1
+    with pm.Model():
+        u, v, b = pm.Normal("u", shape=180), pm.Normal("v", shape=20), pm.Normal("b")
+        pm.Normal("y", u[:, None] * v + b, observed=y)
+        found = find_map(**QUICK)
+    errors = np.outer(found["u"], found["v"]) + found["b"] - y
+    logp = sum(norm.logpdf(x).sum() for x in (errors, *found.values()))
+    assert abs(logp + 3585) < 1
+
+
+def test_a_mode_on_a_kink():
+    y = np.array([3, 0.5, -0.2, -4])
+    with pm.Model():
+        pm.Normal("y", pm.Laplace("w", 0, 1, shape=4), observed=y)
+        assert_close(find_map(**QUICK)["w"], np.array([2.0, 0, 0, -3]), 1e-6, 1e-6)
+
+
+def test_a_mode_on_the_edge_of_the_support():
+    with pm.Model():
+        pm.Binomial("y", 12, pm.Uniform("p"), observed=0)
+        assert find_map(**QUICK)["p"] < 1e-6
+
+
+def test_a_bambi_model_has_the_intercept_of_its_own_predictors():
+    bambi, pandas = pytest.importorskip("bambi"), pytest.importorskip("pandas")
+    x = np.linspace(10, 12, 40)
+    y = 5 + 2 * x + np.sin(40 * x) / 100
+    found = find_map(bambi.Model("y ~ x", pandas.DataFrame({"x": x, "y": y})), **QUICK)
+    assert_close(np.array([found["x"], found["Intercept"]]), np.polyfit(x, y, 1), 1e-4)
