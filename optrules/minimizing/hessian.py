@@ -51,7 +51,7 @@ class Hessian:
             outlying = (ratios > _OUTLYING) | (ratios > 0) & (ratios < 1 / _OUTLYING)
             if not outlying.any():
                 break
-            scales[outlying] /= np.sqrt(ratios[outlying])
+            scales /= np.sqrt(np.where(ratios > 0, ratios, 1))
         return scales, norms
 
     def _times(self, shift: np.ndarray, length: float) -> np.ndarray:
