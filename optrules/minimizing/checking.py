@@ -73,7 +73,7 @@ class Check:
         flat[free] |= downward
         lower = None
         if flat.any() or is_near:
-            lower = self._way_out(spread(vector), flat.any(), tolerance, slack + 4 * gain)
+            lower = self._way_out(spread(vector), bool(flat.any()), tolerance, slack + 4 * gain)
         is_minimum = bool(is_near and not flat.any() and not lower)
         return Finding(is_minimum, errors, flat, held, lower, is_saddle=lower is not None)
 

@@ -67,7 +67,9 @@ class Hessian:
         if not shift.any():
             return shift
         here, x = self._point, self._point.x.copy()
-        least = 1024 * self._eps / (abs(shift) / np.maximum(abs(self._x), 1e-20 * self._sizes)).max()
+        least = (
+            1024 * self._eps / (abs(shift) / np.maximum(abs(self._x), 1e-20 * self._sizes)).max()
+        )
         while True:
             x[self._free] = np.clip(self._x + length * shift, self._low, self._high)
             there = self._problem.gradient_at(x.copy())

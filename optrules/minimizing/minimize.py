@@ -48,7 +48,8 @@ def minimize(
 ) -> Result:
     """Step `rule` until it converges, and leave the best point in the parameters.
 
-    If it does not converge, it gives a `ConvergenceWarning`, and the result says why.
+    It leaves saddles and maxima by itself. If it does not converge, it gives a
+    `ConvergenceWarning`, and the result says why.
 
     Args:
         loss: A symbolic scalar.

@@ -54,7 +54,7 @@ class Problem:
         point = self.as_written(x)
         broken = np.flatnonzero(~np.isfinite(point.gradient))
         if math.isfinite(point.loss) and len(broken) <= _MOST_DIFFERENCES:
-            for i in broken:
+            for i in broken.tolist():
                 point.gradient[i] = self._slope(self.loss_at, point.x, point.loss, i)
         return point
 

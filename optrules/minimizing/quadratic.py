@@ -45,9 +45,9 @@ class Quadratic:
 
     def newton(self, is_last: bool) -> Direction:
         """The step to the model's minimum. The `is_last` check of a run may cost more."""
-        if self._point.jacobian is not None:
-            jacobian = self._point.jacobian[:, self._free] * self._sizes
-            found = _gauss_newton(jacobian, self._point.residuals, self._eps)
+        jacobian, residuals = self._point.jacobian, self._point.residuals
+        if jacobian is not None and residuals is not None:
+            found = _gauss_newton(jacobian[:, self._free] * self._sizes, residuals, self._eps)
             # Where a column vanishes, the residuals' own curvature may make a minimum.
             if not (found.flat.any() or (is_last and abs(found.vector).max() > 1)):
                 return found

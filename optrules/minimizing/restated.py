@@ -59,7 +59,9 @@ class Envelope(Problem):
         point = self._whole(x)
         self.evaluations += self._whole.evaluations - before
         pull = self._l2 * point.x
-        return Point(point.x, point.loss + pull @ point.x / 2, point.gradient + pull, for_user=point)
+        return Point(
+            point.x, point.loss + pull @ point.x / 2, point.gradient + pull, for_user=point
+        )
 
     def _curvature(self, point: Point) -> float:
         """The loss's largest, by the power method, or that which a constraint may add."""

@@ -19,8 +19,8 @@ _MESSAGES = {
     "rounding may hide its fall. Try another start, float64, or a looser tolerance.",
     "stopped": "The rule has stopped moving{far}. Its rate may have died away, or weight decay may "
     "hold it back. Try lbfgs.",
-    "kink": "It stopped on a kink in {names}, which may or may not be the minimum. Smooth the kink, "
-    "or give it a parameter of its own, as in abs(w).",
+    "kink": "It stopped on a kink in {names}, which may or may not be the minimum. Smooth the "
+    "kink, or give it a parameter of its own, as in abs(w).",
     "flat": "The loss is flat or curves down along {names}, so no minimum is settled there. "
     "Try another start.",
     "unbounded": "The loss falls without end, as {names} grows. Check its sign, or add bounds.",
@@ -32,7 +32,12 @@ _MESSAGES = {
     "callback": "The callback stopped it{far}.",
     "interrupted": "It was interrupted.",
 }
-_PUBLIC_REASONS = {"nan_gradient": "nan", "kink": "stalled", "stopped": "stalled", "rested": "stalled"}
+_PUBLIC_REASONS = {
+    "nan_gradient": "nan",
+    "kink": "stalled",
+    "stopped": "stalled",
+    "rested": "stalled",
+}
 
 
 @dataclass(frozen=True)
@@ -203,7 +208,9 @@ class Watch:
         course = self.best.x - (self._first if self._landmark is self.best else self._landmark).x
         loss, fall = self.best.loss, 0.0
         for power in range(100):
-            there = self._problem.loss_at(np.clip(self.best.x + 10.0**power * course, *self._problem.bounds))
+            there = self._problem.loss_at(
+                np.clip(self.best.x + 10.0**power * course, *self._problem.bounds)
+            )
             if there == -np.inf or (not np.isfinite(there) and power > 12):
                 break
             if not loss - there > fall / 2:

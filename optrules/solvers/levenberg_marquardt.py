@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.shape import Shape
 
 from optrules.solvers.line_search import blocked, count_failure
 from optrules.toolkit import Kind, NonNegative, Objective, PositiveInt, State, Tensor, rule
@@ -43,12 +45,14 @@ def levenberg_marquardt(
     until the sum falls, and grows when the linear model is good. After `max_trials` there is no
     step. Inside `box` or `non_negative`, entries that press on a bound stay there.
 
-    The loss should be a multiple of that sum. The rule reads only the residuals, so a wrapper that
-    changes gradients has no effect. A Jacobian of more than `max_entries` raises `MemoryError`.
+    The step comes from the residuals alone, and not from the gradients, so weights and penalties go
+    in the residuals. A Jacobian of more than `max_entries` raises `MemoryError`.
     """
     if residuals is None:
         raise TypeError("levenberg_marquardt needs residuals=, whose squares add up to the loss.")
     xp, bounds, start = objective.xp, objective.bounds, objective.vector(params)
+    if xp is pt:  # With NumPy, `minimize` compares the loss's values with the sum's.
+        _refuse_other_terms(objective, residuals)
 
     def length(vector: Tensor) -> Tensor:
         return xp.sqrt((vector**2).sum(axis=0))
@@ -98,3 +102,15 @@ def levenberg_marquardt(
         state[p].scale = xp.where(moved, new, 0)
     count_failure(state, moved)
     return objective.steps_to(end["point"], params, end["moved"])
+
+
+def _refuse_other_terms(objective: Objective, residuals: Tensor) -> None:
+    """A loss that is built on the residuals may depend on the parameters only through them."""
+    loss, r = objective.at(point := pt.dvector(), objective.loss, residuals)
+    graph = list(ancestors([loss]))
+    shapes = [x for x in graph if x.owner and isinstance(x.owner.op, Shape)]
+    if r in graph and point in ancestors([loss], blockers=[r, *shapes]):
+        raise ValueError(
+            "levenberg_marquardt minimizes the sum of the squared residuals, but the loss has "
+            "another term. Put penalties in the residuals, or use lbfgs."
+        )

@@ -49,7 +49,8 @@ def find_map(
     """
     check_limits(tolerance, max_steps)
     bambi_model = None
-    if isinstance(model, getattr(sys.modules.get("bambi"), "Model", ())):
+    bambi_class: Any = getattr(sys.modules.get("bambi"), "Model", ())
+    if isinstance(model, bambi_class):
         if not model.built:
             model.build()
         bambi_model, model = model, model.backend.model
@@ -85,7 +86,9 @@ def find_map(
 def _uncentre_intercepts(bambi_model: Any, mode: dict[str, np.ndarray]) -> None:
     """Bambi's PyMC model has the intercepts of centred predictors."""
     is_recent = hasattr(bambi_model, "conditional_parameters")
-    parts = bambi_model.conditional_parameters if is_recent else bambi_model.distributional_components
+    parts = (
+        bambi_model.conditional_parameters if is_recent else bambi_model.distributional_components
+    )
     for component in parts.values():
         if term := component.intercept_term:
             intercept = mode[term.alias or term.name]
@@ -135,6 +138,8 @@ def _edges(
             first, second = (values_at(x + length * outward) for length in (1, 2))
             if abs(second - first).max() <= abs(first - values).max() / 2:
                 slope = here.gradient @ outward
-                level[i] = abs(slope) <= slack and problem.loss_at(x + _FAR * outward) <= here.loss + slack
+                level[i] = (
+                    abs(slope) <= slack and problem.loss_at(x + _FAR * outward) <= here.loss + slack
+                )
                 rising[i] = slope < -0.1
     return level, rising

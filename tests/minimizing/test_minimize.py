@@ -250,12 +250,15 @@ def test_the_built_in_solvers_compile_one_function(solver, monkeypatch):
 def test_what_cannot_work_is_refused():
     w = shared(np.ones(3), "w")
     loss, rule = ((w - 2) ** 2).sum(), levenberg_marquardt(residuals=w - 2)
+    r = w - 2
+    rule((r**2).sum() / w.size, w, residuals=r)
     for call, message in [
         (lambda: minimize(loss, w, optrules.simplex(lbfgs)), "cannot search within simplex"),
         (lambda: optrules.unit_norm(lbfgs)(loss, w), "cannot search within unit_norm"),
         (lambda: minimize(loss, w, box(non_negative(lbfgs), -2, -1)), "leave no value"),
         (lambda: minimize(loss, w, levenberg_marquardt), "needs residuals="),
         (lambda: minimize(loss + (w**2).sum(), w, rule), "not a multiple"),
+        (lambda: rule((r**2).sum() + (w**2).sum(), w, residuals=r), "has another term"),
         (lambda: minimize(loss, w, rule(max_entries=8)), "limit of 8 entries"),
         (lambda: rule(loss, w, max_entries=8), "limit of 8 entries"),
         (lambda: by_updates(loss, w, rule(residuals=pt.tile(w, 2), max_entries=9)), "limit of 9"),

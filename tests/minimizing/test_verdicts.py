@@ -54,10 +54,50 @@ def test_it_leaves_a_saddle_along_one_entry_of_many(size):
     assert result.evaluations < 600
 
 
-def test_one_badly_scaled_entry_of_many():
+@pytest.mark.parametrize("weight", [1e-16, 1e-40])
+def test_one_badly_scaled_entry_of_many(weight):
     w = vector(np.full(300, 2))
-    minimize(np.append(np.linspace(1, 3, 299), 1e-16) @ (w - 1) ** 2, w)
+    minimize(np.append(np.linspace(1, 3, 299), weight) @ (w - 1) ** 2, w)
     assert_close(w.get_value(), np.ones(300), 1e-6)
+
+
+def test_a_large_check_costs_less_than_the_fit():
+    (x, y), w = normal(0, [(600, 300), 600]), vector(np.zeros(300))
+    result = minimize((((x * np.logspace(0, 1.5, 300)) @ w - y) ** 2).sum(), w)
+    assert result.evaluations < 2.5 * result.steps
+
+
+def test_a_small_optimum_from_a_distant_start():
+    w = vector(1e9)
+    minimize((w - 1e-3) ** 4 + (w - 1e-3) ** 2, w)
+    assert_close(w.get_value(), np.array(1e-3), 1e-6)
+
+
+def test_a_minimum_on_many_kinks():
+    (x, y), w = normal(0, [(40, 10), 40]), vector(np.zeros(10))
+    minimize(((x @ w - y) ** 2).sum() + 10 * abs(w).sum(), w, max_steps=300)
+    found = w.get_value().round(7)
+    slopes = 2 * (x @ found - y) @ x
+    assert 0 < np.count_nonzero(found) < 10
+    assert (abs(slopes) < 10.001).all()
+    assert_close(slopes[found != 0], -10 * np.sign(found[found != 0]), 1e-4)
+
+
+def test_a_kink_between_entries_is_named():
+    w = vector([0, 1])
+    with pytest.warns(ConvergenceWarning, match="on a kink in w"):
+        assert minimize(5 * abs(w[0] - w[1]) + ((w - 3) ** 2).sum(), w).reason == "stalled"
+
+
+def test_a_rate_that_dies_away():
+    w = vector(0)
+    with pytest.warns(ConvergenceWarning, match="rate may have died away"):
+        assert not minimize((w - 10) ** 2, w, adam(learning_rate=cosine(0.01, 100))).converged
+
+
+def test_a_rule_with_no_search_leaves_a_constrained_maximum():
+    w = vector([1, 0])
+    assert_close(minimize(w[0], w, optrules.unit_norm(sgd(learning_rate=0.05))).loss, -1, 1e-9)
 
 
 def test_a_large_offset(solver):
@@ -107,7 +147,7 @@ def test_the_check_costs_a_few_steps_and_is_counted(monkeypatch):
         result = minimize((r**2).sum(), w, levenberg_marquardt(residuals=r), max_steps=2)
     # The start and each step have a Jacobian, of one call a column.
     assert len(calls) <= 3 * 151 + result.evaluations
-    assert result.evaluations <= 2 * 151
+    assert result.evaluations < 10
 
 
 def test_a_users_eager_solver():
