@@ -13,7 +13,7 @@ from optrules import Optimizer, accumulate, adam, freeze, sgd
 
 # What these do to one tensor depends on the others: through a norm, a cycle or the model's loss.
 JOINT = [x.name for x in DEFINITIONS if x.joint]
-JOINT += ["clip", "normalize", "accumulate", "plateau", "mean_normalize"]
+JOINT += ["clip", "normalize", "accumulate", "plateau", "eve", "mean_normalize"]
 ALONE = [x for x in DEFINITIONS if x.name not in JOINT + NOT_ON_ARRAYS]
 
 

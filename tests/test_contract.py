@@ -194,13 +194,14 @@ def test_lowers_a_loss(definition):
     assert loss.eval(mode=QUICK) < 0.05 * first
 
 
-def test_a_call_is_pure(rule):
+def test_a_call_is_pure(definition, rule):
     p, q = params = sample()
     rule = Late.resolve(rule, params)
     grads, text, loss = [2 * p, q], repr(rule), q.sum()
     flags = (pytensor.config.floatX, pytensor.config.cast_policy)
+    trained = {p} if definition.name == "freeze" else {p, q}
     first = rule(grads, params, learning_rate=0.5, loss=loss)
-    assert set(first) & set(rule(grads, params, loss=loss)) == {p, q}
+    assert set(first) & set(rule(grads, params, loss=loss)) == trained
     assert (params, len(grads), repr(rule)) == ([p, q], 2, text)
     assert flags == (pytensor.config.floatX, pytensor.config.cast_policy)
     assert (p.get_value() == 1).all()
@@ -359,7 +360,7 @@ def test_optimizer_keeps_every_bit_for_a_missing_or_bad_gradient(definition):
     if definition.name in NOT_ON_ARRAYS:
         pytest.skip("only a PyTensor function can run it")
     run = ArrayRun(build(definition, optrules.nan_guard), *mixed(0))
-    finish(run, steps=3)
+    finish(run, steps=4)  # So `accumulate` holds no sum that it must release.
     before = run.bits()
     run.optimizer.step([None, *mixed(4)[1:]], loss=1)
     for name, bits in run.bits().items():

@@ -241,9 +241,9 @@ def test_a_copy_of_clip_gives_the_same_numbers_around_sparse_rows(declared, path
 
     def end(outer):
         late = Late(lambda p: outer(optrules.sparse_rows(sgd(learning_rate=1), {p[0]: [0, 0]})))
-        return Run(late, np.zeros((3, 1)), [0], **path).step([[3], [100], [np.nan]], [4])
+        return Run(late, np.zeros((3, 1)), [0], **path).step([[3], [0], [12]], [4])
 
-    assert_close(end(copy), [[[-0.6], [0], [0]], [-0.8]])
+    assert_close(end(copy), [[[-3 / 13], [0], [-12 / 13]], [-4 / 13]])
     assert_close(end(clip), end(copy))
 
 

@@ -219,7 +219,10 @@ class _Trace:
         return outcome
 
     def other_rows(self, p: Parameter, indices: Sequence[Tensor]) -> list[Tensor]:
-        return other_rows(self.arguments.grads[p.position], p.shape[0], indices)
+        grad = self.arguments.grads[p.position]
+        if lookups_behind(grad) is None:
+            grad = self.store.checked(grad, p.shape)
+        return other_rows(grad, p.shape[0], indices)
 
     def options(
         self, layer: Layer, setting: Setting, adjustment: Adjustment | None = None

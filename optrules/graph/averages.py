@@ -24,7 +24,7 @@ def root(
     """
     if weight is None:
         return pt.sqrt(square + epsilon) if epsilon_in_root else pt.sqrt(square) + epsilon
-    scale = 1 / pt.sqrt(weight)
+    scale = pt.reciprocal(pt.sqrt(weight))
     if epsilon_in_root:
         return pt.sqrt(square + epsilon * weight) * scale
     return pt.sqrt(square) * scale + epsilon

@@ -100,6 +100,11 @@ def peak(x: Tensor) -> Tensor:
         tensor, scale = sorted(factors, key=lambda factor: scalar_behind(factor) is not None)
         if (scalar := scalar_behind(scale)) is not None:
             return peak(tensor) * abs(scalar)
+    if x.ndim and (choice := operands(x, ps.Switch)) and operands(choice[2], ps.Second):
+        # Likewise where a scalar says that the gradient is absent, and so is filled with zeros.
+        present, fill = scalar_behind(choice[0]), scalar_behind(choice[2].owner.inputs[1])
+        if present is not None and fill is not None:
+            return pt.switch(present, peak(choice[1]), abs(fill))
     # NaN becomes infinity, because some back ends' `max` drops it.
     infinity = np.array(np.inf, x.dtype)
     return _never_empty(pt.switch(abs(x) < infinity, abs(x), infinity)).max()

@@ -30,7 +30,7 @@ def rprop(
     """
     agreement = pt.sign(g) * state.sign
     state.sign = pt.switch(agreement < 0, 0, pt.sign(g))
-    change = pt.switch(agreement > 0, eta_plus, pt.switch(agreement < 0, eta_minus, 1))
+    change = pt.switch(agreement > 0, eta_plus, pt.switch(agreement < 0, eta_minus, 1.0))
     if as_torch:
         size = pt.switch(t > 1, state.step_size, learning_rate)
         state.step_size = pt.clip(size * change, min_step_size, max_step_size)

@@ -156,5 +156,5 @@ def test_a_matrix_product_is_refused_with_its_remedy():
 
     with pytest.raises(ValueError, match="with_arrays"):
         Optimizer(squares, np.ones((2, 2)))
-    with pytest.raises((TypeError, ValueError), match="top level"):
+    with pytest.raises(ValueError, match="top of a module"):
         Optimizer(nested, np.ones((2, 2)))

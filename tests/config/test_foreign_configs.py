@@ -199,7 +199,9 @@ def test_keys_that_ask_for_nothing_more_may_stand_beside_it(loaded, block):
 
 def test_a_value_beside_the_block_must_be_the_one_in_it(loaded):
     block = "\noptimizer: {_target_: torch.optim.SGD, weight_decay: 0.1}"
-    assert loaded("weight_decay: 1e-1" + block) == from_config("penalty(sgd(lr=1e-3), l2=0.1)")
+    assert loaded("weight_decay: 1e-1" + block) == from_config(
+        "penalty(sgd(lr=1e-3, as_torch=true), l2=0.1)"
+    )
     for text in ("weight_decay: 0" + block, "weight_decay: 0\noptimizer: {name: adamw}"):
         with pytest.raises(ValueError, match="weight_decay should be under"):
             loaded(text)

@@ -78,7 +78,7 @@ LOSS = P.sum()
         (lambda: adam(learning_rate=cosine(0.1, 10, end=-1)), "schedule for adam's learning_rate"),
         (lambda: adam(LOSS, [P], cosine), "cosine needs a value for steps"),
         (lambda: adam(LOSS, [P], lambda k: 0.1 if k < 5 else 0.01), "pt.switch"),
-        (lambda: adam(LOSS, [P], lambda k: 0.0 if k == 0 else 0.1), "pt.eq"),
+        (lambda: adam(LOSS, [P], lambda k: 0.0 if k == 0 else 0.1), "pt.switch"),
         (lambda: adam(learning_rate=lambda k: -(0.99**k)), "not -1"),
         (lambda: adam(LOSS, [P], lambda k: P), "real scalar"),
         (lambda: adam(lr=0.1), "Did you mean 'learning_rate'"),

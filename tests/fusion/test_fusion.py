@@ -486,7 +486,7 @@ def test_jax_mode_calls_the_kernels_and_still_differentiates(native_jax):
     state = [cell.storage[0] for cell in run.function.input_storage[1:]]
 
     def total(g):
-        return sum(x.sum() for x in run.function.vm.jit_fn(g, *state) if x.shape)
+        return sum(x.sum() for x in run.function.vm.jit_fn(g, *state) if x.shape == (2,))
 
     assert_close(jax.grad(total)(np.ones(2)), -0.5)
     assert_close(jax.vmap(total)(np.eye(2)), 2.5)

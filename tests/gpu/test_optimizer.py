@@ -72,6 +72,9 @@ def test_tensors_like_torchs_may_move_between_steps(monkeypatch):
         layout = "torch.strided"
         is_contiguous = get_device = lambda self: 1
 
+        def is_neg(self):
+            return False
+
         def data_ptr(self):
             return self.address
 
@@ -84,6 +87,25 @@ def test_tensors_like_torchs_may_move_between_steps(monkeypatch):
         optimizer.step([g])
     assert_close(p.get(), 0.4)
     assert changed == [p] * 4
+
+
+def test_a_torch_tensor_has_its_own_dtype_whatever_its_interface_says(monkeypatch):
+    class Tensor(DeviceArray):  # torch 2.6 describes bfloat16 as "<f2".
+        dtype, layout = "torch.bfloat16", "torch.strided"
+
+        def is_neg(self):
+            return False
+
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor))
+    assert optrules.arrays.views.view_of(Tensor(np.ones(2, "float16")), "g").dtype == "bfloat16"
+
+
+def test_many_tensors_each_keep_their_own_count():
+    params, grads = ([ones(3) for _ in range(12)] for _ in range(2))
+    optimizer = gpu.Optimizer(adam(learning_rate=0.01), params)
+    for first in range(12):
+        optimizer.step([None] * (11 - first) + grads[11 - first :])
+    assert_close([p.get()[0] for p in params], list(1 - 0.01 * np.arange(1, 13)), 1e-7)
 
 
 def test_interleaved_parameters_do_not_overlap():
@@ -310,7 +332,8 @@ def test_a_checkpoint_moves_to_the_gpu_and_back(tmp_path):
     found = optrules.metrics(middle.optimizer)
     assert (found["step"], found["skipped"], found["bad_gradients"]) == (2, 1, ["e"])
     optrules.reset(middle.optimizer)
-    assert (middle.state("nadam.product"), middle.state("nadam.m").any()) == (1, False)
+    assert (middle.state("nadam.product") == 1).all()
+    assert not middle.state("nadam.m").any()
 
 
 def test_positions_past_32_bits(fake, monkeypatch):
@@ -321,7 +344,7 @@ def test_positions_past_32_bits(fake, monkeypatch):
     arrays = [
         viewed(ones(1), shape=(size,), typestr="<f4", data=(x.address, False)) for x in memory
     ]
-    monkeypatch.setattr(fake, "last_blocks", 3)  # The last of all counts the step.
+    monkeypatch.setattr(fake, "last_blocks", 4)  # The last two count the step.
     optimizer = gpu.Optimizer(sgd(learning_rate=1), arrays[:1])
     optimizer.step(arrays[1:])
     optimizer.synchronize()

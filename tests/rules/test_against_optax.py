@@ -66,9 +66,12 @@ PEERS = {
 def test_every_step_is_optaxs(rule):
     # optax keeps some of these rules' scalars in float32.
     rough = rule.__name__ == "adafactor" or "warmup_steps" in repr(rule)
-    run, before, earlier = Run(rule, *START), START, START
+    # optax's muon gives a stack of matrices Adam's step. test_muon.py has ours.
+    count = 4 if rule.__name__ == "muon" else 5
+    start, gradients = START[:count], [x[:count] for x in GRADIENTS]
+    run, before, earlier = Run(rule, *start), start, start
     for grads, (wanted, _) in zip(
-        GRADIENTS, optax_steps(PEERS[rule], START, GRADIENTS), strict=True
+        gradients, optax_steps(PEERS[rule], start, gradients), strict=True
     ):
         after = run.step(*grads)
         for a, b, w, e in zip(after, before, wanted, earlier, strict=True):
@@ -106,7 +109,7 @@ def test_schedule_free_is_evaluated_at_its_average():
 def test_adafactor_keeps_a_row_and_a_column_in_one_fused_step():
     run = Run(adafactor, np.ones((128, 200), "float32"))
     sizes = sorted(x.size for x in optrules.state_dict(run.updates).values())
-    assert (sizes, len(fused_steps(run.function))) == ([1, 128, 200, 128 * 200], 1)
+    assert (sizes, len(fused_steps(run.function))) == ([1, 1, 128, 200, 128 * 200], 1)
     assert_close(run.step(np.zeros((128, 200))), 1, 0)
 
 

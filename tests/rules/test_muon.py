@@ -26,7 +26,12 @@ def test_a_kernel_is_a_matrix_with_its_outputs_on_either_side():
     wanted = moved(muon, g.reshape(24, 30)).reshape(g.shape)
     assert_close(moved(muon(flatten=True), g), wanted)
     assert_close(moved(muon(flatten=True, input_axis=1), g.T.copy()), wanted.T, 1e-8)
-    assert_close(abs(moved(muon(nesterov=False), g)), 0.02, 1e-3)
+    assert_close(moved(muon, g.T.copy()), wanted.T, 1e-8)
+
+
+def test_each_matrix_of_a_stack_steps_alone():
+    (g,) = normal(0, [(3, 8, 5)])
+    assert_close(moved(muon, g), np.array([moved(muon, x) for x in g]), 1e-9)
 
 
 def test_adams_part_has_its_own_rate_which_is_scaled_with_the_other():

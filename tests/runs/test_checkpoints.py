@@ -57,7 +57,9 @@ def test_a_snapshot_is_a_copy_with_an_entry_for_each_parameter_and_slot():
     run.step(1, [1, 1])
     snapshot = state_dict(run.updates)
     run.step(1, [1, 1])
-    assert set(snapshot) == {"a", "b", "adam.t", "adam.m[a]", "adam.m[b]", "adam.v[a]", "adam.v[b]"}
+    assert set(snapshot) == {"a", "b", "adam.t"} | {
+        f"adam.{slot}[{name}]" for slot in ("own_t", "m", "v") for name in "ab"
+    }
     assert_close(
         [snapshot["adam.m[a]"], snapshot["adam.m[b]"], snapshot["a"]], [0.1, 0.1, 0.9], 1e-7
     )
@@ -310,7 +312,8 @@ def test_loading_what_matches_for_fine_tuning(path):
     run = Run(adam, [0, 0], [0, 0, 0], names=["body", "head"])
     report = load(path, run.updates, strict=False)
     assert (report.loaded, report.mismatched) == (["body"], ["head"])
-    assert (sorted(report.unexpected), len(report.missing)) == (["old", "sgd.t"], 5)
+    assert {"old", "sgd.t"} < set(report.unexpected)
+    assert (len(report.unexpected), len(report.missing)) == (5, 7)
     save_file({"head": np.ones(3), "body": np.ones(2, "float16")}, path)
     assert load(path, run.updates, strict=False).loaded == ["head"]
     assert optrules.load_state_dict(
@@ -440,7 +443,7 @@ def test_a_version_1_file_still_opens():
 
 @pytest.mark.parametrize("definition", DEFINITIONS, ids=lambda definition: definition.name)
 def test_each_rules_entries_keep_their_names(definition):
-    """A rename needs a migration. Add to the file for a new rule, and never edit it otherwise."""
+    """A rename needs a migration. Change the file only for a new rule, or with one."""
     saved = json.loads((RELEASED / "entries.json").read_text())
     assert entry_forms(definition) == saved[definition.name]
 

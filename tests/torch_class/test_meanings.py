@@ -1,5 +1,7 @@
 """torch's words mean in `optrules.torch.Optimizer` what they mean in `torch.optim`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from harness import assert_close, assert_same_steps, normal, python
@@ -78,8 +80,8 @@ def test_any_groups_scheduler_and_missing_gradients(name, data):
     schedule = data.draw(st.sampled_from(SCHEDULERS))
     presence = np.random.default_rng(data.draw(st.integers(0, 99))).random((10, 4)) < 0.7
     ends = []
-    for make in (getattr(torch.optim, name), lambda *a, **k: Optimizer(rule, *a, **k)):
-        rule, params = optrules.from_config(text), tensors()
+    for make in (getattr(torch.optim, name), partial(Optimizer, optrules.from_config(text))):
+        params = tensors()
         optimizer = make([{"params": params[:2]}, {"params": params[2:], **second}], **first)
         ends.append(trained(optimizer, params, presence, schedule(optimizer)))
     assert_same_steps(ends[1], ends[0], normal(0, SHAPES), 1e-6)
@@ -143,7 +145,7 @@ def test_a_frozen_tensor_has_no_state_and_any_dtype(dtype):
     optimizer = Optimizer(adamw, [frozen, p])
     repeat(optimizer, 2, p)
     assert list(optimizer.state) == [p]
-    assert list(optimizer.state_dict()["state"]) == [1, "model"]
+    assert set(optimizer.state_dict()["state"]) == {1, "model"}
     if dtype == torch.float32:
         repeat(optimizer, 1, frozen.requires_grad_())
         assert_close(frozen[0, 0].item(), 1 - 1e-3 - 1e-5, 1e-6)

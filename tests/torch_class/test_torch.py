@@ -238,7 +238,7 @@ def test_what_would_be_ignored_is_refused():
     with pytest.raises(TypeError, match=r"gradient of #0 .* torch\.sparse_coo"):
         Optimizer(adam, [p]).step()
     with pytest.raises(TypeError, match="on meta"):
-        Optimizer(adam, [torch.ones(3, device="meta")])
+        Optimizer(adam, [torch.ones(3, device="meta", requires_grad=True)])
 
 
 def test_distributed_data_parallel(tmp_path):

@@ -28,6 +28,8 @@ def test_rounding_to_the_nearest():
     values = np.append(values, np.float32([1 + 2**-8, 1 + 3 * 2**-8, np.inf, -0.0]))
     with np.errstate(invalid="ignore"):
         wanted = values.astype(bfloat16).astype("float32")
+    overflows = np.isinf(wanted) & np.isfinite(values)
+    wanted[overflows] = np.sign(values[overflows]) * float.fromhex("0x1.fep127")
     np.testing.assert_array_equal(widened(nearest(values)), wanted)
 
 

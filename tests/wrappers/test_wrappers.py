@@ -168,7 +168,7 @@ def test_selectors(selection, chosen):
 def test_a_mapping_names_the_parameters():
     p, q = pytensor.shared(1.0, "ignored"), pytensor.shared(1.0)
     updates = momentum(sgd, only="head")(p * q, {"body": p, "head": q}, fused=False)
-    assert [x.name for x in updates][2:] == ["sgd.t", "momentum.velocity[head]"]
+    assert [x.name for x in updates][4:] == ["sgd.own_t[head]", "momentum.velocity[head]"]
 
 
 @pytest.mark.parametrize(
