@@ -116,3 +116,13 @@ def test_state_of_the_model_cannot_come_from_one_tensor_of_many():
     params = [pytensor.shared(np.ones(2)) for _ in range(2)]
     with pytest.raises(ValueError, match="joint=True"):
         last_counts(params, params)
+
+
+def test_a_group_that_is_released_joins_the_schedule():
+    each = sgd(learning_rate=optrules.schedules.linear(1, 0, 10))
+    rule = optrules.partition({"a": each}, each)
+    frozen, free = Run(freeze(rule, only="b"), [0.0], [0.0]), Run(rule, [0.0], [0.0])
+    for _ in range(9):
+        frozen.step([1], [1])
+    optrules.load_state_dict(free.function, optrules.state_dict(frozen.function), strict=False)
+    assert_close(free.step([1], [1])[1], -0.1)

@@ -65,6 +65,7 @@ class ArrayOptimizer:
     def __getstate__(self) -> dict[str, Any]:
         """For `copy.deepcopy` and pickle."""
         (record,) = self.optrules_records
+        record.refuse_while_averaged("be copied")
         arrays = self._given or [p.variable for p in self._params]
         return {
             "rule": self._rule,

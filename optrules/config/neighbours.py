@@ -8,22 +8,25 @@ from typing import Any
 from optrules.config import foreign, libraries
 from optrules.config.foreign import Block, plain
 from optrules.config.reading import from_config_at
+from optrules.core.definition import RULES_AND_WRAPPERS
 from optrules.core.rules import Rule
 from optrules.core.spelling import SHORT_NAMES, canonical
 
 # Both patterns are for whole keys, in lower case and without "-" and "_".
 _OPTION = re.compile(
-    r"(base|init|initial|peak|max|min)?(lr|learningrate)|wd|weightdecay(rate)?|wrappers?"
+    r"(base|init|initial|peak|max|min|optim|optimizer)?(lr|learningrate)|wd|weightdecay(rate)?|wrappers?"
     r"|betas|beta[12]|epsilon|adam(betas|beta[12]|eps|epsilon)|momentum|nesterov|amsgrad|maximize"
-    r"|paramgroups|optim(izer)?(args|kwargs|params|options)"
+    r"|l[12]|(param)?groups|paramwisecfg|optim(izer)?(args|kwargs|params|options)"
 )
 # What another library's training loop would do around the optimizer.
 _LOOP_SETTING = re.compile(
     r"(lr|learningrate|param)?(schedul|warmup).*|numwarmup.*|(lr|layer|ema)decay.*|optimizerconfig"
     r"|(max)?grad(ient)?(norm|clip.*)|(global)?clip(grad.*|norm|value)?|maxnorm"
-    r"|(grad|gradient)?accum.*|nanguard|ema"
+    r"|(num|grad|gradient)?accum.*|(use)?ema"
 )
-_LOOP_SECTIONS = ("train", "trainer", "training")
+# Wrappers' names that a training file more often uses for its data, its logger or its cluster.
+_ABOUT_OTHER_THINGS = {"normalize", "project", "partition", "box", "dataparallel"}
+_LOOP_SECTIONS = ("train", "trainer", "training", "trainingargs")
 
 
 def rule_among(config: Any, keys: list[str], around: Mapping[Any, Any], chosen: bool) -> Rule[...]:
@@ -84,7 +87,8 @@ def _lost(rule: Rule[...], config: Any, around: Mapping[Any, Any]) -> list[str]:
 
     def is_lost(key: str, value: Any) -> bool:
         word = _word(key)
-        if not (word in options or _OPTION.fullmatch(word) or _LOOP_SETTING.fullmatch(word)):
+        is_known = word in options or word in _wrapper_names()
+        if not (is_known or _OPTION.fullmatch(word) or _LOOP_SETTING.fullmatch(word)):
             return False
         if value is None or (word, value) in held:
             return False
@@ -92,6 +96,12 @@ def _lost(rule: Rule[...], config: Any, around: Mapping[Any, Any]) -> list[str]:
         return not is_off or any(word == name and x for name, x in held)
 
     return [str(key) for key, value in nearby if is_lost(str(key), plain(value))]
+
+
+def _wrapper_names() -> set[str]:
+    return {
+        name for name, x in RULES_AND_WRAPPERS.items() if x.role != "rule"
+    } - _ABOUT_OTHER_THINGS
 
 
 def _settings(config: Any) -> Iterator[tuple[str, Any]]:

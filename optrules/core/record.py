@@ -69,6 +69,13 @@ class Record:
             entry.flags_a_bad_batch = entry.slot in flags and entry.label is None
         self.entries += entries
 
+    def refuse_while_averaged(self, action: str) -> None:
+        if self.averaging:
+            raise RuntimeError(
+                f"The optimizer cannot {action} inside `averaged`, where the parameters are not "
+                "those that its state belongs to. Do that outside the block."
+            )
+
     def rate_at(self, group: str, step: int) -> float | None:
         return _evaluated(self.rates[group], self.k, step)
 

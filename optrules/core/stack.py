@@ -73,6 +73,12 @@ def walk(rule: Any) -> Iterator[Any]:
             yield from walk(member)
 
 
+def enclosing_clock(slot: str) -> str | None:
+    """For the step count of a partition's group, that of the partition, from which it starts."""
+    *groups, _, name = ["", *slot.split(".")]
+    return ".".join([*groups[1:-1], "partition.t"]) if name == "t" and groups[1:] else None
+
+
 def resolve(rule: Any, params: list[Parameter], frozen: Collection[Parameter] = ()) -> Stack:
     stack = _resolve(rule, params, params, set(frozen), "")
     if not stack.trained:

@@ -74,6 +74,8 @@ class Check:
         lower = None
         if flat.any() or is_near:
             lower = self._way_out(spread(vector), bool(flat.any()), tolerance, slack + 4 * gain)
+        if is_near and not flat.any() and not lower:
+            lower = self._way_out(spread(model.weakest()), False, tolerance, slack + 4 * gain)
         is_minimum = bool(is_near and not flat.any() and not lower)
         return Finding(is_minimum, errors, flat, held, lower, is_saddle=lower is not None)
 

@@ -62,8 +62,9 @@ class Quadratic:
     def softest(self) -> Direction:
         """The direction in which the loss curves up the least."""
         if self._is_dense:
-            matrix = self._hessian.matrix(central=False) if self._matrix is None else self._matrix
-            return _lowest_eigenvectors(matrix, self._rng, self._eps)
+            if self._matrix is None:
+                self._matrix = self._hessian.matrix(central=False)
+            return _lowest_eigenvectors(self._matrix, self._rng, self._eps)
         # Conjugate gradients cannot shrink the part of a residual that has negative curvature, so
         # solving for a random vector finds such a direction or rules it out (Royer et al., 2020).
         scales, norms = self._balance
@@ -71,6 +72,13 @@ class Quadratic:
         vector = solution if downward is None else downward
         flat = (norms == 0) | (downward is not None) & (abs(vector) > abs(vector).max() / 2)
         return Direction(vector * scales / self._sizes, flat)
+
+    def weakest(self) -> np.ndarray:
+        """As `softest`, but by the entries' sizes. That shows a curvature that is only rounding."""
+        if self._matrix is not None:
+            return np.linalg.eigh(np.nan_to_num(self._matrix, posinf=0, neginf=0))[1][:, 0]
+        scales, norms = self._balance
+        return np.eye(1, len(scales), int(np.argmin(norms * (self._sizes / scales) ** 2)))[0]
 
     @cached_property
     def _balance(self) -> tuple[np.ndarray, np.ndarray]:

@@ -5,14 +5,14 @@ from typing import Any
 
 from optrules.core.arguments import Parameter
 
-FORMAT = "optrules_format"  # A key in each group. Those of format 1 lack it.
+FORMAT = "optrules_format"  # A key in each group. Format 1 lacked it, and gets it at a load.
 # Format 1's `lr` multiplied the rates of a schedule or a partition, and so does its scheduler's.
 LR_IS_FACTOR = "lr_is_factor"
 
 
 def upgraded(rule: Any, saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     is_factor = type(rule._layers[-1]._options.get("learning_rate")) not in (int, float)
-    return [{**group, FORMAT: 2, **({LR_IS_FACTOR: True} if is_factor else {})} for group in saved]
+    return [{**group, FORMAT: 1, **({LR_IS_FACTOR: True} if is_factor else {})} for group in saved]
 
 
 def unsplit(params: list[Parameter], saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ import numpy as np
 from optrules.core.entries import Entry, InGenerator
 from optrules.core.kinds import Flag
 from optrules.core.record import Record
+from optrules.core.stack import enclosing_clock
 from optrules.graph import Shape
 from optrules.released.counts import with_own_counts
 from optrules.released.roles import is_newer
@@ -115,6 +116,10 @@ def matched(
             "cannot resume from it. Pass strict=False to load them for evaluation."
         )
     offered = with_own_counts(found, entries, forms)
+    for name in entries.keys() - offered.keys():  # A group that was frozen joins the schedule.
+        if (clock := enclosing_clock(name)) in offered and not strict:
+            offered[name] = offered[clock]
+    left_out = [x for x in offered if x.startswith(GROUP) and not strict]
     # The groups' options belong to one run, and mean nothing to a function.
     if not strict or not all(any(x.startswith(GROUP) for x in xs) for xs in (entries, offered)):
         entries = {name: x for name, x in entries.items() if not name.startswith(GROUP)}
@@ -151,6 +156,7 @@ def matched(
             "exactly, load into a function that is built as the saved one was.",
             stacklevel=3,
         )
+    report.unexpected += left_out
     sources = {entries[name]: offered[name] for name in report.loaded}
     return Match(report, sources, [entries[name] for name in fresh])
 

@@ -8,32 +8,30 @@ from optrules.core.rules import Rule
 from optrules.core.stack import Adjustment, Layer, Stack
 from optrules.toolkit import Inner, PerParameter, State, Tensor, wrapper
 from optrules.torch.groups import Settings
-from optrules.torch.parts import is_decay
+from optrules.torch.parts import decay_option
 from optrules.wrappers.scaling import scale_gradient
 
 
 def apply(stack: Stack, settings: Mapping[Parameter, Settings]) -> None:
     """Give a stack torch's conventions, and each parameter what its group sets."""
     for layer in stack.all_layers:
-        if layer.rule._options.get("as_torch", False) is None and not _would_lose_rate(
-            layer, stack
-        ):
+        is_open = layer.rule._options.get("as_torch", False) is None
+        is_old = any(settings[p].is_old for p in layer.chosen)
+        if is_open and not is_old and not _would_lose_rate(layer, stack):
             options = layer.rule._options | {"as_torch": True}
             layer.rule = Rule(layer.rule._definition, options, layer.rule._inner)
-        if is_decay(layer):
-            rate = layer.rule._options["rate"]
-            rates = {p: _decay_rate(settings[p], rate) for p in layer.chosen}
-            if any(x is not rate for x in rates.values()):
-                layer.rule, layer.numbers = (
-                    _decoupled(layer.rule._inner, {"*": 1}),
-                    {"rates": rates},
-                )
+        if changed := [p for p in layer.chosen if _decay_wrapper(settings[p]) == layer.scope]:
+            option = decay_option(layer)
+            rates = dict.fromkeys(layer.chosen, layer.rule._options[option])
+            rates |= {p: settings[p].options["weight_decay"] for p in changed}
+            kind = _l2 if option == "l2" else _decoupled
+            layer.rule, layer.numbers = kind(layer.rule._inner, {"*": 1}), {"rates": rates}
     for leaf in stack.leaves:
         base = leaf.layers[-1]
         each = {x: Adjustment(x.rate_factor, x.options) for x in set(settings.values())}
         base.adjustments = {p: each[settings[p]] for p in base.chosen}
         leaf.layers[-1:-1] = _decays(base, settings)
-    if climbing := [p for p in stack.trained if settings[p].options.get("maximize")]:
+    if climbing := [p for p in stack.trained if "maximize" in settings[p].options]:
         for layer in (x for x in stack.all_layers if x.rule._definition.needs_loss):
             raise ValueError(
                 f"{layer.scope} expects its loss to fall, so it cannot maximize. Negate the loss."
@@ -49,8 +47,10 @@ def _would_lose_rate(layer: Layer, stack: Stack) -> bool:
     return layer.rule._definition.name == "rprop" and not is_constant
 
 
-def _decay_rate(settings: Settings, default: Any) -> Any:
-    return default if settings.part.has_decay else settings.options.get("weight_decay", default)
+def _decay_wrapper(settings: Settings) -> str | None:
+    """The scope of the wrapper whose rate these settings change."""
+    layer = settings.part.decay
+    return layer.scope if layer and "weight_decay" in settings.options else None
 
 
 def _decays(base: Layer, settings: Mapping[Parameter, Settings]) -> list[Layer]:
@@ -58,7 +58,7 @@ def _decays(base: Layer, settings: Mapping[Parameter, Settings]) -> list[Layer]:
     rates: dict[Any, dict[Parameter, Any]] = {_l2: {}, _decoupled: {}}
     for p in base.chosen:
         part, options = settings[p].part, settings[p].options
-        if "weight_decay" in options and not (part.has_decay or part.is_in_decay):
+        if "weight_decay" in options and not (part.has_decay or part.decay):
             kind = _decoupled if options.get("decoupled_weight_decay") else _l2
             rates[kind][p] = options["weight_decay"]
     return [

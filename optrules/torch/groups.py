@@ -20,6 +20,7 @@ from optrules.runs.snapshots import GROUP
 from optrules.torch.parts import NUMBER, TORCH_KEYS, Part, parts_of
 
 Group = dict[str, Any]
+_DECAY = ("weight_decay", "decoupled_weight_decay")
 
 
 class Settings:
@@ -33,10 +34,12 @@ class Settings:
         self.part = part
         self.rate_factor = pytensor.shared(1.0, "lr")
         self.options: dict[str, Any] = {}
+        self.is_old = False  # Whether it goes on with a run from before `as_torch`.
 
     def follow(self, values: Mapping[str, Any], where: str) -> bool:
         """Take up a group's values. Returns whether they need other kernels."""
-        part, before = self.part, dict(self.options)
+        part, before, was_old = self.part, dict(self.options), self.is_old
+        self.is_old = values.get(FORMAT) == 1
         rate, wanted = NUMBER.clean(values["lr"], f"lr in {where}"), part.options(values, where)
         if not part.rate:
             wanted["learning_rate"] = 1.0
@@ -47,9 +50,11 @@ class Settings:
             is_number = part.kinds[name].numeric and type(value) in (int, float)
             if is_number and hasattr(before.get(name), "set_value"):
                 before[name].set_value(float(value))
-            elif value != before.get(name, part.own.get(name, self)):
+            elif value == part.own.get(name, self):
+                self.options.pop(name, None)
+            else:
                 self.options[name] = pytensor.shared(float(value), name) if is_number else value
-        return self.options != before
+        return self.options != before or self.is_old != was_old
 
 
 class Grouping:
@@ -88,8 +93,8 @@ class Grouping:
         """Take up the groups' values. Returns whether they need other kernels."""
         if (values := [self.read(group) for group in groups]) == self._values:
             return False
-        for number, (each, settings) in enumerate(zip(values, self.settings, strict=True)):
-            self._check(each, settings, number)
+        for number, each in enumerate(values):
+            self._check(each, groups[number], number)
         changes = [
             x.follow(each, f"parameter group {number}")
             for number, (each, settings) in enumerate(zip(values, self.settings, strict=True))
@@ -108,16 +113,21 @@ class Grouping:
         """The values that can change a step. Other keys are the user's or a scheduler's notes."""
         return {key: _plain(x) for key, x in group.items() if key in self._keys}
 
-    def split(self, given: Group, number: int) -> list[Group]:
+    def split(self, group: Group, defaults: Group, number: int) -> list[Group]:
         """A new group as one for each part that it has tensors in, with that part's defaults."""
-        by_part, values, found = self._by_part(given), self.read(given), []
-        self._check(values, by_part, number)
-        for part, places in by_part.items():
+        given, found = defaults | group, []
+        self._check(values := self.read(given), given, number)
+        for part, places in self._by_part(given).items():
             part.refuse_ambiguous(values)
             own = {k: x for k, x in given.items() if k not in values or part.takes(k, values[k])}
             for key in {"params", "param_names"} & own.keys():
                 own[key] = [given[key][i] for i in places]
-            found.append({**part.defaults, **part.implied_by(given), **own, FORMAT: 2})
+            # An option may have several keys. The group's own replaces the others.
+            named = {name for key in self.read(group) for name in part.names_for(key)}
+            for key in [x for x in defaults if x not in group and named & part.names_for(x)]:
+                if part.names_for(key) <= named:
+                    del own[key]
+            found.append({**part.defaults, **own, FORMAT: 2})
         return found
 
     def entries(self, groups: list[Group]) -> dict[str, Entry]:
@@ -125,7 +135,7 @@ class Grouping:
         labels, found = {p.array: p.label for p in self.params}, dict[str, Entry]()
         for group in (x for x in groups if x["params"]):
             for key, value in self.read(group).items():
-                if np.asarray(value).dtype.kind in "if":
+                if np.asarray(value).dtype.kind in "bif":
                     name = f"{GROUP}{labels[group['params'][0]]}+{len(group['params'])}.{key}"
                     found[name] = _InGroup(name, None, "float64", np.shape(value), None, group, key)
         return found
@@ -139,22 +149,34 @@ class Grouping:
             found[part or next(iter(found))].append(i)
         return found
 
-    def _check(self, values: Group, parts: Iterable[Part], number: int) -> None:
-        where = f"parameter group {number}"
+    def _check(self, values: Group, group: Group, number: int) -> None:
+        where, parts = f"parameter group {number}", self._by_part(group)
         if "learning_rate" in values:
             raise ValueError(f"Call the rate lr in {where}, which is what schedulers set.")
         for key, value in values.items():
-            if key != LR_IS_FACTOR and not any(part.takes(key, value) for part in parts):
+            if key not in (FORMAT, LR_IS_FACTOR) and not any(
+                part.takes(key, value) for part in parts
+            ):
                 raise ValueError(
                     f"{self._rule!r} has no option for {key!r}, which is {value!r} in {where}. "
                     "Choose a rule that has it, or use a wrapper with only= for those parameters."
                 )
         for part in parts:
-            part.options(values, where)
+            options, tensors = part.options(values, where), set(group["params"])
+            if not part.decay or not options.get("weight_decay"):
+                continue
+            changed = {x for x in _DECAY if options.get(x, part.own[x]) != part.own[x]}
+            is_spared = tensors and tensors.isdisjoint(p.array for p in part.decay.chosen)
+            if "decoupled_weight_decay" in changed or (changed and is_spared):
+                raise ValueError(
+                    f"{part.decay.scope} cannot give {where} the weight decay that it asks for. "
+                    "Leave that wrapper out, and set weight_decay in each group."
+                )
 
 
 def keys_of(rule: Rule[Any]) -> set[str]:
-    return {*TORCH_KEYS, LR_IS_FACTOR, *(name for x in walk(rule) for name in x._definition.kinds)}
+    ours = (name for x in walk(rule) for name in x._definition.kinds)
+    return {*TORCH_KEYS, FORMAT, LR_IS_FACTOR, *ours}
 
 
 def tensors_in(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
@@ -183,7 +205,7 @@ class _InGroup(Entry):
         if torch.is_tensor(old):
             old.fill_(new)
         else:
-            self.group[self.key] = int(new) if type(old) is int and new.is_integer() else new
+            self.group[self.key] = type(old)(new) if isinstance(old, int) and new % 1 == 0 else new
 
 
 def _plain(value: Any) -> Any:

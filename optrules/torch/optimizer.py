@@ -38,6 +38,8 @@ class Optimizer(torch.optim.Optimizer):
     param_groups: list[Group]
     defaults: Group
     state: dict[Any, Slots]
+    _given_defaults: Group
+    _shown: Group
 
     def __init__(self, rule: Rule[Any], params: Any, **defaults: Any) -> None:
         self._start(printable(rule), defaults, [])
@@ -52,6 +54,8 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         """Add parameters, which count their steps from 0. The others keep their state."""
         with self._undone_on_error():
+            changed = {k: x for k, x in self.defaults.items() if x is not self._shown.get(k)}
+            self._given_defaults = self._given_defaults | changed
             self.defaults = {}  # Each part of a partition has its own.
             super().add_param_group(param_group)
             if self._is_made:
@@ -65,12 +69,14 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._refuse_while_averaged("step")
         if engine := self._current():
             engine.step(loss)
         return None if closure is None else loss
 
     def state_dict(self) -> dict[str, Any]:
         """torch's usual dict, with copies of the state by parameter number and under "model"."""
+        self._refuse_while_averaged("be saved or copied")
         copies: dict[Any, dict[str, torch.Tensor]] = defaultdict(dict)
         for (owner, slot), entry in self._entries().items():
             if isinstance(owner, str) or self.state.get(owner):
@@ -136,16 +142,21 @@ class Optimizer(torch.optim.Optimizer):
 
     def _start(self, rule: Rule[Any], defaults: Group, order: list[torch.Tensor]) -> None:
         self._rule, self._given_defaults, self._order, self._is_made = rule, defaults, order, True
+        self._shown = dict(getattr(self, "defaults", {}))  # To notice the user's changes to it.
         self._grouping: Grouping | None = None
         self._engine: Engine | None = None
         self._of_model: Slots = {}
         self._expected: Collection[torch.Tensor] = ()  # Those that a load is about to give state.
 
+    def _refuse_while_averaged(self, action: str) -> None:
+        if self._engine:
+            self._engine.record.refuse_while_averaged(action)
+
     def _take_in(self, first: int) -> None:
         """Split the groups from `first` on among a partition's parts, and give them defaults."""
         grouping, groups = self._grouped(), self.param_groups[:first]
         for number, group in enumerate(self.param_groups[first:], first):
-            own, *others = grouping.split(self._given_defaults | group, number)
+            own, *others = grouping.split(group, self._given_defaults, number)
             group.clear()  # It stays the user's own dict, as in torch.
             group.update(own)
             groups += [group, *others]
@@ -153,6 +164,7 @@ class Optimizer(torch.optim.Optimizer):
         self.defaults = grouping.parts[0].defaults | self._given_defaults
         if len(grouping.parts) > 1:  # A scheduler looks here for what to cycle in every group.
             self.defaults = {"lr": self.defaults["lr"], "momentum": None}
+        self._shown = dict(self.defaults)
         self._current()
 
     def _grouped(self) -> Grouping:
@@ -194,6 +206,8 @@ class Optimizer(torch.optim.Optimizer):
         for group, parts in zip(self.param_groups, self._grouped().settings, strict=True):
             names = {name for x in group["params"] for name in slots.get(x, ())}
             scopes = [part.scope for part in parts if "as_torch" in part.kinds]
+            if names and not any(name.endswith(".own_t") for name in names):
+                group[FORMAT] = 1
             if any(scope + slot in names for scope in scopes for slot in _NOT_AS_TORCH):
                 group["as_torch"] = False
         if self._engine and not self._expected <= set(self._engine.tensors):

@@ -11,7 +11,9 @@ from optrules.config.libraries import TORCH, Only, Option
 from optrules.core.kinds import Flag, Kind, NonNegative
 from optrules.core.record import rate_by_step
 from optrules.core.stack import Layer, Stack
-from optrules.wrappers.regularization import weight_decay
+from optrules.released.torch_groups import FORMAT
+from optrules.wrappers.regularization import penalty, weight_decay
+from optrules.wrappers.scaling import scale_gradient
 
 NUMBER: Kind = get_args(NonNegative)[1]
 _MEANINGS = [pair for table in TORCH.values() for pair in table.keys.items()]
@@ -36,14 +38,18 @@ class Part:
     def __init__(self, base: Layer, around: Sequence[Layer], is_alone: bool) -> None:
         self.rule, self.scope, self._is_alone = base.rule, base.scope, is_alone
         self.kinds: dict[str, Kind] = {"maximize": Flag(), **self.rule._definition.kinds}
-        self.own = {"maximize": False, **self.rule._options}
+        self.own = {"maximize": sum(map(_negates, around)) % 2 == 1, **self.rule._options}
         self.has_decay = "weight_decay" in self.kinds
-        self.is_in_decay = any(is_decay(x) for x in around)
+        self.is_in_decay = any(x.rule._definition is weight_decay._definition for x in around)
+        decays = [x for x in around if decay_option(x)]
+        # The wrapper whose rate a group's `weight_decay` replaces.
+        self.decay = decays[-1] if decays and not self.has_decay else None
         if not self.has_decay:
-            self.kinds["weight_decay"] = NUMBER
-        if not self.has_decay and not self.is_in_decay:
-            self.kinds["decoupled_weight_decay"] = Flag()
+            self.kinds |= {"weight_decay": NUMBER, "decoupled_weight_decay": Flag()}
             self.own |= {"weight_decay": 0.0, "decoupled_weight_decay": False}
+        if self.decay and (option := decay_option(self.decay)):
+            self.own["weight_decay"] = self.decay.rule._options[option]
+            self.own["decoupled_weight_decay"] = option == "rate"
         self.has_one_rate = type(self.own.get("learning_rate")) in (int, float)
         self.rate = self.own["learning_rate"] if self.has_one_rate else _peak(self.rule)
 
@@ -51,7 +57,7 @@ class Part:
     def defaults(self) -> dict[str, Any]:
         """The plain options that torch has names for."""
         plain = {name for name, x in self.own.items() if type(x) in (int, float, bool)}
-        found = {"lr": self.rate, "maximize": False}
+        found = {"lr": self.rate}
         for key in sorted(TORCH_KEYS - {"lr"}):
             meaning = self._meaning(key)
             if meaning is None or meaning is _BETA1 or meaning.meanings:
@@ -61,6 +67,8 @@ class Part:
                     found[key] = tuple(self.own[name] for name in meaning.name)
             elif meaning.name in plain:
                 found[key] = self.own[meaning.name]
+        if self.own.get("epsilon_in_root") and "eps" in found:  # It is not torch's `eps`.
+            found["epsilon"] = found.pop("eps")
         if "momentum" in found:  # Or else a scheduler would cycle only the betas.
             found.pop("betas", None)
         return found
@@ -80,14 +88,16 @@ class Part:
                 "Keep one: leave out the wrapper, or wrap a rule that has no decay, such as adam."
             )
 
-    def implied_by(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """torch's `eps` is added after the root, even in a rule whose own is usually inside."""
-        is_inside = self.rule._definition.defaults.get("epsilon_in_root")
-        return {"epsilon_in_root": False} if is_inside and "eps" in given else {}
+    def names_for(self, key: str) -> set[str]:
+        """The options that a key sets."""
+        meaning = self._meaning(key)
+        return set(np.ravel(meaning.name).tolist()) if meaning else set()
 
     def options(self, group: Mapping[str, Any], where: str) -> dict[str, Any]:
         """What a group's keys set, by our names. Those that this rule lacks are left out."""
         options: dict[str, Any] = {}
+        if "eps" in group and self.own.get("epsilon_in_root") and group.get(FORMAT) != 1:
+            group = {"epsilon_in_root": False, **group}
         for key, value in group.items():
             if (meaning := self._meaning(key)) is None or key == "lr":
                 continue
@@ -124,8 +134,19 @@ def parts_of(stack: Stack) -> Iterator[tuple[Part, Layer]]:
     return within(stack, [])
 
 
-def is_decay(layer: Layer) -> bool:
-    return layer.rule._definition is weight_decay._definition
+def decay_option(layer: Layer) -> str | None:
+    """The option that torch's `weight_decay` stands for, if the layer is a wrapper that has one."""
+    definition = layer.rule._definition
+    if definition is penalty._definition and layer.rule._options["l1"] == 0:
+        return "l2"
+    return "rate" if definition is weight_decay._definition else None
+
+
+def _negates(layer: Layer) -> bool:
+    """As the wrapper does that `maximize` becomes in an imported block."""
+    options = {"factor": -1, "only": None, "exclude": None}
+    is_scaling = layer.rule._definition is scale_gradient._definition
+    return is_scaling and layer.rule._options.items() <= options.items()
 
 
 def _peak(rule: Any) -> float:

@@ -16,6 +16,7 @@ from optrules.arrays.stepper import Stepper
 from optrules.arrays.views import dense_layout
 from optrules.core.arguments import Parameter
 from optrules.core.entries import Entry, described
+from optrules.core.stack import enclosing_clock
 from optrules.core.state import Slot
 from optrules.graph.bfloat16 import widened
 from optrules.plan.variants import unpacked
@@ -110,7 +111,7 @@ class TensorState:
         """The tensors that the kernels use: those that are given if they fit, or else copies."""
         found = {}
         for slot in self._slots[p]:
-            old = given.get(slot.name)
+            old = given.get(slot.name, given.get(enclosing_clock(slot.name) or ""))
             if old is not None and old.shape != slot.start.shape:
                 old = None  # An option has changed its form.
             new = found[slot.name] = self._tensor(slot, old)

@@ -175,6 +175,7 @@ BLOCKS = [
 ]
 BESIDE = ["lr: 0.1", "LR: 1e-1", "weight_decay: 0.1", "weight-decay: 0.1", "wrappers: [clip]"]
 BESIDE += ["scheduler: cosine", "warmup: 100", "Warmup-Steps: 5", "beta1: 0", "eps: 1", "clip: 1"]
+BESIDE += ["freeze: embed", "lookahead: 5", "use_ema: true", "l2: 0.1", "paramwise_cfg: {a: 1}"]
 BESIDE += ["betas: [0.5, 0.6]", "amsgrad: true", "max_grad_norm: 2", "grad_accum_steps: 4"]
 
 

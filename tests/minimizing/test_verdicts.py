@@ -31,6 +31,13 @@ def minimize(*args, **options):
     return optrules.minimize(*args, mode=pytensor.Mode("py", None), **options)
 
 
+@pytest.mark.parametrize("size", [2, 40])
+def test_a_point_of_inflection_is_left(solver, size):
+    w = vector(np.zeros(size))
+    r = pt.concatenate([w[:1] ** 3 + 1, w[1:] - 1])
+    assert minimize((r**2).sum(), w, solver(r)).loss < 1e-12
+
+
 def test_two_exponentials_from_a_start_of_ones(solver):
     t, w = np.linspace(0, 4, 20), vector(np.ones(4))
     y = 3 * np.exp(-0.3 * t) + 2 * np.exp(-3 * t)

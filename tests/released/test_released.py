@@ -18,6 +18,7 @@ import optrules
 CORRECTED = {"1819164": ("soap", "sparse_rows"), "c614725": ("sparse_rows",)}
 # What was stored keeps its meaning where a default has changed.
 SPELLED_OUT = {("c614725", "muon"): "muon(input_axis=0)"}
+MADE_BY_THE_ENGINE = ("State", "Inner", "Objective", "Rule")
 every_release = pytest.mark.parametrize("release", CORRECTED)
 
 
@@ -112,6 +113,9 @@ def test_every_call_that_worked_still_does(release):
     texts = json.dumps(recording.interface()), files(release)["interface.json"].decode()
     now, then = (json.loads(re.sub(r" at 0x\w+", "", x)) for x in texts)
     for name, old in then.items():
+        if name.removeprefix("toolkit.") in MADE_BY_THE_ENGINE:
+            assert name in now
+            continue
         required = {x[0] for x in old if x[2] is None}
         if (release, name) in SPELLED_OUT:
             old[old.index(["input_axis", "KEYWORD_ONLY", "0"])][2] = "None"

@@ -1,10 +1,11 @@
 """torch's words mean in `optrules.torch.Optimizer` what they mean in `torch.optim`."""
 
+import copy
 from functools import partial
 
 import numpy as np
 import pytest
-from harness import assert_close, assert_same_steps, normal, python
+from harness import Run, assert_close, assert_same_steps, finish, normal, python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -222,3 +223,69 @@ torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
 print("refused")
 """)
     assert python(str(tmp_path / "ranks.py")) == "refused\n"
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+@pytest.mark.parametrize(
+    "own", [{"weight_decay": 0}, {"weight_decay": 0.1, "maximize": True}, {"maximize": False}]
+)
+def test_a_groups_options_replace_those_of_an_imported_block(name, own):
+    options, ends = {"lr": 0.1, "weight_decay": 0.1, "maximize": True}, []
+    block = optrules.from_config({"_target_": f"torch.optim.{name}", **options})
+    for make in (partial(Optimizer, block), partial(getattr(torch.optim, name), **options)):
+        params = tensors()
+        optimizer = make([{"params": params[:2]}, {"params": params[2:], **own}])
+        ends.append(trained(optimizer, params, np.ones((3, 4))))
+        assert optimizer.param_groups[0]["weight_decay"] == 0.1
+    assert_same_steps(*ends, normal(0, SHAPES), 1e-9)
+
+
+def test_a_part_that_starts_late_joins_the_schedule():
+    a, b = zero(), zero().requires_grad_(False)
+    each = sgd(learning_rate=optrules.schedules.linear(1, 0, 10))
+    optimizer = Optimizer(partition({"a": each}, each), {"a": a, "b": b})
+    repeat(optimizer, 9, a)
+    repeat(optimizer, 1, b.requires_grad_())
+    assert_close(b.item(), -0.1)
+
+
+def test_a_decay_that_the_wrapper_cannot_give_is_refused():
+    rule = weight_decay(sgd, 0.1, exclude="b")
+    for own in ({"weight_decay": 0.5}, {"decoupled_weight_decay": False}):
+        with pytest.raises(ValueError, match="cannot give parameter group 1"):
+            Optimizer(rule, [{"params": [("a", zero())]}, {"params": [("b", zero())], **own}])
+
+
+def test_later_changes_and_other_spellings_count(tmp_path):
+    a, b = zero(), zero()
+    optimizer = Optimizer(optrules.rmsprop, [{"params": [a], "alpha": 0.9}], lr=1, rho=0.99)
+    optimizer.defaults["lr"] = 0.5
+    optimizer.add_param_group({"params": [b]})
+    optimizer.param_groups[0]["eps"] = optimizer.param_groups[1]["eps"] = 1.0
+    optimizer.param_groups[1]["maximize"] = True
+    optrules.save(tmp_path / "run", optimizer)
+    optimizer.param_groups[1]["maximize"] = False
+    optrules.load(tmp_path / "run", optimizer)
+    repeat(optimizer, 1, a, b)
+    assert_close([a.item(), b.item()], [-1 / (0.1**0.5 + 1), 0.5 / 1.1])
+
+
+def test_no_state_is_taken_or_changed_while_the_parameters_are_averages():
+    optimizer = Optimizer(optrules.ema(sgd), [p := zero()])
+    repeat(optimizer, 2, p)
+    with optrules.averaged(optimizer):
+        for action in (optimizer.step, optimizer.state_dict, lambda: copy.deepcopy(optimizer)):
+            with pytest.raises(RuntimeError, match="inside `averaged`"):
+                action()
+
+
+def test_a_run_from_format_1_keeps_its_mathematics():
+    rule, params = optrules.max_norm(optrules.radam(epsilon=0.1), 0.5), tensors([(3, 4)])
+    optimizer, run = Optimizer(rule, params), Run(rule, *normal(0, [(3, 4)]))
+    saved = optimizer.state_dict()
+    slots = {"radam.m": torch.zeros(3, 4).double(), "radam.v": torch.zeros(3, 4).double()}
+    saved["state"] = {0: slots, "model": {"radam.t": torch.tensor(0)}}
+    del saved["param_groups"][0]["optrules_format"]
+    optimizer.load_state_dict(saved)
+    wanted = finish(run, lambda seed: normal(seed, [(3, 4)]), 8)
+    assert_close(trained(optimizer, params, np.ones((8, 1))), wanted)
