@@ -18,7 +18,7 @@ from timing import cold, race, report
 import optrules
 from optrules import adamw, clip, low_precision, nan_guard
 from optrules.arrays import views
-from optrules.gpu import driver
+from optrules.cuda import driver
 
 LARGE, SMALL = [(2000, 1000)] * 8, [(32, 32), (32,)] * 500
 STACK = clip(nan_guard(adamw))

@@ -17,7 +17,7 @@ from itertools import cycle
 from typing import Any
 
 from optrules import adam, clip, gpu, low_precision, nan_guard
-from optrules.gpu import driver
+from optrules.cuda import driver
 
 Shapes = list[tuple[int, ...]]
 Step = Callable[[], Any]

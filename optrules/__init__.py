@@ -10,6 +10,10 @@ from optrules import compat, distributed, gpu, schedules, toolkit
 from optrules.adadelta import adadelta
 from optrules.adam import adam, adamw
 from optrules.adasecant import adasecant
+from optrules.advi import advi
+from optrules.calling.decorators import rule, wrapper
+from optrules.calling.explanation import explain
+from optrules.calling.rules import Rule
 from optrules.clipping import clip, clip_adaptive, clip_each, clip_update, clip_value, normalize
 from optrules.config.files import load_config
 from optrules.config.reading import from_config, get, names
@@ -23,17 +27,12 @@ from optrules.constraints import (
     simplex,
     unit_norm,
 )
-from optrules.core.convergence import ConvergenceWarning
-from optrules.core.decorators import rule, wrapper
-from optrules.core.explanation import explain
-from optrules.core.kinds import Count, Fraction, Limit, NonNegative
-from optrules.core.partition import partition
-from optrules.core.rules import Rule
-from optrules.core.running_average import running_average
 from optrules.cpu.threads import get_num_threads, set_num_threads
+from optrules.defining.kinds import Count, Fraction, Limit, NonNegative
+from optrules.groups import partition
+from optrules.minimizing.convergence import ConvergenceWarning
 from optrules.minimizing.minimize import minimize
 from optrules.optimizer import Optimizer
-from optrules.released.names import keep_old_names
 from optrules.rmsprop import graves_rmsprop, rmsprop
 from optrules.rules.adabelief import adabelief
 from optrules.rules.adafactor import adafactor
@@ -54,6 +53,7 @@ from optrules.rules.rprop import rprop
 from optrules.rules.schedule_free import schedule_free_adamw
 from optrules.rules.smorms3 import smorms3
 from optrules.rules.soap import soap
+from optrules.running_average import running_average
 from optrules.runs.averaged import averaged
 from optrules.runs.checkpoints import load, save
 from optrules.runs.metrics import metrics
@@ -65,8 +65,7 @@ from optrules.solvers.levenberg_marquardt import levenberg_marquardt
 from optrules.solvers.line_search import line_search
 from optrules.solvers.natural_gradient import natural_gradient
 from optrules.solvers.sam import sam
-from optrules.solvers.svrg import svrg
-from optrules.variational.advi import advi
+from optrules.svrg import svrg
 from optrules.variational.approximating import approximate
 from optrules.variational.fitting import fit
 from optrules.variational.mode import find_map
@@ -86,8 +85,6 @@ from optrules.wrappers.tracking import track_norms
 from optrules.wrappers.variance_reduction import variance_reduction
 
 __version__ = "0.2.0"
-
-keep_old_names()
 
 __all__ = [
     "ConvergenceWarning",

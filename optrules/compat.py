@@ -16,10 +16,10 @@ import pytensor.tensor as pt
 
 from optrules.adadelta import adadelta as _adadelta
 from optrules.adam import adam as _adam
-from optrules.core.arguments import as_list, labelled, read_arguments, shared_parameters
-from optrules.core.presets import stands_for_a_rule
-from optrules.core.rules import Rule
-from optrules.core.updates import Updates
+from optrules.calling.arguments import read_arguments
+from optrules.calling.rules import Rule
+from optrules.calling.updates import Updates
+from optrules.defining.presets import stands_for_a_rule
 from optrules.graph import Tensor
 from optrules.graph.norms import slice_axes
 from optrules.rmsprop import rmsprop as _rmsprop
@@ -27,6 +27,7 @@ from optrules.rules.adagrad import adagrad as _adagrad
 from optrules.rules.adagrad import adagrad_window as _adagrad_window
 from optrules.rules.adamax import adamax as _adamax
 from optrules.sgd import sgd as _sgd
+from optrules.stacks.parameters import as_list, labelled, shared_parameters
 
 __all__ = [
     "adadelta",

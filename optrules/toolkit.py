@@ -3,11 +3,11 @@
 docs/writing-rules.md teaches it.
 """
 
-from optrules.core.counting import count_to
-from optrules.core.decorators import rule, wrapper
-from optrules.core.definition import Declarations
-from optrules.core.inner import Inner, Steps
-from optrules.core.kinds import (
+from optrules.calling.decorators import rule, wrapper
+from optrules.calling.rules import Rule
+from optrules.calling.solver import SolverState, count_failure, solver
+from optrules.defining.definition import Declarations
+from optrules.defining.kinds import (
     AnyFunction,
     AtLeastOne,
     Axis,
@@ -28,13 +28,8 @@ from optrules.core.kinds import (
     Share,
     Tables,
 )
-from optrules.core.objective import Objective
-from optrules.core.presets import preset
-from optrules.core.roles import Average, Metric
-from optrules.core.row_mixing import require_whole
-from optrules.core.rules import Rule
-from optrules.core.schedule import Boundaries, Part, Parts, schedule
-from optrules.core.state import State, conformed
+from optrules.defining.presets import preset
+from optrules.defining.schedule import Boundaries, Part, Parts, schedule
 from optrules.graph import Tensor
 from optrules.graph.array_functions import product, with_arrays
 from optrules.graph.averages import descent, root, total_weight, with_momentum
@@ -44,14 +39,24 @@ from optrules.graph.norms import Norm, norm, normalized, peak, scale_to, shrink_
 from optrules.graph.occasional import only_when
 from optrules.graph.precision import settle
 from optrules.graph.repeating import repeated
+from optrules.rows.mixing import require_whole
 from optrules.runs.editing import edit_state
+from optrules.state.access import State, count_to
+from optrules.state.bfloat16_codec import Bfloat16
+from optrules.state.codecs import Codec
+from optrules.state.roles import Average, Metric
+from optrules.state.slots import conformed
+from optrules.tracing.inner import Inner, Steps
+from optrules.tracing.objective import Objective
 
 __all__ = [
     "AnyFunction",
     "AtLeastOne",
     "Average",
     "Axis",
+    "Bfloat16",
     "Boundaries",
+    "Codec",
     "Count",
     "Declarations",
     "Fraction",
@@ -75,11 +80,13 @@ __all__ = [
     "Seed",
     "Selector",
     "Share",
+    "SolverState",
     "State",
     "Steps",
     "Tables",
     "Tensor",
     "conformed",
+    "count_failure",
     "count_to",
     "descent",
     "edit_state",
@@ -102,6 +109,7 @@ __all__ = [
     "settle",
     "shrink_to",
     "slice_axes",
+    "solver",
     "total_weight",
     "with_arrays",
     "with_momentum",

@@ -11,7 +11,7 @@ import tiers
 from hypothesis import HealthCheck, settings
 
 import optrules
-from optrules.core import definition
+from optrules.defining import definition
 
 gc.set_threshold(100_000)  # Compiling makes many small objects, and few cycles.
 settings.register_profile(

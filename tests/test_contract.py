@@ -251,7 +251,7 @@ def test_zero_gradients_stay_finite(restarted):
 
 
 def test_every_numeric_option_can_be_shared_symbolic_or_scheduled(definition):
-    numbers = {name: example(definition)._options[name] for name in numeric_options(definition)}
+    numbers = {name: example(definition).options[name] for name in numeric_options(definition)}
     numbers = {
         name: {"beta3": 0.9}.get(name, 30.0) if x is None else float(x)
         for name, x in numbers.items()

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 
 import pytest
 from catalogue import DEFINITIONS
@@ -15,7 +16,7 @@ FOLDERS = re.findall(r"^\| `(\w+)/` \|", PAGE, re.MULTILINE)
 ENGINE = FOLDERS[FOLDERS.index("runs") :]
 # `partition` is the engine's own: it is how a stack branches.
 MODULES = {x.function.__module__ for x in DEFINITIONS if x.role != "partition"}
-MODULES |= {"optrules.schedules", "optrules.variational.advi", "optrules.wrappers.cholesky"}
+MODULES |= {"optrules.schedules", "optrules.advi", "optrules.wrappers.cholesky"}
 
 
 def nodes(file):
@@ -23,16 +24,36 @@ def nodes(file):
 
 
 def imports(file):
-    found = [x.module for x in nodes(file) if isinstance(x, ast.ImportFrom)]
-    found += [x.name for node in nodes(file) if isinstance(node, ast.Import) for x in node.names]
+    """Those that run, and so not those for annotations alone."""
+    for_types = [x for x in nodes(file) if isinstance(x, ast.If) and "TYPE_" in ast.unparse(x.test)]
+    skipped = {x.lineno for block in for_types for x in block.body}
+    run = [x for x in nodes(file) if getattr(x, "lineno", None) not in skipped]
+    found = [x.module for x in run if isinstance(x, ast.ImportFrom)]
+    found += [x.name for node in run if isinstance(node, ast.Import) for x in node.names]
     return {x for x in found if x.startswith("optrules")}
 
 
 def test_imports_point_one_way():
     assert sorted(FOLDERS) == sorted(x.parent.name for x in PACKAGE.glob("*/__init__.py"))
     for level, folder in enumerate(ENGINE):
-        for file in (PACKAGE / folder).glob("*.py"):
-            assert {f"{x}.".split(".")[1] for x in imports(file)} <= set(ENGINE[level:]), file
+        # Only a pickle's loading reaches released/names.py, and it must find everything.
+        for file in set((PACKAGE / folder).glob("*.py")) - {PACKAGE / "released/names.py"}:
+            used = {f"{x}.".split(".")[1] for x in imports(file)}
+            assert used <= {*ENGINE[level:], "pickling"}, file
+
+
+def test_no_two_classes_or_files_share_a_name():
+    files = [x for x in PACKAGE.rglob("*.py") if x.name != "__init__.py"]
+    classes = [x.name.lstrip("_") for f in files for x in nodes(f) if isinstance(x, ast.ClassDef)]
+    names = Counter([*classes, *(x.name for x in files)])
+    in_each_back_end = {"Program", "driver.py", "kernels.py", "program.py"}
+    public_or_pickled = {"Optimizer", "optimizer.py", "advi.py"}
+    assert {x for x, count in names.items() if count > 1} <= in_each_back_end | public_or_pickled
+
+
+def test_importing_sets_up_no_old_names():
+    script = "import sys, optrules; print({'optrules.core', 'optrules.lion'} & set(sys.modules))"
+    assert python("-c", script) == "set()\n"
 
 
 @pytest.mark.parametrize("module", sorted(MODULES))

@@ -7,10 +7,10 @@ import numpy as np
 
 from optrules.arrays.backend import Backend
 from optrules.arrays.views import SIZES, View, dense_layout, fingerprints, view_of
-from optrules.core.arguments import Parameter
-from optrules.cpu.libraries import array_at
+from optrules.cpu.host_arrays import array_at
 from optrules.graph.checks import shape_message
 from optrules.graph.overlaps import overlapping
+from optrules.stacks.parameters import Parameter
 
 
 class Arrangement(NamedTuple):

@@ -9,15 +9,15 @@ import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
 
+from optrules.arrays.array_step import ArrayStep
 from optrules.arrays.backend import Backend, Run
-from optrules.arrays.memory import Followed
+from optrules.arrays.host_inputs import HostInputs
 from optrules.arrays.operands import Arrangement, Operands
-from optrules.arrays.standalone import Standalone
 from optrules.arrays.views import View, is_on_device, torch_tensor, view_of
-from optrules.core.arguments import Parameter
-from optrules.core.rules import Rule
+from optrules.calling.rules import Rule
 from optrules.graph import Tensor
 from optrules.plan.loops import Layouts
+from optrules.stacks.parameters import Parameter
 
 
 class Stepper:
@@ -29,7 +29,7 @@ class Stepper:
     def __init__(
         self,
         rule: Rule[Any],
-        step: Standalone,
+        step: ArrayStep,
         params: list[Parameter],
         arrays: list[Any],
         backend: Backend,
@@ -59,7 +59,7 @@ class Stepper:
             if isinstance(x, torch_tensor()) and params[i] in trained
         ]
         with backend.memory.current():
-            self._followed = Followed(backend, step)
+            self._followed = HostInputs(backend, step)
             self._constants = {
                 x: backend.memory.allocate(x.data.nbytes)
                 for x in step.indices
@@ -150,7 +150,7 @@ class Stepper:
 
 
 def _program(
-    backend: Backend, step: Standalone, read: dict[int, int], of_state: Layouts, how: Arrangement
+    backend: Backend, step: ArrayStep, read: dict[int, int], of_state: Layouts, how: Arrangement
 ) -> Run:
     layouts = {**of_state, **{(read[i], 0): x for i, x in how.layouts if i in read}}
     flow = step.variant({read[i]: x for i, x in how.formats if i in read})

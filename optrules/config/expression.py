@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
-from optrules.core.rules import MAX_DEPTH
+from optrules.calling.rules import MAX_DEPTH
 
 MAX_LENGTH = 10_000
 _WORDS = {"true": True, "false": False, "none": None, "null": None}

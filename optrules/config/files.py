@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
+from optrules.calling.rules import MAX_DEPTH, Rule
 from optrules.config.neighbours import rule_among
-from optrules.core.rules import MAX_DEPTH, Rule
-from optrules.core.spelling import canonical, suggestion
+from optrules.defining.spelling import canonical, suggestion
 
 MAX_BYTES = 256 * 1024
 MAX_YAML_NODES = 100_000

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from optrules.config import libraries
-from optrules.config.libraries import Only, Option, Switch, Table, Wrap
-from optrules.core.definition import RULES_AND_WRAPPERS
-from optrules.core.kinds import Flag, Kind, Numeric
-from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
+from optrules.config import dialects
+from optrules.config.dialects import Only, Option, Switch, Table, Wrap
+from optrules.defining.definition import RULES_AND_WRAPPERS
+from optrules.defining.kinds import Flag, Kind, Numeric
+from optrules.defining.spelling import SHORT_NAMES, canonical, suggestion
 
 # Hydra's and mmengine's own settings.
 SETTINGS = ("_partial_", "_convert_", "_recursive_", "_scope_", "_delete_")
 _PACKAGES = {
-    r"torch\.optim\.": ("torch", libraries.TORCH),
-    r"((tf|tensorflow)\.)?keras\.optimizers\.": ("Keras", libraries.KERAS),
+    r"torch\.optim\.": ("torch", dialects.TORCH),
+    r"((tf|tensorflow)\.)?keras\.optimizers\.": ("Keras", dialects.KERAS),
 }
 _OURS = r"optrules\.(schedules\.|distributed\.)?"
 _ONLY_IN_TRAINER = ("lr_scheduler_type", "adam_beta1", "per_device_train_batch_size")
@@ -78,7 +78,7 @@ def translated(config: Mapping[Any, Any]) -> dict[Any, Any]:
         for key in ("module", "registered_name", "build_config", "shared_object_id"):
             block.take(key)
         block.finish("Keras")
-        return _by_table("Keras", libraries.KERAS, name.split(">")[-1], Block(options, "config"))
+        return _by_table("Keras", dialects.KERAS, name.split(">")[-1], Block(options, "config"))
     if _is_optim_wrapper(block):
         return _optim_wrapper(block)
     if isinstance(block.get("type"), str):
@@ -119,7 +119,7 @@ def refuse_trainer_arguments(config: Mapping[Any, Any]) -> None:
     renamed = [x for x in ("beta1", "beta2", "epsilon") if f"adam_{x}" in block]
     written |= {x: plain(block.get(f"adam_{x}")) for x in renamed}
     wrapping = {
-        "gradient_accumulation_steps": libraries.DEEPSPEED_FILE["gradient_accumulation_steps"],
+        "gradient_accumulation_steps": dialects.DEEPSPEED_FILE["gradient_accumulation_steps"],
         "max_grad_norm": Wrap("clip", "max_norm"),
     }
     block.set_default("max_grad_norm", 1.0)
@@ -154,13 +154,13 @@ def _by_type(name: str, block: Block) -> dict[Any, Any]:
         options = Block(block.take("params") or {}, "params")
         block.take("legacy_fusion")
         block.finish("DeepSpeed")
-        return _by_table("DeepSpeed", libraries.DEEPSPEED, name, options)
+        return _by_table("DeepSpeed", dialects.DEEPSPEED, name, options)
     if not block.left and canonical(name) == "adamw":
         raise ValueError(
             "AdamW's weight decay is 0.01 in mmengine and 0 in DeepSpeed, and this may be either. "
             "Add weight_decay."
         )
-    return _by_table("torch", libraries.TORCH, name, block)
+    return _by_table("torch", dialects.TORCH, name, block)
 
 
 def _is_optim_wrapper(block: Block) -> bool:
@@ -173,13 +173,13 @@ def _optim_wrapper(block: Block) -> dict[Any, Any]:
     if (kind := block.take("type", "OptimWrapper")) not in ("OptimWrapper", "AmpOptimWrapper"):
         raise ValueError(f"optrules has no counterpart of mmengine's {kind}.")
     result = translated(block.take("optimizer"))
-    outer = wrappers_from(block, libraries.MMENGINE_WRAPPER, "mmengine")
+    outer = wrappers_from(block, dialects.MMENGINE_WRAPPER, "mmengine")
     if given := block.take("clip_grad"):
         clip = Block(given, "clip_grad")
-        if (kind := clip.take("type", "norm")) not in tuple(libraries.MMENGINE_CLIPS):
+        if (kind := clip.take("type", "norm")) not in tuple(dialects.MMENGINE_CLIPS):
             raise ValueError(f"clip_grad's type must be 'norm' or 'value', not {kind!r}.")
-        outer += wrappers_from(clip, libraries.MMENGINE_CLIPS[kind], "clip_grad")
-        clip.finish("clip_grad", libraries.MMENGINE_CLIPS[kind])
+        outer += wrappers_from(clip, dialects.MMENGINE_CLIPS[kind], "clip_grad")
+        clip.finish("clip_grad", dialects.MMENGINE_CLIPS[kind])
     block.finish("mmengine")
     return result | {"wrappers": outer + result["wrappers"]}
 

@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from optrules.config import foreign, libraries
+from optrules.calling.rules import Rule
+from optrules.config import dialects, foreign
 from optrules.config.foreign import Block, plain
 from optrules.config.reading import from_config_at
-from optrules.core.definition import RULES_AND_WRAPPERS
-from optrules.core.rules import Rule
-from optrules.core.spelling import SHORT_NAMES, canonical
+from optrules.defining.definition import RULES_AND_WRAPPERS
+from optrules.defining.spelling import SHORT_NAMES, canonical
 
 # Both patterns are for whole keys, in lower case and without "-" and "_".
 _OPTION = re.compile(
@@ -63,7 +63,7 @@ def rule_among(config: Any, keys: list[str], around: Mapping[Any, Any], chosen: 
 def _wrappers_in_file(block: Block, beside: Block) -> list[dict[str, Any]]:
     """Take from `beside` the keys that the block's own library reads there."""
     if "_component_" in block:
-        return foreign.wrappers_from(beside, libraries.TORCHTUNE_FILE, "torchtune")
+        return foreign.wrappers_from(beside, dialects.TORCHTUNE_FILE, "torchtune")
     if "type" not in block or "params" not in block:
         return []
     sizes = [plain(beside.get(x)) for x in ("train_batch_size", "train_micro_batch_size_per_gpu")]
@@ -73,16 +73,16 @@ def _wrappers_in_file(block: Block, beside: Block) -> list[dict[str, Any]]:
             "batches, and the file does not give the ranks. Add gradient_accumulation_steps."
         )
     beside.set_default("gradient_clipping", 1.0)
-    return foreign.wrappers_from(beside, libraries.DEEPSPEED_FILE, "DeepSpeed")
+    return foreign.wrappers_from(beside, dialects.DEEPSPEED_FILE, "DeepSpeed")
 
 
 def _lost(rule: Rule[...], config: Any, around: Mapping[Any, Any]) -> list[str]:
     """The keys beside the block that ask for something that the rule does not do."""
-    base, nearby = rule._layers[-1], list(around.items())
+    base, nearby = rule.layers[-1], list(around.items())
     for section in (x for key, x in around.items() if canonical(str(key)) in _LOOP_SECTIONS):
         if isinstance(section, Mapping) and "optimizer" not in section:
             nearby += section.items()
-    options = {_word(name): value for name, value in base._options.items()}
+    options = {_word(name): value for name, value in base.options.items()}
     held = [*options.items(), *_settings(config)]
 
     def is_lost(key: str, value: Any) -> bool:

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from optrules.calling.rules import MAX_DEPTH, Rule, wrapper_of
 from optrules.config import foreign
 from optrules.config.expression import Call, parse
-from optrules.core.definition import PRESETS, RULES_AND_WRAPPERS, SCHEDULES, Definition
-from optrules.core.kinds import Pairs
-from optrules.core.presets import as_rule
-from optrules.core.rules import MAX_DEPTH, Rule, wrapper_of
-from optrules.core.schedule import Schedule
-from optrules.core.spelling import SHORT_NAMES, canonical, suggestion
+from optrules.defining.definition import PRESETS, RULES_AND_WRAPPERS, SCHEDULES, Definition
+from optrules.defining.kinds import Pairs
+from optrules.defining.presets import as_rule
+from optrules.defining.schedule import Schedule
+from optrules.defining.spelling import SHORT_NAMES, canonical, suggestion
 
 MAX_ITEMS = 10_000
 

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from optrules.core.definition import Configured
-from optrules.core.presets import as_rule
-from optrules.core.rules import Rule
-from optrules.core.spelling import canonical
+from optrules.calling.rules import Rule
+from optrules.defining.definition import Configured
+from optrules.defining.presets import as_rule
+from optrules.defining.spelling import canonical
 
 
 def to_config(rule: Rule[...]) -> dict[str, Any]:
@@ -17,17 +17,17 @@ def to_config(rule: Rule[...]) -> dict[str, Any]:
 
 
 def _mapping(part: Configured) -> dict[str, Any]:
-    definition = part._definition
+    definition = part.definition
     if definition.registry[canonical(definition.name)] is not definition:
         raise ValueError(
             f"The name {definition.name!r} now means a later definition, "
             "so a config cannot refer to this one. Rename one of them."
         )
-    options = definition.complete(part._options)
+    options = definition.complete(part.options)
     config = {"name": definition.name}
     config |= {x: _data(options[x], f"{definition.name}'s {x}") for x in definition.kinds}
-    if part._inner is not None:
-        config["rule"] = _data(part._inner, f"The rule inside {definition.name}")
+    if part.inner is not None:
+        config["rule"] = _data(part.inner, f"The rule inside {definition.name}")
     return config
 
 

@@ -54,7 +54,7 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 @intrinsic
 def call(typing: Any, function: Any, first: Any, second: Any) -> Any:
-    """Call the `void(int64, int64)` C function at an address."""
+    """ArrayCall the `void(int64, int64)` C function at an address."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [WORD, WORD]).as_pointer()
@@ -65,7 +65,7 @@ def call(typing: Any, function: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def call_for_word(typing: Any, function: Any, first: Any, second: Any) -> Any:
-    """Call the `int64(int64, int64)` C function at an address."""
+    """ArrayCall the `int64(int64, int64)` C function at an address."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(WORD, [WORD, WORD]).as_pointer()
@@ -76,7 +76,7 @@ def call_for_word(typing: Any, function: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def call_python(typing: Any, function: Any, first: Any, second: Any) -> Any:
-    """Call the Python object at an address with two ints. If it raises, that stays set.
+    """ArrayCall the Python object at an address with two ints. If it raises, that stays set.
 
     Returns whether it raised.
     """

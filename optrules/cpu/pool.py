@@ -125,7 +125,7 @@ def _leave(job: int) -> None:
 
 @internal
 def _run_task(task: Any, buffers: int, room: int) -> None:
-    """Call the kernel on each of the task's runs along the innermost axis."""
+    """ArrayCall the kernel on each of the task's runs along the innermost axis."""
     loop = record(task.loop, LOOP, 0)
     bases, addresses = pointer(buffers, int64), pointer(room, int64)
     lengths, strides = pointer(loop.lengths, int64), pointer(loop.strides, int64)

@@ -13,15 +13,15 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from optrules.cpu import driver, tables, threads
+from optrules.cpu.host_arrays import NumPy
 from optrules.cpu.kernels import compiled_kernel
-from optrules.cpu.libraries import NumPy
 from optrules.cpu.pool import compiled_helper_main
 from optrules.cpu.tasks import Split, split, unsplit
 from optrules.graph.checks import shape_message
 from optrules.plan.dataflow import Buffer, Dataflow, Requirement
+from optrules.plan.library import Library
 from optrules.plan.loops import Layouts, axes
-from optrules.plan.running import Library
-from optrules.plan.stages import Call, plan
+from optrules.plan.stages import ArrayCall, plan
 
 # Two tasks each, so that small models never pay to wake a thread.
 _ELEMENTS_PER_THREAD = 2**17
@@ -124,7 +124,7 @@ def _complain(
 
 
 def _make_calls(
-    library: Library, layouts: Layouts, calls: Sequence[Call], table: int, _: int
+    library: Library, layouts: Layouts, calls: Sequence[ArrayCall], table: int, _: int
 ) -> None:
     library.call(calls, lambda i: ctypes.c_int64.from_address(table + 8 * i).value, layouts)
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from optrules.core.ranks import end_job_on_error
 from optrules.distributed import wrappers
+from optrules.ranks.agreement import end_job_on_error
 
 if TYPE_CHECKING:
     from optrules.distributed.wrappers import data_parallel, local_sgd

@@ -8,6 +8,7 @@ from pytensor.graph.features import Feature
 from pytensor.graph.traversal import ancestors
 
 from optrules.fusion.op import FusedStep
+from optrules.pickling import Stored
 from optrules.plan.variants import joined
 
 
@@ -34,7 +35,7 @@ def merge_steps(fgraph: Any, steps: list[Apply]) -> None:
     fgraph.replace_all(pairs, reason="optrules_merge")
 
 
-class StepsLast(Feature):
+class StepsLast(Stored, Feature):
     """Has the function work out its other outputs first, wherever they do not need the step."""
 
     def orderings(self, fgraph: Any, ordered: bool = True) -> Any:

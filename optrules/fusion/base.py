@@ -9,11 +9,12 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
 from optrules.graph import Tensor
+from optrules.pickling import Stored
 from optrules.plan.dataflow import Dataflow
 from optrules.plan.lifting import Calls
 
 
-class DataflowOp(Op):
+class DataflowOp(Stored, Op):
     """Takes a dataflow's buffers, and returns new values for those that it writes."""
 
     alignment = 1  # Packed slots should start at multiples of this many elements.
@@ -21,14 +22,14 @@ class DataflowOp(Op):
 
     def __init__(self, flow: Dataflow) -> None:
         # It is kept small, since PyTensor's rewriters and Numba may hold on to it.
-        self._packed, self._digest = zlib.compress(pickle.dumps(flow), 1), flow.digest
+        self._packed, self._digest = zlib.compress(pickle.dumps(flow.as_tuples()), 1), flow.digest
 
     @property
     def flow(self) -> Dataflow:
         return _unpacked(self._packed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "flow" in state:  # From release 1819164.
+        if "flow" in state:  # In older pickles.
             DataflowOp.__init__(self, state.pop("flow"))
         self.__dict__.update(state)
 
@@ -59,4 +60,5 @@ class DataflowOp(Op):
 
 @lru_cache(maxsize=8)
 def _unpacked(packed: bytes) -> Dataflow:
-    return pickle.loads(zlib.decompress(packed))
+    flow = pickle.loads(zlib.decompress(packed))
+    return flow if isinstance(flow, Dataflow) else Dataflow.from_tuples(*flow)  # Older pickles.

@@ -16,6 +16,7 @@ from pytensor.link.jax.dispatch import jax_funcify
 from optrules.graph import Tensor
 from optrules.graph.checks import Check
 from optrules.graph.portable import PortableOp
+from optrules.pickling import Stored
 from optrules.plan.dataflow import Dataflow
 
 SMALL_NODES = 400
@@ -24,7 +25,7 @@ if _HAS_BUFFER_CALLBACK:
     import_module("optrules.fusion.jax_step")
 
 
-class NeedsJax(Feature):
+class NeedsJax(Stored, Feature):
     """Unpickling a function runs no rewrites, so this is what imports the module again."""
 
 
@@ -35,7 +36,7 @@ def runs_natively(flow: Dataflow) -> bool:
     return _HAS_BUFFER_CALLBACK and jax.default_backend() == "cpu" and not is_small
 
 
-class RaiseOnHost(Op):
+class RaiseOnHost(Stored, Op):
     """Passes on one of a function's updates, and raises outside XLA unless the condition holds.
 
     On CUDA, an error inside XLA comes late, when the shared variables already hold failed arrays.

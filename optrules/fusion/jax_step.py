@@ -24,10 +24,10 @@ from optrules.plan.replay import replay
 from optrules.plan.variants import FAULT, out_of_place, stored_as, with_fault
 
 # Takes XLA's context, and the buffers in the dataflow's order.
-Launch = Callable[[Any, Sequence[Any]], None]
+OnBuffers = Callable[[Any, Sequence[Any]], None]
 
 
-def opaque_step(flow: Dataflow, prepare: Callable[[Dataflow], Launch]) -> Callable[..., Any]:
+def opaque_step(flow: Dataflow, prepare: Callable[[Dataflow], OnBuffers]) -> Callable[..., Any]:
     """A JAX function of the dataflow's buffers. Its derivatives come from the plain graph."""
     # Without jax_enable_x64, JAX holds 64-bit values in 32 bits.
     dtypes = [jax.dtypes.canonicalize_dtype(buffer.dtype).name for buffer in flow.buffers]
@@ -82,7 +82,7 @@ def plain_step(flow: Dataflow) -> Callable[..., list[Any]]:
     return lambda *values: list(function(*values))
 
 
-def _on_the_cpu(flow: Dataflow) -> Launch:
+def _on_the_cpu(flow: Dataflow) -> OnBuffers:
     program = program_for(flow)
     lengths = [length for buffer in flow.buffers for length in buffer.shape]
 

@@ -1,8 +1,14 @@
 """Rules as fused CUDA kernels. This imports without pycuda, a driver or a GPU."""
 
-from optrules.gpu.driver import available
+from optrules.cuda.driver import available
 from optrules.gpu.jax_mode import fused
-from optrules.gpu.optimizer import Optimizer
 from optrules.gpu.printing import source
+from optrules.optimizer import Optimizer as _Optimizer
 
 __all__ = ["Optimizer", "available", "fused", "source"]
+
+
+class Optimizer(_Optimizer):
+    """`optrules.Optimizer`, for a GPU only. Shared variables are copied there at each step."""
+
+    requires_gpu = True

@@ -8,15 +8,16 @@ import jax
 from pytensor.graph.features import Feature
 from pytensor.link.jax.dispatch import jax_funcify
 
-from optrules.fusion.jax_step import Launch, opaque_step
-from optrules.gpu import driver
-from optrules.gpu.jax_mode import CudaStep
-from optrules.gpu.libraries import ThroughHost
-from optrules.gpu.program import Program
+from optrules.arrays.device_libraries import ThroughHost
+from optrules.cuda import driver
+from optrules.cuda.program import Program
+from optrules.fusion.jax_step import OnBuffers, opaque_step
+from optrules.gpu.step import CudaStep
+from optrules.pickling import Stored
 from optrules.plan.dataflow import Dataflow
 
 
-class NeedsCuda(Feature):
+class NeedsCuda(Stored, Feature):
     """Unpickling a function runs no rewrites, so this is what imports the module again."""
 
 
@@ -30,7 +31,7 @@ def _jax_step(op: CudaStep, **_: Any) -> Callable[..., Any]:
     return opaque_step(op.flow, _on_cuda)
 
 
-def _on_cuda(flow: Dataflow) -> Launch:
+def _on_cuda(flow: Dataflow) -> OnBuffers:
     @cache
     def program(device: driver.Device) -> Program:
         with device.current():

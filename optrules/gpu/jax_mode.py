@@ -1,22 +1,21 @@
-"""The Op for the CUDA kernels, which JAX mode uses by itself, and which `gpu.fused` insists on."""
+"""Has JAX mode use the CUDA kernels where it can. `gpu.fused` insists on them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any
 
 from pytensor.compile.mode import get_mode, optdb
-from pytensor.graph.basic import Apply
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.link.jax.linker import JAXLinker
 
-from optrules.arrays.standalone import ALIGNMENT, printable
-from optrules.core.rules import Rule
-from optrules.fusion.base import DataflowOp
+from optrules.arrays.array_step import printable
+from optrules.calling.rules import Rule
+from optrules.cuda import driver
 from optrules.fusion.fuse import fuse
 from optrules.fusion.op import FusedStep
-from optrules.gpu import driver
+from optrules.gpu.step import CudaStep, refuse_mode
 from optrules.graph import Tensor
+from optrules.pickling import Stored
 from optrules.plan.replay import replayed_step
 
 
@@ -29,26 +28,22 @@ def fused(rule: Rule[Any]) -> "Fused":
 
 
 @dataclass(frozen=True)
-class Fused:
+class Fused(Stored):
     """It is called as the rule is."""
 
-    _on_gpu: Rule[Any]
+    rule_on_gpu: Rule[Any]
 
     def __call__(
         self, loss_or_grads: Any = None, params: Any = None, *args: Any, **options: Any
     ) -> Any:
-        result = self._on_gpu._call(CudaStep, loss_or_grads, params, args, options)
+        result = self.rule_on_gpu.call_with(CudaStep, loss_or_grads, params, args, options)
         return Fused(result) if isinstance(result, Rule) else result
 
+    def __setstate__(self, fields: dict[str, object]) -> None:
+        (vars(self)["rule_on_gpu"],) = fields.values()  # Older pickles have another name for it.
+
     def __repr__(self) -> str:
-        return f"gpu.fused({self._on_gpu!r})"
-
-
-class CudaStep(DataflowOp):
-    alignment = ALIGNMENT
-
-    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
-        _refuse_mode()
+        return f"gpu.fused({self.rule_on_gpu!r})"
 
 
 class UseCuda(GraphRewriter):
@@ -56,7 +51,7 @@ class UseCuda(GraphRewriter):
         # An error from `apply` would only be logged.
         if any(isinstance(node.op, CudaStep) for node in fgraph.apply_nodes):
             if not isinstance(get_mode(None).linker, JAXLinker):
-                _refuse_mode()
+                refuse_mode()
             fgraph.attach_feature(import_module("optrules.gpu.jax_entry").NeedsCuda())
 
     def apply(self, fgraph: Any) -> None:
@@ -81,13 +76,6 @@ def _on_cuda(node: Any) -> list[Tensor]:
     # JAX cannot be called from inside its own callback, so cut the step where it is needed.
     results = fuse(*replayed_step(flow, node.inputs), CudaStep)
     return [results[node.inputs[i]] for i in flow.written]
-
-
-def _refuse_mode() -> NoReturn:
-    raise ValueError(
-        'The updates of gpu.fused need pytensor.function(..., mode="JAX") on a CUDA device. In '
-        "other modes, call the rule itself to run on the CPU, or use gpu.Optimizer."
-    )
 
 
 optdb.register(

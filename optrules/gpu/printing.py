@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from optrules.arrays import parameters
-from optrules.arrays.standalone import printable, standalone
-from optrules.core.rules import Rule
-from optrules.core.stack import resolve
-from optrules.core.stand_ins import sample_parameters
-from optrules.gpu.grid import lay_out
+from optrules.arrays.array_step import array_step, printable
+from optrules.arrays.given_parameters import read_parameters
+from optrules.calling.rules import Rule
+from optrules.calling.stand_ins import sample_parameters
+from optrules.cuda.grid import lay_out
 from optrules.plan.variants import with_fault
+from optrules.stacks.stack import resolve
 
 
 def source(rule: Rule[Any], dtype: Any = "float32", *, params: Any = None) -> str:
@@ -18,5 +18,5 @@ def source(rule: Rule[Any], dtype: Any = "float32", *, params: Any = None) -> st
     `dtype`, or else for `params`, given as to `Optimizer`.
     """
     rule = printable(rule)
-    found, _ = parameters.read(sample_parameters(rule, dtype) if params is None else params)
-    return lay_out(with_fault(standalone(resolve(rule, found), found).flow), {}).source
+    found, _ = read_parameters(sample_parameters(rule, dtype) if params is None else params)
+    return lay_out(with_fault(array_step(resolve(rule, found), found).flow), {}).source

@@ -1,7 +1,8 @@
 """Pieces of ordinary PyTensor graph that rules build and that the plan recognizes."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-# PyTensor's own annotations describe neither its operators nor what `pytensor.tensor` returns.
-Tensor: TypeAlias = Any
+from optrules.graph.tensor import Tensor as Tensor
+
+Scalar: TypeAlias = Tensor | float
 Shape: TypeAlias = tuple[int, ...]

@@ -13,10 +13,11 @@ from pytensor.tensor.elemwise import DimShuffle
 
 from optrules.graph import Shape, Tensor
 from optrules.graph.precision import settle, wide_literals
+from optrules.pickling import Stored
 
 
 @dataclass(frozen=True)
-class ArrayFunction:
+class ArrayFunction(Stored):
     """An Op's `array_function`, by which a fused step can do its work. `make_op` gives it back."""
 
     function: Callable[..., Any]
@@ -44,7 +45,7 @@ class ArrayFunction:
         return "<" not in self.function.__qualname__
 
 
-class OnArrays(OpFromGraph):
+class OnArrays(Stored, OpFromGraph):
     """Plain graphs inline it."""
 
     array_function: ArrayFunction

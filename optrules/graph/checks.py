@@ -8,9 +8,10 @@ import pytensor.tensor as pt
 from pytensor.raise_op import CheckAndRaise
 
 from optrules.graph import Shape, Tensor
+from optrules.pickling import Stored
 
 
-class Check(CheckAndRaise):
+class Check(Stored, CheckAndRaise):
     """A `CheckAndRaise` that JAX mode keeps."""
 
     def in_jax(self, jax: Any, value: Any, condition: Any) -> Any:
@@ -22,7 +23,7 @@ class Check(CheckAndRaise):
         return value
 
 
-class ShapeCheck(CheckAndRaise):
+class ShapeCheck(Stored, CheckAndRaise):
     """Names a tensor of the wrong shape. Compilers that trace shapes find that by themselves."""
 
 

@@ -13,6 +13,7 @@ from pytensor.tensor.type import TensorType
 from optrules.graph import Tensor
 from optrules.graph.checks import is_finite
 from optrules.graph.precision import operands, scalar_behind, settle, wide_literals
+from optrules.pickling import Stored
 
 Axes = tuple[int, ...] | None
 
@@ -35,7 +36,7 @@ class Norm(NamedTuple):
         return self.root > limit / self.unit
 
 
-class NormOp(OpFromGraph):
+class NormOp(Stored, OpFromGraph):
     """Marks a norm, so that the plan can take it in one pass. Plain graphs inline it."""
 
     axes: Axes

@@ -5,6 +5,8 @@ from typing import Any
 
 from pytensor.graph.op import Op
 
+from optrules.pickling import Stored
 
-class PortableOp(Op):
+
+class PortableOp(Stored, Op):
     in_jax: Callable[..., Any]  # Takes the `jax` module and the inputs, and returns the outputs.

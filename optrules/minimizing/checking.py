@@ -26,7 +26,7 @@ class Finding(NamedTuple):
     is_kinked: bool = False
 
 
-class Check:
+class MinimumCheck:
     """`fall` is how much the run has lowered the loss, in `steps`."""
 
     def __init__(

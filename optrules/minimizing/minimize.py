@@ -10,26 +10,20 @@ import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
-from optrules.core.arguments import (
-    as_list,
-    labelled,
-    read_arguments,
-    refuse_shared_memory,
-    shared_parameters,
-)
-from optrules.core.convergence import ConvergenceWarning
-from optrules.core.definition import Configured
-from optrules.core.objective import Bounds, bound_vectors
-from optrules.core.presets import as_rule
-from optrules.core.rules import is_rule
-from optrules.core.stack import Layer, Stack, resolve
+from optrules.calling.arguments import read_arguments
+from optrules.calling.rules import is_rule
+from optrules.defining.presets import as_rule
 from optrules.graph import Tensor
-from optrules.minimizing.eager import eager_points
+from optrules.minimizing.convergence import ConvergenceWarning
+from optrules.minimizing.loop import check_limits, run
+from optrules.minimizing.on_arrays import solver_of, solver_points
 from optrules.minimizing.problem import Point, Problem, SharedProblem, SumOfSquares, flat
 from optrules.minimizing.restated import Envelope
-from optrules.minimizing.running import check_limits, run
 from optrules.minimizing.watch import Result
 from optrules.solvers.lbfgs import lbfgs
+from optrules.stacks.parameters import as_list, labelled, refuse_shared_memory, shared_parameters
+from optrules.stacks.stack import Layer, Stack, resolve
+from optrules.tracing.objective import Bounds, bound_vectors
 from optrules.wrappers.accumulation import accumulate
 from optrules.wrappers.regularization import penalty
 
@@ -74,25 +68,25 @@ def minimize(
     refuse_shared_memory(found, trained := stack.trained)
     grads = read_arguments(loss, found, trained, None).grads
     whole = SharedProblem(loss, [grads[p.position] for p in trained], trained, inputs or {}, mode)
-    layers = [x for x in stack.all_layers if isinstance(x.rule, Configured)]
-    limits = {x: _fixed_bounds(x) for x in layers if x.rule._definition.projects}
+    layers = stack.all_layers
+    limits = {x: _fixed_bounds(x) for x in layers if x.definition.projects}
     whole.bounds = low, high = bound_vectors(np, trained, [x for x in limits.values() if x])
     if (low > high).any():
         raise ValueError(f"The bounds of {rule!r} leave no value: a low one is above a high one.")
 
     problem: Problem = whole
-    if _is_eager(stack) and all(limits.values()):
+    if _runs_on_arrays(stack) and all(limits.values()):
         base = stack.layers[-1].rule
-        if (residuals := base._options.get("residuals")) is not None:
-            most = base._options.get("max_entries", np.inf)
+        if (residuals := base.options.get("residuals")) is not None:
+            most = base.options.get("max_entries", np.inf)
             problem = SumOfSquares(whole, base.__name__, residuals, most)
-        points_from = partial(eager_points, base)
+        points_from = partial(solver_points, base)
     else:
         step = whole.compiled(whole.loss_and_grads, updates=rule(loss, params))
         points_from = partial(_compiled_points, step)
     # Every call has the same inputs, so `accumulate` leaves the loss as it is.
-    changes = {x.rule._definition for x in layers if x.rule._definition.changes_loss}
-    changes.discard(accumulate._definition)
+    changes = {x.definition for x in layers if x.definition.changes_loss}
+    changes.discard(accumulate.definition)
     result, _ = run(
         problem,
         points_from,
@@ -100,9 +94,9 @@ def minimize(
         max_steps=max_steps,
         progressbar=progressbar,
         callback=callback,
-        searches=any(x.rule._definition.searches for x in layers),
+        searches=any(x.definition.searches for x in layers),
         has_minimum=all(limits.values()) and not changes,
-        restate=partial(Envelope, whole, layers) if changes <= {penalty._definition} else None,
+        restate=partial(Envelope, whole, layers) if changes <= {penalty.definition} else None,
     )
     if result.reason not in ("converged", "callback"):
         warnings.warn(
@@ -113,20 +107,20 @@ def minimize(
 
 def _fixed_bounds(layer: Layer) -> Bounds | None:
     """None for another kind of constraint, or for bounds that may move."""
-    if not layer.rule._definition.bounds:
+    if not layer.definition.bounds:
         return None
-    limits = layer.rule._definition.limits(layer.rule._options)
+    limits = layer.definition.limits(layer.options)
     limits = [float(x.get_value()) if isinstance(x, SharedVariable) else x for x in limits]
     return Bounds(layer.chosen, *limits) if all(map(_is_number, limits)) else None
 
 
-def _is_eager(stack: Stack) -> bool:
-    """Whether it is an eager rule with constant options, inside nothing but bounds."""
+def _runs_on_arrays(stack: Stack) -> bool:
+    """Whether it is a solver with constant options, inside nothing but bounds."""
     *wrappers, base = (x.rule for x in stack.layers)
-    if not isinstance(base, Configured) or not base._definition.eager:
+    if not solver_of(stack.layers[-1].definition):
         return False
-    numbers = [x for name, x in base._options.items() if base._definition.kinds[name].numeric]
-    return all(x._definition.bounds for x in wrappers) and all(map(_is_number, numbers))
+    numbers = [x for name, x in base.options.items() if base.definition.kinds[name].numeric]
+    return all(x.definition.bounds for x in wrappers) and all(map(_is_number, numbers))
 
 
 def _is_number(value: Any) -> bool:

@@ -11,10 +11,10 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 
-from optrules.core.arguments import Parameter
-from optrules.core.entries import overwrite
 from optrules.graph import Tensor
 from optrules.graph.jacobians import jacobian_times, too_large
+from optrules.records.entries import overwrite
+from optrules.stacks.parameters import Parameter
 
 NOISE = 256  # Times the loss's own rounding. Sums that cancel are that much less exact.
 _FEW_COLUMNS = 10  # Of a Jacobian. They cost less to compute than a gradient does to compile.
@@ -65,6 +65,9 @@ class Problem:
     def loss_at(self, x: np.ndarray) -> float:
         return self.as_written(x).loss
 
+    def residuals_at(self, x: np.ndarray) -> np.ndarray:
+        raise TypeError("A solver that asks for residuals must have an option named residuals.")
+
     def gradient_at(self, x: np.ndarray) -> Point:
         """A point that need have no Jacobian."""
         return self(x)
@@ -99,18 +102,18 @@ class SharedProblem(Problem):
     def __init__(
         self, loss: Tensor, grads: list[Tensor], params: list[Parameter], inputs: Any, mode: Any
     ) -> None:
-        self._loss, self._grads, self._params, self._mode = loss, grads, params, mode
+        self.loss, self._grads, self._params, self._mode = loss, grads, params, mode
         self._inputs = _checked_inputs(inputs)
-        self._variables = [p.variable for p in params]
+        self.variables = [p.variable for p in params]
         sizes = [math.prod(p.shape) for p in params]
         self._ends = np.cumsum(sizes).tolist()
         self.labels = np.repeat([p.label for p in params], sizes).tolist()
         self.start, self.bounds = self.current(), no_bounds(sum(sizes))
-        self._is_narrow = np.repeat([x.dtype == "float32" for x in self._variables], sizes)
+        self._is_narrow = np.repeat([x.dtype == "float32" for x in self.variables], sizes)
         self.dtype = "float32" if self._is_narrow.any() or loss.dtype == "float32" else "float64"
 
     def as_written(self, x: np.ndarray) -> Point:
-        x = self._moved_to(x)
+        x = self.moved_to(x)
         self.evaluations += 1
         try:
             loss, *grads = self._loss_and_grads()
@@ -123,10 +126,10 @@ class SharedProblem(Problem):
         return np.repeat([p in params for p in self._params], np.diff([0, *self._ends]))
 
     def current(self) -> np.ndarray:
-        return flat([x.get_value(borrow=True) for x in self._variables])
+        return flat([x.get_value(borrow=True) for x in self.variables])
 
     def show(self, x: np.ndarray) -> None:
-        for variable, part in zip(self._variables, self._parts(x), strict=True):
+        for variable, part in zip(self.variables, self.parts(x), strict=True):
             overwrite(variable, part)
 
     def compiled(
@@ -153,18 +156,18 @@ class SharedProblem(Problem):
 
     @property
     def loss_and_grads(self) -> list[Tensor]:
-        return [self._loss, *self._grads]
+        return [self.loss, *self._grads]
 
     @cached_property
     def _loss_and_grads(self) -> Callable[..., Any]:
         return self.compiled(self.loss_and_grads)
 
-    def _moved_to(self, x: np.ndarray) -> np.ndarray:
+    def moved_to(self, x: np.ndarray) -> np.ndarray:
         """The point as the parameters hold it."""
         self.show(x)
         return self.current() if self.dtype == "float32" else x
 
-    def _parts(self, x: np.ndarray) -> list[np.ndarray]:
+    def parts(self, x: np.ndarray) -> list[np.ndarray]:
         spans = zip(self._params, [0, *self._ends], self._ends, strict=False)
         return [x[start:end].reshape(p.shape) for p, start, end in spans]
 
@@ -176,15 +179,15 @@ class SumOfSquares(Problem):
         self.start, self.labels, self.dtype = whole.start, whole.labels, whole.dtype
         self.bounds = whole.bounds
         self._whole, self._name, self._most = whole, name, most
-        if set(whole._variables).isdisjoint(graph_inputs([residuals])):
+        if set(whole.variables).isdisjoint(graph_inputs([residuals])):
             raise ValueError(f"{name}'s residuals do not depend on the parameters.")
-        directions = [x.type() for x in whole._variables]
-        column = jacobian_times(residuals, whole._variables, directions)
-        self._function = whole.compiled([whole._loss, residuals, column], *directions)
+        directions = [x.type() for x in whole.variables]
+        column = jacobian_times(residuals, whole.variables, directions)
+        self._function = whole.compiled([whole.loss, residuals, column], *directions)
         self._multiple: float | None = None
 
     def __call__(self, x: np.ndarray) -> Point:
-        x, count = self._whole._moved_to(x), len(x)
+        x, count = self._whole.moved_to(x), len(x)
         loss, r, _ = self._along(0)
         if max(r.size, count) * count > self._most:
             raise MemoryError(too_large(self._name, count, self._most))
@@ -216,8 +219,8 @@ class SumOfSquares(Problem):
         return self._along(0)[:2]
 
     def _along(self, entry: int) -> tuple[float, np.ndarray, np.ndarray]:
-        parts = self._whole._parts(np.eye(1, len(self.start), entry)[0])
-        given = (x.astype(v.dtype) for x, v in zip(parts, self._whole._variables, strict=True))
+        parts = self._whole.parts(np.eye(1, len(self.start), entry)[0])
+        given = (x.astype(v.dtype) for x, v in zip(parts, self._whole.variables, strict=True))
         loss, r, column = self._function(*given)
         return float(loss), flat([r]), flat([column])
 

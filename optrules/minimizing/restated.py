@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from optrules.core.rules import Rule
-from optrules.core.stack import Layer
+from optrules.calling.rules import Rule
 from optrules.minimizing.problem import Point, Problem, SharedProblem
 from optrules.sgd import sgd
+from optrules.stacks.stack import Layer
 from optrules.wrappers.regularization import penalty
 
 
@@ -26,11 +26,11 @@ class Envelope(Problem):
         self._l1, self._l2 = np.zeros_like(point.x), np.zeros_like(point.x)
         self._projections: list[Callable[[np.ndarray], np.ndarray]] = []
         for layer in reversed(layers):
-            if layer.rule._definition is penalty._definition:
+            if layer.definition is penalty.definition:
                 options, chosen = _options_at(whole, layer, steps), whole.entries(layer.chosen)
                 self._l1[chosen] += options["l1"]
                 self._l2[chosen] += options["l2"]
-            elif layer.rule._definition.projects:
+            elif layer.definition.projects:
                 self._projections.append(_projection(whole, layer, steps))
         self._rate = 0.1 / self._curvature(self._smooth_part(point.x))
 
@@ -79,9 +79,9 @@ class Envelope(Problem):
 
 
 def _options_at(whole: SharedProblem, layer: Layer, steps: int) -> dict[str, Any]:
-    options = dict(layer.rule._options)
+    options = dict(layer.options)
     for name, value in options.items():
-        if layer.rule._definition.kinds[name].numeric and value is not None:
+        if layer.definition.kinds[name].numeric and value is not None:
             value = value(pt.constant(steps - 1, dtype="int64")) if callable(value) else value
             is_symbolic = isinstance(value, pt.TensorVariable)
             options[name] = float(whole.compiled([value])()[0]) if is_symbolic else value
@@ -97,7 +97,7 @@ def _projection(
     options.pop("exclude", None)
     if options.get("only") is not None:
         options["only"] = tuple(variables)
-    rule: Any = Rule(layer.rule._definition, options, sgd)
+    rule: Any = Rule(layer.definition, options, sgd)
     updates = rule([pt.zeros_like(x) for x in variables], variables, fused=False)
     function = whole.compiled([pt.concatenate([updates[x].ravel() for x in variables])])
 

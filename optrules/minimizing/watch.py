@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optrules.minimizing.checking import Check, Finding
+from optrules.minimizing.checking import Finding, MinimumCheck
 from optrules.minimizing.problem import NOISE, Point, Problem
 
 _POLISH = 0.01  # A search is cheap to go on with, so it aims this far inside the tolerance.
@@ -180,7 +180,7 @@ class Watch:
 
     def _finding(self, tolerance: float, is_last: bool) -> Finding:
         before, fall = self._problem.evaluations, abs(self._first.loss - self.best.loss)
-        check = Check(self._problem, self.best, self._sizes(self.best), fall, self.steps)
+        check = MinimumCheck(self._problem, self.best, self._sizes(self.best), fall, self.steps)
         found = check.finding(tolerance, self.held, is_last)
         self._errors, self._culprits = found.errors, found.flat
         # So that checks take a small share of the run.

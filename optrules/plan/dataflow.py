@@ -121,6 +121,25 @@ class Dataflow:
     def digest(self) -> str:
         return sha256(repr(self).encode()).hexdigest()
 
+    def as_tuples(self) -> tuple[list[tuple[object, ...]], ...]:
+        """With none of these classes, for pickles."""
+        return (
+            list(map(tuple, self.buffers)),
+            [(*x[:5], tuple(x.detail) if x.op == "read" else x.detail) for x in self.nodes],
+            [(tuple(x.place), x.value, x.owner) for x in self.writes],
+            list(map(tuple, self.requirements)),
+        )
+
+    @classmethod
+    def from_tuples(cls, *lists: list[Any]) -> "Dataflow":
+        buffers, nodes, writes, requirements = lists
+        return cls(
+            tuple(map(Buffer._make, buffers)),
+            tuple(Node._make((*x[:5], Place(*x[5])) if x[0] == "read" else x) for x in nodes),
+            tuple(Write(Place(*place), value, owner) for place, value, owner in writes),
+            tuple(map(Requirement._make, requirements)),
+        )
+
 
 class Builder:
     """Collects nodes, keeping one copy of each."""

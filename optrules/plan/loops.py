@@ -16,19 +16,19 @@ from optrules.plan.stages import Loop, Workspace, copy_loop
 Layouts = Mapping[tuple[int, int], tuple[int, ...]]
 
 
-class Axis(NamedTuple):
+class LoopAxis(NamedTuple):
     """`strides` has each operand's stride in bytes."""
 
     length: int
     strides: list[int]
 
 
-def axes(loop: Loop, layouts: Layouts, among: Iterable[int]) -> list[Axis]:
+def axes(loop: Loop, layouts: Layouts, among: Iterable[int]) -> list[LoopAxis]:
     """Some of the loop's axes, innermost first, merged where all operands allow it."""
     if loop.strides:
-        return [Axis(loop.shape[0], list(loop.strides))]
+        return [LoopAxis(loop.shape[0], list(loop.strides))]
     columns = [strides_of(place, loop.shape, layouts) for place in loop.operands]
-    among, merged = sorted(among, reverse=True), list[Axis]()
+    among, merged = sorted(among, reverse=True), list[LoopAxis]()
     if layouts:  # Follow memory in the order that most of the whole tensors have.
         whole = [x for x, p in zip(columns, loop.operands, strict=True) if p.shape == loop.shape]
         orders = Counter(tuple(sorted(among, key=lambda axis: abs(x[axis]))) for x in whole)
@@ -36,10 +36,10 @@ def axes(loop: Loop, layouts: Layouts, among: Iterable[int]) -> list[Axis]:
     for axis in among:
         length, strides = loop.shape[axis], [column[axis] for column in columns]
         if merged and strides == [stride * merged[-1].length for stride in merged[-1].strides]:
-            merged[-1] = Axis(merged[-1].length * length, merged[-1].strides)
+            merged[-1] = LoopAxis(merged[-1].length * length, merged[-1].strides)
         elif length > 1:
-            merged.append(Axis(length, strides))
-    return merged or [Axis(1, [0] * len(columns))]
+            merged.append(LoopAxis(length, strides))
+    return merged or [LoopAxis(1, [0] * len(columns))]
 
 
 def in_parts(loop: Loop, parts: int, workspace: Workspace) -> tuple[Loop, list[int], list[Loop]]:

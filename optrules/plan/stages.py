@@ -62,7 +62,7 @@ class Loop(NamedTuple):
     strides: tuple[int, ...] = ()
 
 
-class Call(NamedTuple):
+class ArrayCall(NamedTuple):
     """An array function on the first operands, which fills the last. All have full shapes."""
 
     function: ArrayFunction
@@ -100,7 +100,7 @@ class Plan:
     """
 
     stages: list[list[Loop]]
-    calls: list[list[Call]]
+    calls: list[list[ArrayCall]]
     workspace: Workspace
     flags: list[Place]
 
@@ -129,7 +129,7 @@ class _Planner:
         self.nodes = flow.nodes
         self.workspace = Workspace()
         self.jobs: dict[tuple[Time, int | None, Shape], list[_Job]] = defaultdict(list)
-        self.calls: dict[Time, list[Call]] = defaultdict(list)
+        self.calls: dict[Time, list[ArrayCall]] = defaultdict(list)
         self.ready: dict[int, Time] = {}  # when a loop could first compute the node
         self.form: dict[int, int] = {}  # equal for the same expression on different tensors
         self.forms: dict[tuple[object, ...], int] = {}
@@ -219,7 +219,7 @@ class _Planner:
         pairs = zip([*places, result], shapes, strict=True)
         passes, steps = max(times)
         operands = tuple(place._replace(shape=shape) for place, shape in pairs)
-        self.calls[passes, steps].append(Call(function, operands))
+        self.calls[passes, steps].append(ArrayCall(function, operands))
         return result, (passes, steps + 1)
 
     def _usable(self, position: int, owner: int | None, shape: Shape) -> Time:

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
-from optrules.core.entries import Entry
-from optrules.core.record import Record
+from optrules.records.entries import Entry
+from optrules.records.record import Record
 
 
 def with_own_counts(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from optrules.core.arguments import Parameter
+from optrules.stacks.parameters import Parameter
 
 FORMAT = "optrules_format"  # A key in each group. Format 1 lacked it, and gets it at a load.
 # Format 1's `lr` multiplied the rates of a schedule or a partition, and so does its scheduler's.
@@ -11,7 +11,7 @@ LR_IS_FACTOR = "lr_is_factor"
 
 
 def upgraded(rule: Any, saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    is_factor = type(rule._layers[-1]._options.get("learning_rate")) not in (int, float)
+    is_factor = type(rule.layers[-1].options.get("learning_rate")) not in (int, float)
     return [{**group, FORMAT: 1, **({LR_IS_FACTOR: True} if is_factor else {})} for group in saved]
 
 

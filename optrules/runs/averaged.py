@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from optrules.core.entries import Entry
-from optrules.core.record import Record
-from optrules.core.roles import Average
+from optrules.records.entries import Entry
+from optrules.records.record import Record
 from optrules.runs.finding import records
 from optrules.runs.races import counters
+from optrules.state.roles import Average
 
 
 @contextmanager

@@ -17,10 +17,10 @@ from safetensors.numpy import save_file
 
 from optrules.config.reading import from_config
 from optrules.config.writing import to_config
-from optrules.core.entries import Entry
-from optrules.core.kinds import Flag
-from optrules.core.record import Record
-from optrules.released.roles import once_left_out
+from optrules.defining.kinds import Flag
+from optrules.records.entries import Entry
+from optrules.records.record import Record
+from optrules.released.records import once_left_out
 from optrules.runs.finding import records
 from optrules.runs.races import undisturbed
 from optrules.runs.rank_files import STAMP, has_rank_files, own_entries, rank_path, stamp

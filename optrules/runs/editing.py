@@ -6,12 +6,13 @@ from typing import Any
 
 import pytensor.tensor as pt
 
-from optrules.core.arguments import labelled, read_arguments, shared_parameters
-from optrules.core.entries import InBfloat16
-from optrules.core.updates import Updates
+from optrules.calling.arguments import read_arguments
+from optrules.calling.updates import Updates
 from optrules.graph import Tensor
 from optrules.graph.precision import as_given, as_update, settle, wide_literals
+from optrules.records.entries import Coded
 from optrules.runs.finding import records
+from optrules.stacks.parameters import labelled, shared_parameters
 
 
 def edit_state(updates: Any, owner: Any, loss_or_grads: Any, edit: Callable[..., None]) -> Updates:
@@ -66,6 +67,6 @@ class _Saved:
         entries, written, scope, label, _ = self._where
         if (f"{scope}.{name}", label) not in entries:
             raise AttributeError(f"The step of {scope} has no slot {name!r} here.")
-        if isinstance(entries[f"{scope}.{name}", label], InBfloat16):
-            raise TypeError(f"{scope}.{name} is held in bfloat16, so it cannot be edited.")
+        if isinstance(entries[f"{scope}.{name}", label], Coded):
+            raise TypeError(f"{scope}.{name} is held in low precision, so it cannot be edited.")
         return entries[f"{scope}.{name}", label], written

@@ -4,18 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from optrules.core.entries import Entry
-from optrules.core.record import Record
-from optrules.released.roles import add_roles
-
-
-def records(updates: Any) -> list[Record]:
-    """One for each call of a rule that went into them, in the order of their parameters' names."""
-    found = _records(updates)
-    for record in found:
-        if not record.has_roles:
-            add_roles(record)
-    return found
+from optrules.records.entries import Entry
+from optrules.records.record import Record
 
 
 def attached(variables: Iterable[Any]) -> list[Record]:
@@ -24,7 +14,8 @@ def attached(variables: Iterable[Any]) -> list[Record]:
     return sorted(found, key=lambda record: (sorted(record.labels), record.made_at))
 
 
-def _records(updates: Any) -> list[Record]:
+def records(updates: Any) -> list[Record]:
+    """One for each call of a rule that went into them, in the order of their parameters' names."""
     if hasattr(updates, "optrules_records"):  # An optimizer, or an approximation from `fit`.
         if not updates.optrules_records:
             raise TypeError("This approximation was last fitted with another library's rule.")
@@ -42,10 +33,14 @@ def _records(updates: Any) -> list[Record]:
             "Optimizer, or an approximation from optrules.fit. "
             f"This {type(updates).__name__} holds no optrules state."
         )
-    entries: list[Any] = [entry for record in found for entry in record.entries]
+    entries = [entry for record in found for entry in record.entries]
     frozen = {x for record in found for x in record.frozen}
     for entry in (x for x in entries if x not in frozen):
-        if entry.slot is None and not isinstance(updates, Mapping) and entry.variable not in held:
+        if (
+            entry.slot is None
+            and not isinstance(updates, Mapping)
+            and not held.issuperset(entry.variables)
+        ):
             raise ValueError(
                 f"This function does not hold the parameter {entry.name} that its updates were "
                 "built for. After swapping variables, call the rule again."

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from optrules.core.record import LayerRecord, Record
-from optrules.core.roles import Metric
+from optrules.records.record import LayerRecord, Record
 from optrules.runs.finding import records
+from optrules.state.roles import Metric
 
 
 def metrics(updates: Any) -> dict[str, Any]:

@@ -11,11 +11,11 @@ import pytensor.tensor as pt
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
-from optrules.core.entries import Entry, InGenerator, InVariable
-from optrules.core.record import Record
-from optrules.core.updates import Updates
+from optrules.calling.updates import Updates
 from optrules.graph.checks import is_finite
 from optrules.graph.precision import as_update
+from optrules.records.entries import Entry, InGenerator, InVariable
+from optrules.records.record import Record
 from optrules.runs.finding import records
 
 PREFIX = "model:"
@@ -47,7 +47,7 @@ def guarded(updates: Mapping[Any, Any], others: Any) -> Updates:
 def model_entries(function: Any, found: list[Record]) -> dict[str, Entry]:
     """By name, or else by their order among those of their kind. Only a function has any."""
     inputs = getattr(getattr(function, "maker", None), "inputs", ())
-    known = {getattr(x, "variable", None) for record in found for x in record.entries}
+    known = {x for record in found for entry in record.entries for x in entry.variables}
     updated = [
         (x.variable, cell)
         for x, cell in zip(inputs, getattr(function, "input_storage", ()), strict=False)

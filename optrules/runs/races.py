@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from pytensor.compile import Function
 
-from optrules.core.record import Record
+from optrules.records.record import Record
 from optrules.runs.finding import attached
 
 

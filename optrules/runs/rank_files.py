@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from optrules.core.entries import Entry
-from optrules.core.ranks import Ranks
-from optrules.core.record import Record
+from optrules.ranks.agreement import Ranks
+from optrules.records.entries import Entry
+from optrules.records.record import Record
 from optrules.runs.tensor_file import opened
 
 STAMP = "optrules.ranks"
@@ -63,4 +63,4 @@ def _stamp_in(path: Path) -> str | None:
 
 
 def _ranks(found: list[Record]) -> list[Ranks]:
-    return [vars(record)["ranks"] for record in found if "ranks" in vars(record)]
+    return [record.ranks for record in found if record.ranks]

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optrules.core.entries import Entry, InGenerator
-from optrules.core.kinds import Flag
-from optrules.core.record import Record
-from optrules.core.stack import enclosing_clock
+from optrules.defining.kinds import Flag
 from optrules.graph import Shape
+from optrules.records.entries import Entry, InGenerator
+from optrules.records.record import Record
 from optrules.released.counts import with_own_counts
-from optrules.released.roles import is_newer
+from optrules.released.records import is_newer
 from optrules.runs.finding import named_entries, records
 from optrules.runs.model_state import PREFIX, model_entries
 from optrules.runs.races import require_idle, undisturbed
+from optrules.stacks.stack import enclosing_clock
 
 GROUP = "group:"  # Starts the names of the options in a torch optimizer's parameter groups.
 
@@ -183,8 +183,7 @@ def _never_stepped(entries: Mapping[str, Entry], offered: Collection[str]) -> li
 
 def _restart(entries: Iterable[Entry]) -> None:
     for entry in entries:
-        if entry.start is not None:
-            entry.write(entry.start)
+        entry.restart()
 
 
 def _form(dtype: str, shape: Shape) -> str:

@@ -5,19 +5,32 @@ from typing import Any
 
 import numpy as np
 
-from optrules.solvers.line_search import count_failure, wolfe
-from optrules.toolkit import Fraction, NonNegative, Objective, PositiveInt, State, Tensor, rule
+from optrules.solvers.line_search import wolfe
+from optrules.toolkit import (
+    Fraction,
+    NonNegative,
+    Objective,
+    PositiveInt,
+    SolverState,
+    Tensor,
+    solver,
+)
 
 # Sizes differ starkly if the SD of their logarithms is above the first of these, or for a single
 # one if it is further than the second from their mean.
 _WIDE, _OUTLYING = 1.5, math.log(100)
 
 
-@rule(joint=True, searches=True, eager=True)
+def _start(size: int, memory: int, **_: object) -> dict[str, np.ndarray]:
+    pairs = {name: np.zeros((memory, size)) for name in "sy"}
+    return pairs | {"end_loss": np.array(0.0), "same_batch": np.array(False)}
+
+
+@solver(_start)
 def lbfgs(
-    params: list[Tensor],
-    grads: list[Tensor],
-    state: State,
+    x: Tensor,
+    g: Tensor,
+    state: SolverState,
     t: Tensor,
     *,
     learning_rate: NonNegative = 1,
@@ -26,7 +39,7 @@ def lbfgs(
     c2: Fraction = 0.9,
     max_trials: PositiveInt = 30,
     objective: Objective,
-) -> list[Tensor]:
+) -> tuple[Tensor, SolverState]:
     """L-BFGS (Liu and Nocedal, 1989), with the search of `line_search`. One call is one iteration.
 
     It models the curvature from the last `memory` steps and changes of gradient. Both ends of each
@@ -38,53 +51,38 @@ def lbfgs(
     diagonal matrix, unless the batch has changed. Inside `box` or `non_negative`, entries that are
     about to meet a bound go straight to it, and the model moves the others (Bertsekas, 1982).
     """
-    xp, bounds = objective.xp, objective.bounds
-    shapes = [state[p].shape_of_parameter for p in params]
-    for p, shape in zip(params, shapes, strict=True):
-        state[p].declare(**dict.fromkeys("sy", np.zeros((memory, *shape), p.dtype)))
-    state.declare(end_loss=np.array(0.0), same_batch=np.array(False))
-
-    def pairs(name: str) -> Tensor:
-        own = zip(params, shapes, strict=True)
-        rows = [getattr(state[p], name).reshape((memory, math.prod(x))) for p, x in own]
-        return xp.concatenate([x.astype("float64") for x in rows], axis=1)
-
-    start, g, s, y = objective.vector(params), objective.vector(grads), pairs("s"), pairs("y")
+    xp, bounds, s, y = objective.xp, objective.bounds, state["s"], state["y"]
     same_batch = _is_same_batch(objective, state, (s[-1] * y[-1]).sum())
-    diagonal = _diagonal(xp, start, s, y, g, t, same_batch)
+    diagonal = _diagonal(xp, x, s, y, g, t, same_batch)
     if bounds:
-        ahead = start - diagonal * g
+        ahead = x - diagonal * g
         free = (bounds[0] < ahead) & (ahead < bounds[1]) | ~(abs(g) > 0)
-        inside = _two_loops(xp, s * free, y * free, g * free, diagonal, memory)
-        direction = xp.where(free, -inside, xp.clip(ahead, *bounds) - start)
+        inside = _two_loops(objective, s * free, y * free, g * free, diagonal, memory)
+        direction = xp.where(free, -inside, xp.clip(ahead, *bounds) - x)
     else:
-        direction = -_two_loops(xp, s, y, g, diagonal, memory)
-    found = wolfe(objective, start, learning_rate * direction, c1, c2, max_trials)
+        direction = -_two_loops(objective, s, y, g, diagonal, memory)
+    found = wolfe(objective, x, learning_rate * direction, c1, c2, max_trials)
 
-    s, y = found.point - start, found.gradient - objective.gradient
+    newest = {"s": found.point - x, "y": found.gradient - objective.gradient}
     # A search that met no curvature went far beyond the model's step, so the model was wrong.
-    moved, kept = objective.scalar(found.moved), objective.scalar(found.moved & _is_curved(s, y))
-    for name, vector in {"s": s, "y": y}.items():
-        for p, shape, new in zip(
-            params, shapes, objective.given(objective.parts(vector)), strict=True
-        ):
-            old = getattr(state[p], name)
-            newer = xp.specify_shape(xp.concatenate([old[1:], new[None]]), (memory, *shape))
-            setattr(state[p], name, xp.where(kept, newer, 0))
-    state.end_loss, state.same_batch = objective.scalar(found.loss), objective.scalar(same_batch)
-    count_failure(state, moved)
-    return objective.steps_to(found.point, params, found.moved)
+    kept = found.moved & _is_curved(**newest)
+    pairs = {
+        name: xp.where(kept, xp.concatenate([state[name][1:], row[None]]), 0)
+        for name, row in newest.items()
+    }
+    point = xp.where(found.moved, found.point, x)
+    return point, pairs | {"end_loss": found.loss, "same_batch": same_batch}
 
 
 def _is_curved(s: Tensor, y: Tensor) -> Tensor:
     return (s * y).sum(axis=-1) > 1e-10 * abs(s * y).sum(axis=-1)
 
 
-def _is_same_batch(objective: Objective, state: State, curvature: Tensor) -> Tensor:
+def _is_same_batch(objective: Objective, state: SolverState, curvature: Tensor) -> Tensor:
     """Whether each call since the oldest pair began at the loss at which the one before ended."""
     loss = objective.loss
     slack = 1e-3 * curvature + 16 * np.finfo(loss.dtype).eps * abs(loss)
-    return ~(curvature > 0) | state.same_batch & (abs(loss - state.end_loss) <= slack)
+    return ~(curvature > 0) | state["same_batch"] & (abs(loss - state["end_loss"]) <= slack)
 
 
 def _diagonal(
@@ -121,15 +119,17 @@ def _ratio(xp: Any, a: Tensor, b: Tensor) -> Tensor:
     return a / xp.where(b > 0, b, 1)
 
 
-def _two_loops(xp: Any, s: Tensor, y: Tensor, g: Tensor, diagonal: Tensor, memory: int) -> Tensor:
+def _two_loops(
+    objective: Objective, s: Tensor, y: Tensor, g: Tensor, diagonal: Tensor, memory: int
+) -> Tensor:
     """The modelled inverse Hessian times g. Each loop of the usual recursion is one solve."""
-    usable, eye = _is_curved(s, y)[:, None], np.eye(memory)
+    xp, usable, eye = objective.xp, _is_curved(s, y)[:, None], np.eye(memory)
     s, y = s * usable, y * usable
     curvatures = (s * y).sum(axis=1)
     upper = eye * xp.where(curvatures > 0, curvatures, 1) + xp.dot(s, y.T) * np.triu(1 - eye)
 
     def solve(matrix: Tensor, vector: Tensor, lower: bool) -> Tensor:
-        return xp.linalg.solve_triangular(matrix, vector, lower=lower, check_finite=False)
+        return objective.linalg.solve_triangular(matrix, vector, lower=lower, check_finite=False)
 
     alphas = solve(upper, xp.dot(s, g), lower=False)
     r = diagonal * (g - xp.dot(alphas, y))

@@ -4,11 +4,9 @@ from typing import Annotated, Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.traversal import ancestors
-from pytensor.tensor.shape import Shape
 
-from optrules.solvers.line_search import blocked, count_failure
-from optrules.toolkit import Kind, NonNegative, Objective, PositiveInt, State, Tensor, rule
+from optrules.solvers.line_search import blocked
+from optrules.toolkit import Kind, NonNegative, Objective, PositiveInt, SolverState, Tensor, solver
 
 # The dampings on offer, as shares of one that is surely enough. Neighbours are 19% apart.
 _DAMPINGS = np.append(2 ** -np.arange(0, 120, 0.25), 0)
@@ -21,11 +19,11 @@ class _Residuals(Kind):
         return value
 
 
-@rule(joint=True, searches=True, eager=True)
+@solver(lambda size, **_: {"scale": np.zeros(size), "radius": np.array(0.0)})
 def levenberg_marquardt(
-    params: list[Tensor],
-    grads: list[Tensor],
-    state: State,
+    x: Tensor,
+    g: Tensor,
+    state: SolverState,
     t: Tensor,
     *,
     learning_rate: NonNegative = 1,
@@ -33,7 +31,7 @@ def levenberg_marquardt(
     max_trials: PositiveInt = 30,
     max_entries: PositiveInt = 2**27,
     objective: Objective,
-) -> list[Tensor]:
+) -> tuple[Tensor, SolverState]:
     """Levenberg-Marquardt with a trust region (Moré, 1978), for the sum of squares of `residuals`.
 
     One call is one iteration. J is the Jacobian of r, and D has the largest norm that each of its
@@ -50,9 +48,7 @@ def levenberg_marquardt(
     """
     if residuals is None:
         raise TypeError("levenberg_marquardt needs residuals=, whose squares add up to the loss.")
-    xp, bounds, start = objective.xp, objective.bounds, objective.vector(params)
-    if xp is pt:  # With NumPy, `minimize` compares the loss's values with the sum's.
-        _refuse_other_terms(objective, residuals)
+    xp, bounds = objective.xp, objective.bounds
 
     def length(vector: Tensor) -> Tensor:
         return xp.sqrt((vector**2).sum(axis=0))
@@ -60,57 +56,40 @@ def levenberg_marquardt(
     r, jacobian = objective.linearized(residuals, max_entries)
     columns = length(jacobian)
     usable = (columns < np.inf).all() & (length(r) < np.inf)
-    scale = xp.maximum(
-        objective.vector([state[p].scale for p in params]), xp.where(usable, columns, 0)
-    )
+    scale = xp.maximum(state["scale"], xp.where(usable, columns, 0))
     divisor, free = xp.where(scale > 0, scale, 1), usable
     if bounds:
-        usable = usable & ((bounds[0] <= start) & (start <= bounds[1])).all()
-        free = usable & ~blocked(start, -xp.dot(r, jacobian), bounds)
-    u, values, vt = xp.linalg.svd(xp.where(free, jacobian / divisor, 0), full_matrices=False)
+        usable = usable & ((bounds[0] <= x) & (x <= bounds[1])).all()
+        free = usable & ~blocked(x, -xp.dot(r, jacobian), bounds)
+    u, values, vt = objective.linalg.svd(xp.where(free, jacobian / divisor, 0), full_matrices=False)
     is_real = values > 1e-15 * values[0]
     pull, squares = is_real * values * xp.dot(r, u), xp.where(is_real, values**2, 1)
-    noise = 4 * np.finfo(residuals.dtype).eps * length(r) * (length(r) + length(columns * start))
+    noise = 4 * np.finfo(residuals.dtype).eps * length(r) * (length(r) + length(columns * x))
 
     def trial(radius: Tensor, point: Tensor, moved: Tensor) -> Any:
         dampings = _DAMPINGS * length(pull) / radius
         steps = pull[:, None] / (squares[:, None] + dampings)
         step = steps[:, xp.maximum((length(steps) <= radius).sum() - 1, 0)]
-        point = start - learning_rate * free * xp.dot(step, vt) / divisor
+        point = x - learning_rate * free * xp.dot(step, vt) / divisor
         point = xp.clip(point, *bounds) if bounds else point
-        change, there = xp.dot(jacobian, point - start), objective.residuals_at(point, residuals)
+        change, there = xp.dot(jacobian, point - x), objective.residuals_at(point, residuals)
         expected, fall = -xp.dot(change, 2 * r + change), xp.dot(r - there, r + there)
         # Where rounding hides the fall, the model is the better judge.
         hidden = (expected <= noise) & (abs(fall) <= noise)
         good, fair = (
-            usable & (expected > 0) & (hidden | (fall > x * expected)) for x in (0.75, 0.25)
+            usable & (expected > 0) & (hidden | (fall > share * expected)) for share in (0.75, 0.25)
         )
         moved = fair | usable & (expected > 0) & (fall > 1e-4 * expected)
         grown = xp.where(good, xp.maximum(radius, 2 * length(step)), radius)
         values = {"radius": xp.where(fair, grown, length(step) / 4), "point": point, "moved": moved}
         return values, moved | ~usable | ~(length(change) > 0) & hidden
 
-    first = length(scale * start)
-    first = xp.where(state.radius > 0, state.radius, xp.where(first > 0, first, length(r)))
+    first = length(scale * x)
+    first = xp.where(state["radius"] > 0, state["radius"], xp.where(first > 0, first, length(r)))
     end = objective.repeated(
-        trial, max_trials, radius=xp.where(first > 0, first, 1), point=start, moved=np.False_
+        trial, max_trials, radius=xp.where(first > 0, first, 1), point=x, moved=np.False_
     )
-    moved = objective.scalar(end["moved"])
     # After a failure it starts afresh.
-    state.radius = xp.where(moved, objective.scalar(end["radius"]), 0)
-    for p, new in zip(params, objective.given(objective.parts(scale)), strict=True):
-        state[p].scale = xp.where(moved, new, 0)
-    count_failure(state, moved)
-    return objective.steps_to(end["point"], params, end["moved"])
-
-
-def _refuse_other_terms(objective: Objective, residuals: Tensor) -> None:
-    """A loss that is built on the residuals may depend on the parameters only through them."""
-    loss, r = objective.at(point := pt.dvector(), objective.loss, residuals)
-    graph = list(ancestors([loss]))
-    shapes = [x for x in graph if x.owner and isinstance(x.owner.op, Shape)]
-    if r in graph and point in ancestors([loss], blockers=[r, *shapes]):
-        raise ValueError(
-            "levenberg_marquardt minimizes the sum of the squared residuals, but the loss has "
-            "another term. Put penalties in the residuals, or use lbfgs."
-        )
+    new = {"scale": scale, "radius": end["radius"]}
+    new = {name: xp.where(end["moved"], value, 0) for name, value in new.items()}
+    return xp.where(end["moved"], end["point"], x), new

@@ -7,11 +7,11 @@ import numpy as np
 from optrules.toolkit import (
     Fraction,
     Inner,
-    Metric,
     Objective,
     PositiveInt,
     State,
     Tensor,
+    count_failure,
     require_whole,
     wrapper,
 )
@@ -58,12 +58,6 @@ def line_search(
     found = wolfe(objective, objective.vector(params), direction, c1, c2, max_trials)
     count_failure(state, objective.scalar(found.moved))
     return objective.steps_to(found.point, params, found.moved)
-
-
-def count_failure(state: State, moved: Tensor) -> None:
-    """Let `metrics` show the calls at which a search gave up."""
-    state.declare(failed_searches=Metric(np.array(0, "int64"), saved=False))
-    state.failed_searches = state.failed_searches + ~moved
 
 
 def wolfe(

@@ -6,7 +6,6 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedInputError
 
-from optrules.solvers.line_search import count_failure
 from optrules.toolkit import (
     Kind,
     NonNegative,
@@ -15,6 +14,7 @@ from optrules.toolkit import (
     PositiveInt,
     State,
     Tensor,
+    count_failure,
     is_finite,
     repeated,
     rule,

@@ -3,36 +3,36 @@
 from collections.abc import Mapping
 from typing import Any
 
-from optrules.core.arguments import Parameter
-from optrules.core.rules import Rule
-from optrules.core.stack import Adjustment, Layer, Stack
+from optrules.calling.rules import Rule
+from optrules.stacks.parameters import Parameter
+from optrules.stacks.stack import Adjustment, Layer, Stack
 from optrules.toolkit import Inner, PerParameter, State, Tensor, wrapper
-from optrules.torch.groups import Settings
-from optrules.torch.parts import decay_option
+from optrules.torch.branches import decay_option
+from optrules.torch.param_groups import GroupOptions
 from optrules.wrappers.scaling import scale_gradient
 
 
-def apply(stack: Stack, settings: Mapping[Parameter, Settings]) -> None:
+def apply(stack: Stack, settings: Mapping[Parameter, GroupOptions]) -> None:
     """Give a stack torch's conventions, and each parameter what its group sets."""
     for layer in stack.all_layers:
-        is_open = layer.rule._options.get("as_torch", False) is None
+        is_open = layer.options.get("as_torch", False) is None
         is_old = any(settings[p].is_old for p in layer.chosen)
         if is_open and not is_old and not _would_lose_rate(layer, stack):
-            options = layer.rule._options | {"as_torch": True}
-            layer.rule = Rule(layer.rule._definition, options, layer.rule._inner)
+            options = layer.options | {"as_torch": True}
+            layer.rule = Rule(layer.definition, options, layer.rule.inner)
         if changed := [p for p in layer.chosen if _decay_wrapper(settings[p]) == layer.scope]:
             option = decay_option(layer)
-            rates = dict.fromkeys(layer.chosen, layer.rule._options[option])
+            rates = dict.fromkeys(layer.chosen, layer.options[option])
             rates |= {p: settings[p].options["weight_decay"] for p in changed}
             kind = _l2 if option == "l2" else _decoupled
-            layer.rule, layer.numbers = kind(layer.rule._inner, {"*": 1}), {"rates": rates}
+            layer.rule, layer.numbers = kind(layer.rule.inner, {"*": 1}), {"rates": rates}
     for leaf in stack.leaves:
         base = leaf.layers[-1]
         each = {x: Adjustment(x.rate_factor, x.options) for x in set(settings.values())}
         base.adjustments = {p: each[settings[p]] for p in base.chosen}
         leaf.layers[-1:-1] = _decays(base, settings)
     if climbing := [p for p in stack.trained if "maximize" in settings[p].options]:
-        for layer in (x for x in stack.all_layers if x.rule._definition.needs_loss):
+        for layer in (x for x in stack.all_layers if x.definition.needs_loss):
             raise ValueError(
                 f"{layer.scope} expects its loss to fall, so it cannot maximize. Negate the loss."
             )
@@ -42,18 +42,18 @@ def apply(stack: Stack, settings: Mapping[Parameter, Settings]) -> None:
 
 def _would_lose_rate(layer: Layer, stack: Stack) -> bool:
     """torch's Rprop reads its rate once, so it would not follow a schedule or `plateau`."""
-    names = [x.rule._definition.name for x in stack.all_layers]
-    is_constant = type(layer.rule._options.get("learning_rate")) is float and "plateau" not in names
-    return layer.rule._definition.name == "rprop" and not is_constant
+    names = [x.definition.name for x in stack.all_layers]
+    is_constant = type(layer.options.get("learning_rate")) is float and "plateau" not in names
+    return layer.definition.name == "rprop" and not is_constant
 
 
-def _decay_wrapper(settings: Settings) -> str | None:
+def _decay_wrapper(settings: GroupOptions) -> str | None:
     """The scope of the wrapper whose rate these settings change."""
     layer = settings.part.decay
     return layer.scope if layer and "weight_decay" in settings.options else None
 
 
-def _decays(base: Layer, settings: Mapping[Parameter, Settings]) -> list[Layer]:
+def _decays(base: Layer, settings: Mapping[Parameter, GroupOptions]) -> list[Layer]:
     """torch's `weight_decay`, for a rule that has none."""
     rates: dict[Any, dict[Parameter, Any]] = {_l2: {}, _decoupled: {}}
     for p in base.chosen:

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from optrules.arrays.standalone import standalone
+from optrules.arrays.array_step import array_step
+from optrules.arrays.devices import backend_for
 from optrules.arrays.stepper import Stepper
-from optrules.core.arguments import Parameter
-from optrules.core.record import record_of
-from optrules.core.rules import Rule
-from optrules.core.stack import resolve
-from optrules.optimizer import backend_for
+from optrules.calling.rules import Rule
+from optrules.records.record import record_of
+from optrules.stacks.parameters import Parameter
+from optrules.stacks.stack import resolve
 from optrules.torch import conventions, shards
-from optrules.torch.groups import Settings
-from optrules.torch.state import Slots, TensorState, parameter_entry, with_own_buffers
+from optrules.torch.param_groups import GroupOptions
+from optrules.torch.tensor_state import Slots, TensorState, parameter_entry, with_own_buffers
 
 
 class Engine:
@@ -25,7 +25,7 @@ class Engine:
         self,
         optimizer: Any,
         rule: Rule[Any],
-        settings: Mapping[Parameter, Settings],
+        settings: Mapping[Parameter, GroupOptions],
         params: list[Parameter],
         frozen: Sequence[Parameter],
         of_model: Slots,
@@ -33,7 +33,7 @@ class Engine:
         stack = resolve(rule, params, frozen)
         self.record = record = record_of(rule, stack, [])
         conventions.apply(stack, settings)
-        step, buffers = with_own_buffers(standalone(stack, params))
+        step, buffers = with_own_buffers(array_step(stack, params))
         self.tensors, self._frozen = [p.array for p in stack.trained], [p.array for p in frozen]
         self._home = self.tensors[0].device, self.tensors[0].dtype
         shards.refuse_flattened(rule, step.flow, self.tensors)

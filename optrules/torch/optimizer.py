@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from optrules.arrays.standalone import printable
-from optrules.core.entries import Entry
-from optrules.core.record import Record
-from optrules.core.rules import Rule
-from optrules.core.spelling import suggestion
+from optrules.arrays.array_step import printable
+from optrules.calling.rules import Rule
+from optrules.defining.spelling import suggestion
+from optrules.records.entries import Entry
+from optrules.records.record import Record
 from optrules.released.torch_groups import FORMAT, unsplit, upgraded
 from optrules.runs.snapshots import matched, restore
+from optrules.torch.branches import HINTS
 from optrules.torch.engine import Engine, is_frozen
-from optrules.torch.groups import Group, Grouping, keys_of, tensors_in
-from optrules.torch.parts import HINTS
-from optrules.torch.state import Slots
+from optrules.torch.param_groups import Group, Grouping, keys_of, tensors_in
+from optrules.torch.tensor_state import Slots
 
 _WHOLE_MODEL = "model"
 # Where `sgd`, `rmsprop`, `lars` and `rprop` keep their state without `as_torch`.

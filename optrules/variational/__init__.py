@@ -1,1 +1,3 @@
 """Variational inference for PyMC models. It imports without PyMC."""
+
+from optrules.variational.fitting import fit as fit

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from optrules.core.convergence import ConvergenceWarning, Progress, is_interrupt
-from optrules.core.kinds import Integer
+from optrules.defining.kinds import Integer
+from optrules.minimizing.convergence import ConvergenceWarning, Progress, is_interrupt
 from optrules.variational.ascent import Ascent
 from optrules.variational.density import Density, continuous_model, first_point
 from optrules.variational.verdict import Verdict, judge

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from optrules.core.convergence import Progress
+from optrules.minimizing.convergence import Progress
 from optrules.variational.density import Density
 from optrules.variational.gaussian import Gaussian, NaturalStep
 

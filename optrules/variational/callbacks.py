@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pytensor.tensor.random.type import RandomType
 
-from optrules.core.entries import overwrite
+from optrules.records.entries import overwrite
 from optrules.runs.checkpoints import load, save
 from optrules.runs.metrics import metrics
 from optrules.runs.snapshots import load_state_dict, state_dict
@@ -42,7 +42,7 @@ class Settling:
             raise StopIteration("The ELBO has settled.")
 
 
-class Run:
+class Checkpointing:
     """The callback that counts calls across resumed runs, runs the user's, and saves."""
 
     def __init__(

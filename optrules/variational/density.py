@@ -26,7 +26,7 @@ class Density:
         self.model, self.evaluations = model, 0
         self.shapes = {name: np.shape(x) for name, x in point.items()}
         self.start = np.concatenate([np.ravel(x) for x in point.values()], dtype="float64")
-        self._options = dict(compile_kwargs or {})
+        self.options = dict(compile_kwargs or {})
         self._vector = pt.tensor("vector", dtype="float64", shape=self.start.shape)
         self._logp = model.logp(jacobian=jacobian)
 
@@ -94,7 +94,7 @@ class Density:
         grads = pytensor.grad(logp, inputs, disconnected_inputs="ignore")
         outputs = self._of_vector([logp, pt.concatenate([_plain(g).ravel() for g in grads])])
         return compile(
-            [self._vector], outputs, trust_input=True, on_unused_input="ignore", **self._options
+            [self._vector], outputs, trust_input=True, on_unused_input="ignore", **self.options
         )
 
     @cached_property

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
+from optrules.advi import advi
+from optrules.calling.rules import Rule
 from optrules.config.reading import from_config
-from optrules.core.convergence import ConvergenceWarning
-from optrules.core.entries import overwrite
-from optrules.core.kinds import Integer
-from optrules.core.presets import as_rule
-from optrules.core.rules import Rule
-from optrules.core.spelling import suggestion
-from optrules.core.stack import walk
+from optrules.defining.kinds import Integer
+from optrules.defining.presets import as_rule
+from optrules.defining.spelling import suggestion
+from optrules.minimizing.convergence import ConvergenceWarning
+from optrules.records.entries import overwrite
 from optrules.runs.finding import attached
 from optrules.runs.metrics import metrics
-from optrules.variational.advi import advi
-from optrules.variational.callbacks import Run, Settling
+from optrules.stacks.stack import walk
+from optrules.variational.callbacks import Checkpointing, Settling
 from optrules.variational.judging import Judge
 
 _METHODS = {"advi": "ADVI", "fullrank_advi": "FullRankADVI", "svgd": "SVGD", "asvgd": "ASVGD"}
@@ -76,7 +76,7 @@ def fit(
         if options.get("score") is False or not inference.objective.op.returns_loss:
             raise ValueError("tolerance needs the ELBO, which score=False and SVGD do not give.")
         callbacks.append(Settling(tolerance, inference.approx))
-    run = Run(inference, checkpoint, every, callbacks, options.get("more_replacements"))
+    run = Checkpointing(inference, checkpoint, every, callbacks, options.get("more_replacements"))
     inference.objective.step_function = partial(_noted_step_function, inference.objective)
     inference.objective.updates = _with_rule(inference.objective, from_config(rule))
     try:
@@ -151,7 +151,7 @@ def _with_rule(objective: Any, rule: Rule[...]) -> Callable[..., Any]:
         draws = collect_default_updates(asked[0])
         reseed_rngs(list(draws), objective.approx.rng.randint(2**30))
         result.update({x: value for x, value in (ours | draws).items() if x not in result})
-        guarded = any(isinstance(x, Rule) and x._definition.guards for x in walk(rule))
+        guarded = any(isinstance(x, Rule) and x.definition.guards for x in walk(rule))
         if guarded and result.loss is not None:  # PyMC stops at NaN, even if the step was skipped.
             result.loss = pt.switch(pt.isnan(result.loss), np.inf, result.loss)
         return result

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from optrules.core.convergence import ConvergenceWarning, Progress
+from optrules.minimizing.convergence import ConvergenceWarning, Progress
 from optrules.variational.density import Density
 from optrules.variational.gaussian import Gaussian
 from optrules.variational.verdict import judge

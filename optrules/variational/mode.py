@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from optrules.core.convergence import ConvergenceWarning
-from optrules.minimizing.eager import eager_points
+from optrules.minimizing.convergence import ConvergenceWarning
+from optrules.minimizing.loop import check_limits, run
+from optrules.minimizing.on_arrays import solver_points
 from optrules.minimizing.problem import NOISE, Point, Problem, no_bounds
-from optrules.minimizing.running import check_limits, run
 from optrules.solvers.lbfgs import lbfgs
 from optrules.variational.density import Density, continuous_model, first_point
 
@@ -61,7 +61,7 @@ def find_map(
         raise ValueError("find_map needs all the data at once. Give the model without minibatches.")
     density.require_finite_start()
     problem = _NegativeLogDensity(density, np.result_type("float32", *point.values()).name)
-    points_from = partial(eager_points, lbfgs(memory=30))
+    points_from = partial(solver_points, lbfgs(memory=30))
     solve = partial(run, problem, points_from, tolerance=tolerance, progressbar=progressbar)
     result, best = solve(max_steps=max_steps)
     advice = ""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from optrules.core.convergence import Progress
+from optrules.minimizing.convergence import Progress
 from optrules.variational.density import Density
 from optrules.variational.gaussian import Gaussian
 

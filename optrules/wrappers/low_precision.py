@@ -1,6 +1,6 @@
 """Moments in half the memory."""
 
-from optrules.toolkit import Inner, Selector, State, Tensor, wrapper
+from optrules.toolkit import Bfloat16, Inner, Selector, State, Tensor, wrapper
 
 
 @wrapper(alike=True, ignores_zeros=True)
@@ -23,4 +23,4 @@ def low_precision(
     Scalars, `soap`'s matrices and the averages that `averaged` swaps in keep their precision.
     Checkpoints show the moments as float32. PyTorch mode does not have this wrapper.
     """
-    return inner(grads, bfloat16=True)
+    return inner(grads, codec=Bfloat16())

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from trajectories import GRADIENTS, START, final, with_torch
 
 from optrules import Rule, accumulate, adam, adamw, clip, clip_value, from_config, load_config, sgd
-from optrules.config.libraries import KERAS, TORCH
+from optrules.config.dialects import KERAS, TORCH
 
 
 @pytest.fixture

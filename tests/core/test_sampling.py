@@ -10,7 +10,7 @@ from harness import Run, assert_close, normal
 
 import optrules
 from optrules import adam, partition, rule, sgd, toolkit, wrapper
-from optrules.core import updates
+from optrules.calling import updates
 
 SHAPES = [(3, 4), (4,), (3, 4), (4,), (3, 4), (4,), ()] * 2 + [(3, 4), (4,), (2, 2)]
 ALIKE = [x for x in DEFINITIONS if x.alike or x.name in FIRST_ORDER]

@@ -9,7 +9,7 @@ import pytest
 from fake_cuda import FakeGpu
 from fake_xla import run_callbacks_on
 
-from optrules.gpu import driver
+from optrules.cuda import driver
 
 
 @pytest.fixture(scope="session")

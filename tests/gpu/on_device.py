@@ -7,7 +7,7 @@ from on_arrays import whole
 
 import optrules
 from optrules import gpu
-from optrules.gpu import driver
+from optrules.cuda import driver
 
 
 class DeviceArray:

@@ -17,7 +17,7 @@ from on_device import DeviceArray, GpuRun
 
 import optrules
 from optrules import adam, clip, gpu, max_norm, nan_guard, rule, sgd
-from optrules.gpu import driver, grid
+from optrules.cuda import driver, grid
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SGD = sgd(learning_rate=0.1)

@@ -24,7 +24,7 @@ from harness import Late, python
 
 import optrules
 from optrules import adam, clip, gpu, max_norm, momentum, nan_guard, sgd, wrapper
-from optrules.gpu.driver import NVCC_OPTIONS
+from optrules.cuda.driver import NVCC_OPTIONS
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 _compiled = set()

@@ -8,7 +8,7 @@ from harness import Late
 from pytensor.gradient import disconnected_grad
 
 import optrules
-from optrules.core.definition import RULES_AND_WRAPPERS
+from optrules.defining.definition import RULES_AND_WRAPPERS
 
 PUBLIC = {
     x: getattr(module, x) for module in (optrules, optrules.distributed) for x in module.__all__

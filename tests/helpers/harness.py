@@ -13,8 +13,8 @@ import pytest
 from pytensor.compile.mode import get_mode
 
 from optrules import Rule
-from optrules.core.stack import walk
 from optrules.fusion.op import FusedStep
+from optrules.stacks.stack import walk
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests" / "released"
@@ -49,11 +49,11 @@ class Late:
 
 
 def needs_loss(rule):
-    return any(isinstance(x, Rule) and x._definition.needs_loss for x in walk(rule))
+    return any(isinstance(x, Rule) and x.definition.needs_loss for x in walk(rule))
 
 
 def needs_objective(rule):
-    return any(isinstance(x, Rule) and x._definition.needs_objective for x in walk(rule))
+    return any(isinstance(x, Rule) and x.definition.needs_objective for x in walk(rule))
 
 
 def loss_of(grads):

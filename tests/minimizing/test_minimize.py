@@ -258,7 +258,7 @@ def test_what_cannot_work_is_refused():
         (lambda: minimize(loss, w, box(non_negative(lbfgs), -2, -1)), "leave no value"),
         (lambda: minimize(loss, w, levenberg_marquardt), "needs residuals="),
         (lambda: minimize(loss + (w**2).sum(), w, rule), "not a multiple"),
-        (lambda: rule((r**2).sum() + (w**2).sum(), w, residuals=r), "has another term"),
+        (lambda: rule((r**2).sum() + (w**2).sum(), w, residuals=r), "has weights or another term"),
         (lambda: minimize(loss, w, rule(max_entries=8)), "limit of 8 entries"),
         (lambda: rule(loss, w, max_entries=8), "limit of 8 entries"),
         (lambda: by_updates(loss, w, rule(residuals=pt.tile(w, 2), max_entries=9)), "limit of 9"),

@@ -167,3 +167,30 @@ def test_a_users_eager_solver():
     w = vector([0, 0])
     minimize(((w - [0.3, -0.7]) ** 2).sum(), w, halving)
     assert_close(w.get_value(), np.array([0.3, -0.7]), 1e-6)
+
+
+def test_weights_outside_the_residuals_are_refused_in_updates_too():
+    w = vector([1, 2])
+    r = w - 3
+    updates = levenberg_marquardt((np.array([1, 5]) * r**2).sum(), w, residuals=r)
+    with pytest.raises(ValueError, match="has weights"):
+        pytensor.function([], [], updates=updates, mode="FAST_COMPILE")()
+
+
+def test_a_users_solver_takes_the_same_steps_on_arrays_and_in_a_function():
+    @optrules.toolkit.solver(lambda size, **_: {"v": np.zeros(size), "n": np.array(0)})
+    def signs(x, g, state, t, *, learning_rate=0.1, objective: Objective):
+        v = state["v"] / 2 + objective.xp.sign(g) / t
+        return x - learning_rate * v, {"v": v, "n": state["n"] + 1}
+
+    a, b = vector([[4, -2]]), vector(3)
+    loss = (a**2).sum() + b**2
+    step = pytensor.function([], [], updates=signs(loss, [a, b]), mode="FAST_COMPILE")
+    for _ in range(4):
+        step()
+    wanted = [a.get_value(), b.get_value()]
+    assert optrules.state_dict(step)["signs.n"] == 4
+    a.set_value([[4, -2]]), b.set_value(3)
+    with pytest.warns(ConvergenceWarning):
+        minimize(loss, [a, b], signs, max_steps=4)
+    assert_close([a.get_value(), b.get_value()], wanted)

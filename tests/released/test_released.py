@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import pytest
 import recording
-from harness import RELEASED
+from harness import RELEASED, fused_steps, python
 
 import optrules
 
@@ -18,7 +18,7 @@ import optrules
 CORRECTED = {"1819164": ("soap", "sparse_rows"), "c614725": ("sparse_rows",)}
 # What was stored keeps its meaning where a default has changed.
 SPELLED_OUT = {("c614725", "muon"): "muon(input_axis=0)"}
-MADE_BY_THE_ENGINE = ("State", "Inner", "Objective", "Rule")
+MADE_BY_THE_ENGINE = ("State", "Inner", "Objective", "Rule", "Tensor")
 every_release = pytest.mark.parametrize("release", CORRECTED)
 
 
@@ -130,3 +130,36 @@ def test_every_call_that_worked_still_does(release):
 def test_no_path_of_a_machine_is_inside(release):
     for name, data in files(release).items():
         assert not any(x in data for x in (b"site-packages", b"/home/", b"/root/", b"/tmp/")), name
+
+
+def test_each_old_pickle_opens_alone(tmp_path):
+    """In these, no earlier name sets up the old ones."""
+    names = ["advi\nadvi", "groups\npartition", "running_average\nrunning_average"]
+    names += ["variational\nfit", "variational.advi\nadvi", "svrg\n_WithSnapshot"]
+    script = f"""
+import pickle, sys, optrules
+for name in {names}:
+    assert callable(pickle.loads(f"coptrules.{{name}}\\n.".encode()))
+print("optrules.core" in sys.modules, callable(optrules.advi))
+"""
+    assert python("-c", script) == "False True\n"
+
+
+def test_new_pickles_name_no_class_of_the_engine():
+    named = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            found = super().find_class(module, name)
+            named.add((module, name, isinstance(found, type)))
+            return found
+
+    texts = [recording.STACK, "low_precision(gradient_noise(soap))", "lbfgs", "sparse_rows"]
+    steps = [recording.compiled(text, fused=x) for text in texts for x in (True, False)]
+    rules = [optrules.from_config(x) for x in recording.WRAPPED] + [optrules.svrg, optrules.clip]
+    ops = [op for step in steps for op in fused_steps(step)]
+    for data in [pickle.dumps([steps, rules]), *(pickle.dumps(x.flow.as_tuples()) for x in ops)]:
+        Noting(io.BytesIO(data)).load()
+    assert not [x for x in named if x[0].startswith("optrules") and x[2]]
+    with pytest.raises(ValueError, match="Upgrade optrules"):
+        optrules.pickling.load(optrules.pickling.FORMAT + 1, "Rule")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import optrules
 from optrules import ConvergenceWarning, approximate
-from optrules.core.convergence import Progress
+from optrules.minimizing.convergence import Progress
 from optrules.variational.ascent import Ascent
 
 pm = pytest.importorskip("pymc")

@@ -1,0 +1,1 @@
+"""The objects that users call, and the updates that they return."""

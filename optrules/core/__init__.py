@@ -1,1 +1,0 @@
-"""What turns a function of mathematics into a rule: options, state and the updates dict."""

@@ -1,0 +1,1 @@
+"""The CUDA back end: kernels, launch tables and driver calls."""

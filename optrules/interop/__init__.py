@@ -1,0 +1,1 @@
+"""Other libraries' rules and updates."""

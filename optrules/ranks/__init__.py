@@ -1,0 +1,1 @@
+"""Summing over MPI ranks, and keeping the ranks together."""

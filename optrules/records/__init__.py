@@ -1,0 +1,1 @@
+"""What one call of a rule made, so that its values can be found again."""

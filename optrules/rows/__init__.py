@@ -1,0 +1,1 @@
+"""Stepping only some rows of a table."""

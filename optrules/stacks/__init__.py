@@ -1,0 +1,1 @@
+"""Which layers a rule has, and which parameters each acts on."""

@@ -1,0 +1,1 @@
+"""Slots: what a rule reads and assigns, and how that is stored."""

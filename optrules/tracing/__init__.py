@@ -1,0 +1,1 @@
+"""Running a stack's functions on symbolic tensors."""
