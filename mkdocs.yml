@@ -30,6 +30,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - glossary.md
   - Training:
       - calling.md
       - choosing.md

@@ -44,7 +44,7 @@ def start() -> Any:
         import pycuda
     except ImportError as error:
         raise ImportError(
-            "optrules.gpu needs pycuda. Install optrules with its gpu extra: pip install '.[gpu]'."
+            "optrules.gpu needs pycuda: pip install pycuda, or pip install '.[gpu]' in a clone."
         ) from error
     try:
         status = _library().cuInit(0)  # pycuda's own init crashes on the toolkit's stub driver.

@@ -103,5 +103,5 @@ def _world() -> Any:
     try:
         from mpi4py import MPI
     except ImportError as error:  # Going on alone would quietly train a model on each rank.
-        raise ImportError("optrules.distributed needs mpi4py. Install optrules[mpi].") from error
+        raise ImportError("Install optrules[mpi] from a clone, or pip install mpi4py.") from error
     return MPI.COMM_WORLD
