@@ -6,7 +6,6 @@ import mmap
 import os
 import platform
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -46,5 +45,5 @@ def use_huge_pages(address: int, size: int) -> None:
 
 
 @cache
-def _libc() -> Any:
+def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numba import int32, int64, types
+from pytensor.graph.op import StorageCellType
 
-from optrules.cpu.compiling import c_function
+from optrules.cpu.compiling import NativeFunction, c_function
 from optrules.cpu.intrinsics import call_for_word, pointer, record, stack_words
 from optrules.cpu.program import Program
 from optrules.cpu.tables import CELL, CELLS
@@ -29,9 +29,9 @@ _C_ORDERED_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
 def table(
     program: Program,
     in_place: Collection[int],
-    inputs: list[list[Any]],
-    outputs: list[list[Any]],
-    computed: list[list[Any]],
+    inputs: list[StorageCellType],
+    outputs: list[StorageCellType],
+    computed: list[StorageCellType],
 ) -> np.ndarray:
     """A `CELLS` record and then a `CELL` for each input. The caller keeps the cells alive."""
     results = dict(zip(program.written, map(id, outputs), strict=True))
@@ -83,5 +83,5 @@ def _run(address: int, unused: int) -> int:
 
 
 @cache
-def compiled_run() -> Any:
+def compiled_run() -> NativeFunction:
     return c_function(_run, "int64(int64, int64)")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
-from typing import Any
+from typing import Protocol
 
 import numba
 from pytensor import config
@@ -13,7 +13,11 @@ from pytensor import config
 internal = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
-def c_function(function: Callable[..., Any], signature: str) -> Any:
+class NativeFunction(Protocol):
+    address: int
+
+
+def c_function(function: Callable[..., int | None], signature: str) -> NativeFunction:
     try:
         from pytensor.link.numba.cache import CACHED_SRC_FUNCTIONS
     except ImportError:  # It is private. Numba's own cache would miss edits to other modules.

@@ -1,7 +1,8 @@
 """16-bit floats as LLVM instructions on integers, which every processor can vectorize."""
 
 from collections.abc import Callable
-from typing import Any
+
+from llvmlite import ir
 
 from optrules.cpu.operations import TYPES, Operations
 from optrules.graph.bfloat16 import LARGEST, MIX, NAN, SPREAD
@@ -9,11 +10,11 @@ from optrules.graph.bfloat16 import LARGEST, MIX, NAN, SPREAD
 _HALF, _BITS, _FLOAT = TYPES["int16"], TYPES["int32"], TYPES["float32"]
 
 
-def _from_bfloat16(builder: Any, position: Any, half: Any) -> Any:
+def _from_bfloat16(builder: ir.IRBuilder, position: ir.Value, half: ir.Value) -> ir.Value:
     return builder.bitcast(builder.shl(builder.zext(half, _BITS), _BITS(16)), _FLOAT)
 
 
-def _from_float16(builder: Any, position: Any, half: Any) -> Any:
+def _from_float16(builder: ir.IRBuilder, position: ir.Value, half: ir.Value) -> ir.Value:
     bits = builder.zext(half, _BITS)
     size = builder.and_(bits, _BITS(0x7FFF))
     # The exponent's bias grows from 15 to 127, and its top value from 31 to 255.
@@ -25,11 +26,13 @@ def _from_float16(builder: Any, position: Any, half: Any) -> Any:
     return builder.bitcast(builder.or_(wide, sign), _FLOAT)
 
 
-def _to_bfloat16(builder: Any, position: Any, value: Any, count: Any, salt: Any) -> Any:
-    def spread(x: Any, offset: Any) -> Any:
+def _to_bfloat16(
+    builder: ir.IRBuilder, position: ir.Value, value: ir.Value, count: ir.Value, salt: ir.Value
+) -> ir.Value:
+    def spread(x: ir.Value, offset: ir.Value) -> ir.Value:
         return builder.add(builder.mul(x, _BITS(SPREAD)), offset)
 
-    def mixed(x: Any) -> Any:
+    def mixed(x: ir.Value) -> ir.Value:
         return builder.mul(builder.xor(x, builder.lshr(x, _BITS(15))), _BITS(MIX))
 
     key = mixed(mixed(spread(count, salt)))
@@ -41,7 +44,7 @@ def _to_bfloat16(builder: Any, position: Any, value: Any, count: Any, salt: Any)
     return builder.trunc(builder.select(is_nan, _BITS(NAN), kept), _HALF)
 
 
-CONVERSIONS: dict[str, Callable[..., Any]] = {
+CONVERSIONS: dict[str, Callable[..., ir.Value]] = {
     "from_bfloat16": _from_bfloat16,
     "from_float16": _from_float16,
     "to_bfloat16": _to_bfloat16,

@@ -1,12 +1,11 @@
 """The native function that runs every plan, from the tables that `program` lays out."""
 
 from functools import cache
-from typing import Any
 
 from numba import int64, uint8
 
 from optrules.cpu import system
-from optrules.cpu.compiling import c_function
+from optrules.cpu.compiling import NativeFunction, c_function
 from optrules.cpu.intrinsics import call_python, copy_bytes, pointer, record, stack_words
 from optrules.cpu.pool import run_stage
 from optrules.cpu.tables import OPERAND, PROGRAM, STAGE
@@ -54,5 +53,5 @@ def _run(address: int, arguments: int) -> int:
 
 
 @cache
-def compiled_run() -> Any:
+def compiled_run() -> NativeFunction:
     return c_function(_run, "int64(int64, int64)")

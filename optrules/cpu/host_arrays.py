@@ -1,7 +1,7 @@
 """NumPy and torch, on main memory that is known only by its address."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +12,7 @@ from optrules.graph import Shape
 from optrules.plan.library import Library, interface
 
 
-def array_at(address: int, dtype: str, shape: Shape, strides: Any) -> np.ndarray:
+def array_at(address: int, dtype: str, shape: Shape, strides: Sequence[int] | None) -> np.ndarray:
     if 0 in shape:
         return np.empty(shape, dtype)
     described = interface(address, dtype, shape, strides)
@@ -20,7 +20,7 @@ def array_at(address: int, dtype: str, shape: Shape, strides: Any) -> np.ndarray
 
 
 class NumPy(Library):
-    def array(self, address: int, dtype: str, shape: Shape, strides: Any) -> Any:
+    def array(self, address: int, dtype: str, shape: Shape, strides: Sequence[int]) -> np.ndarray:
         return array_at(address, dtype, shape, strides)
 
 
@@ -30,7 +30,7 @@ class TorchOnHost(Library):
     def __init__(self) -> None:
         self.xp = sys.modules["torch"]
 
-    def array(self, address: int, dtype: str, shape: Shape, strides: Any) -> Any:
+    def array(self, address: int, dtype: str, shape: Shape, strides: Sequence[int]) -> Any:
         found = array_at(address, dtype, shape, strides)
         return self.xp.from_numpy(found.copy() if min(strides, default=0) < 0 else found)
 

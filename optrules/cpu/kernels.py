@@ -7,7 +7,6 @@ types of Python source.
 from collections.abc import Callable
 from functools import cache
 from itertools import count
-from typing import Any
 
 from llvmlite import ir
 
@@ -51,7 +50,7 @@ def compiled_kernel(kernel: Kernel, moving: tuple[int, ...]) -> int:
     return address_of(entry)
 
 
-def _loop(module: Any, kernel: Kernel, moving: tuple[int, ...], streams: int) -> Any:
+def _loop(module: ir.Module, kernel: Kernel, moving: tuple[int, ...], streams: int) -> ir.Function:
     """A function that does `streams` consecutive runs of `size` elements, side by side."""
     dtypes = {args[0]: dtype for op, args, dtype in kernel.instructions if op == "load"}
     dtypes |= {output.operand: kernel.instructions[output.value].dtype for output in kernel.outputs}
@@ -65,22 +64,22 @@ def _loop(module: Any, kernel: Kernel, moving: tuple[int, ...], streams: int) ->
     start, body, end = (function.append_basic_block() for _ in range(3))
     builder = ir.IRBuilder(start)
 
-    def place(j: int, index: Any) -> Any:
+    def place(j: int, index: ir.Value) -> ir.Value:
         if not moving[j]:
             return operands[j]
         offset = builder.mul(index, WORD(moving[j]), flags=("nsw",))
         return builder.gep(operands[j], [offset], inbounds=True)
 
-    def load(j: int, index: Any = None) -> Any:
+    def load(j: int, index: ir.Value | None = None) -> ir.Value:
         stored = "int8" if dtypes[j] == "bool" else dtypes[j]
         return Operations(builder, stored).cast(builder.load(place(j, index)), dtypes[j])
 
-    def store(j: int, value: Any, index: Any = None) -> None:
+    def store(j: int, value: ir.Value, index: ir.Value | None = None) -> None:
         value = builder.bitcast(value, TYPES[dtypes[j]])
         value = builder.zext(value, _STORED["bool"]) if dtypes[j] == "bool" else value
         builder.store(value, place(j, index))
 
-    def fold(output: Output, total: Any, value: Any) -> Any:
+    def fold(output: Output, total: ir.Value, value: ir.Value) -> ir.Value:
         dtype = _folded_as(kernel, output, moving)
         total, value = (builder.bitcast(x, TYPES[dtype]) for x in (total, value))
         return Operations(builder, dtype).fold(output.reduction or "", total, value)
@@ -94,7 +93,7 @@ def _loop(module: Any, kernel: Kernel, moving: tuple[int, ...], streams: int) ->
     builder.position_at_end(body)
     index = builder.phi(WORD)
     totals = {x: builder.phi(firsts[x].type) for x in summed}
-    results: dict[Output, Any] = {}
+    results: dict[Output, ir.Value] = {}
     for stream in range(streams):
         at = builder.add(index, builder.mul(size, WORD(stream)), flags=("nsw",))
         values = _computed(
@@ -129,9 +128,11 @@ def _loop(module: Any, kernel: Kernel, moving: tuple[int, ...], streams: int) ->
     return function
 
 
-def _computed(builder: Any, kernel: Kernel, position: Any, load: Callable[..., Any]) -> list[Any]:
+def _computed(
+    builder: ir.IRBuilder, kernel: Kernel, position: ir.Value, load: Callable[..., ir.Value]
+) -> list[ir.Value]:
     """The value of each instruction, for one element."""
-    values: list[Any] = []
+    values: list[ir.Value] = []
     for op, args, dtype in kernel.instructions:
         if op == "load":
             values.append(load(args[0]))

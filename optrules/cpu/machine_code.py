@@ -4,7 +4,6 @@ Numba's own route optimizes a module three times, and each module that it holds 
 """
 
 from functools import cache
-from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -29,7 +28,7 @@ def address_of(function: ir.Function) -> int:
 
 
 @cache
-def _compiler() -> tuple[Any, Any]:
+def _compiler() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine]:
     triple, processor, features = cpu_target.target_context.codegen().magic_tuple()
     target = llvm.Target.from_triple(triple)
     machine = target.create_target_machine(processor, features, opt=3, jit=True)

@@ -7,8 +7,7 @@ instructions for each and calls the driver, which is compiled separately, by nam
 import ctypes
 import inspect
 import weakref
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
 
 import llvmlite.binding
 import numba
@@ -16,10 +15,12 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from optrules.cpu.compiling import cache_key
-from optrules.cpu.intrinsics import WORD
+from optrules.cpu.intrinsics import WORD, Typed, Values
 from optrules.cpu.program import Program
 from optrules.plan.dataflow import Buffer, Dataflow
 
@@ -29,7 +30,9 @@ _FREED = "This optimizer step was freed with its PyTensor function. Keep that fu
 _cells: dict[str, ctypes.c_int64] = {}
 
 
-def step_function(flow: Dataflow, program: Program, in_place: Collection[int]) -> tuple[Any, str]:
+def step_function(
+    flow: Dataflow, program: Program, in_place: Collection[int]
+) -> tuple[object, str]:
     """A function that Numba code can call with the step's inputs, and its key in the disk cache."""
     symbol, cell = f"optrules_{flow.digest}", _cells.setdefault(flow.digest, ctypes.c_int64())
     cell.value = program.address
@@ -42,7 +45,9 @@ def step_function(flow: Dataflow, program: Program, in_place: Collection[int]) -
     results = [kinds[index] for index in written]
     result = results[0] if len(results) == 1 else types.Tuple(results)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values
+    ) -> ir.Value:
         module = builder.module
         address = builder.load(
             module.globals.get(symbol) or ir.GlobalVariable(module, WORD, symbol)
@@ -71,7 +76,7 @@ def step_function(flow: Dataflow, program: Program, in_place: Collection[int]) -
         outputs = [arrays[index] for index in written]
         return outputs[0] if len(outputs) == 1 else context.make_tuple(builder, result, outputs)
 
-    def optrules_step(typing: Any, *inputs: Any) -> Any:
+    def optrules_step(typing: Context, *inputs: types.Type) -> Typed:
         return result(*inputs), emit
 
     # With `*inputs`, Numba would pack them all into one more tuple, at a quadratic cost.
@@ -84,7 +89,9 @@ def step_function(flow: Dataflow, program: Program, in_place: Collection[int]) -
     return intrinsic(optrules_step), cache_key(f"{flow.digest} {sorted(in_place)}")
 
 
-def _call_driver(builder: Any, address: Any, arrays: list[Any]) -> Any:
+def _call_driver(
+    builder: ir.IRBuilder, address: ir.Value, arrays: list[cgutils.Structure]
+) -> ir.Value:
     """Emit the call, and return whether it failed."""
     words = [builder.ptrtoint(array.data, WORD) for array in arrays]
     words += [length for array in arrays for length in cgutils.unpack_tuple(builder, array.shape)]
@@ -96,11 +103,13 @@ def _call_driver(builder: Any, address: Any, arrays: list[Any]) -> Any:
     return cgutils.is_not_null(builder, builder.call(run, [address, table]))
 
 
-def _array_type(buffer: Buffer) -> Any:
+def _array_type(buffer: Buffer) -> types.Array:
     return types.Array(numba.from_dtype(np.dtype(buffer.dtype)), len(buffer.shape), "C")
 
 
-def _converter(given: Any, buffer: Buffer, written: bool, private: bool) -> Any:
+def _converter(
+    given: types.Type, buffer: Buffer, written: bool, private: bool
+) -> Callable[[np.ndarray], np.ndarray] | None:
     """A function that makes an input fit for the driver, or None if it already is."""
     if getattr(given, "ndim", 0) != len(buffer.shape):
         raise TypeError(f"{buffer.label} is {given}, but should have shape {buffer.shape}.")

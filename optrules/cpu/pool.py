@@ -5,12 +5,12 @@ the system has yet to schedule. So a core that is busy with something else costs
 """
 
 from functools import cache
-from typing import Any
 
+import numpy as np
 from numba import int64, uint8
 
 from optrules.cpu import system
-from optrules.cpu.compiling import c_function, internal
+from optrules.cpu.compiling import NativeFunction, c_function, internal
 from optrules.cpu.intrinsics import call, exchange, fetch_add, pointer, record, stack_words
 from optrules.cpu.tables import HELPER, JOB, LOOP, OPERAND, POOL, TASK
 
@@ -21,7 +21,7 @@ _TRIES_BEFORE_SLEEP = 5000
 
 
 @internal
-def run_stage(program: Any, stage: Any, buffers: int, room: int) -> None:
+def run_stage(program: np.record, stage: np.record, buffers: int, room: int) -> None:
     """`room` has a word for each of a kernel's operands, and one for its position."""
     threads = min(stage.most_threads, record(program.pool, POOL, 0).limit)
     # On the heap, because a helper may first look at it after this call has returned.
@@ -50,7 +50,7 @@ def run_stage(program: Any, stage: Any, buffers: int, room: int) -> None:
 
 
 @internal
-def _offer(program: Any, share: int, job: int) -> None:
+def _offer(program: np.record, share: int, job: int) -> None:
     """Put the job in a helper's mailbox, starting that helper if need be."""
     address = record(program.pool, POOL, 0).helpers + share * _HELPER_SIZE
     helper = record(address, HELPER, 0)
@@ -82,7 +82,7 @@ def _helper_main(address: int) -> None:
 
 
 @cache
-def compiled_helper_main() -> Any:
+def compiled_helper_main() -> NativeFunction:
     return c_function(_helper_main, "void(int64)")
 
 
@@ -124,8 +124,8 @@ def _leave(job: int) -> None:
 
 
 @internal
-def _run_task(task: Any, buffers: int, room: int) -> None:
-    """ArrayCall the kernel on each of the task's runs along the innermost axis."""
+def _run_task(task: np.record, buffers: int, room: int) -> None:
+    """Call the kernel on each of the task's runs along the innermost axis."""
     loop = record(task.loop, LOOP, 0)
     bases, addresses = pointer(buffers, int64), pointer(room, int64)
     lengths, strides = pointer(loop.lengths, int64), pointer(loop.strides, int64)

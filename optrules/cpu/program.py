@@ -4,13 +4,13 @@ import ctypes
 import math
 import operator
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from optrules.cpu import driver, tables, threads
 from optrules.cpu.host_arrays import NumPy
@@ -43,7 +43,7 @@ class Program:
 
         planned = plan(flow)
         stages: list[list[Split]] = []
-        self._calls: list[Any] = []
+        self._calls: list[Callable[..., None] | None] = []
         for loops, calls in zip(planned.stages, planned.calls, strict=True):
             splits = [split(loop, planned.workspace) for loop in loops]
             stages.append([tasks for tasks, _ in splits])
@@ -71,7 +71,7 @@ class Program:
             complain=id(self._complaint),
         )
 
-    def _stage(self, splits: list[Split], calls: Any) -> tuple[int, ...]:
+    def _stage(self, splits: list[Split], calls: Callable[..., None] | None) -> tuple[int, ...]:
         tasks = []
         for each in splits:
             loop = self._loop(each)
@@ -100,12 +100,12 @@ class Program:
             gate=self._table([(*loop.gate[:2], 0)], tables.OPERAND) if loop.gate else 0,
         )
 
-    def _table(self, rows: Sequence[Any], dtype: Any = "int64") -> int:
+    def _table(self, rows: Sequence[object], dtype: DTypeLike = "int64") -> int:
         self._tables.append(np.array(rows, dtype))
         return self._tables[-1].ctypes.data
 
-    def _record(self, dtype: Any, **fields: int) -> int:
-        return self._table([tuple(fields[name] for name in dtype.names)], dtype)
+    def _record(self, dtype: np.dtype, **fields: int) -> int:
+        return self._table([tuple(fields[name] for name in dtype.names or ())], dtype)
 
 
 def _complain(

@@ -3,9 +3,9 @@
 import ctypes
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
+from pytensor.graph.op import StorageCellType
 
 from optrules.cpu import cells
 from optrules.cpu.program import Program
@@ -41,15 +41,15 @@ def run_at(program: Program, words: Sequence[int] | np.ndarray) -> None:
 def thunk(
     program: Program,
     in_place: Collection[int],
-    inputs: list[list[Any]],
-    outputs: list[list[Any]],
-    computed: list[list[Any]],
+    inputs: list[StorageCellType],
+    outputs: list[StorageCellType],
+    computed: list[StorageCellType],
 ) -> Callable[[], None]:
     """A function that runs the step on PyTensor's storage cells."""
     table = cells.table(program, in_place, inputs, outputs, computed)
     run_cells, address = _run_cells(), table.ctypes.data
 
-    def step(_table: Any = table) -> None:
+    def step(_table: np.ndarray = table) -> None:
         if run_cells(address, None) == cells.UNFIT:
             results = run_step(program, in_place, [cell[0] for cell in inputs])
             for cell, result in zip(outputs, results, strict=True):
@@ -61,5 +61,5 @@ def thunk(
 
 
 @cache
-def _run_cells() -> Any:
+def _run_cells() -> Callable[[int, None], int]:
     return _Run(cells.compiled_run().address)

@@ -11,14 +11,18 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from optrules.cuda.grid import THREADS
+
+if TYPE_CHECKING:
+    from pycuda.driver import DeviceAllocation, Module
 
 # Without fused multiply-adds, a value that two stages both compute has the same bits in each.
 NVCC_OPTIONS = ["-std=c++17", "-fmad=false", "--disable-warnings"]
@@ -38,7 +42,7 @@ def available() -> bool:
 
 
 @cache
-def start() -> Any:
+def start() -> ModuleType:
     """Return `pycuda.driver`, initialized, or raise an error that says what is missing."""
     try:
         import pycuda
@@ -97,7 +101,7 @@ def home_of(address: int, label: str) -> "Device":
 class DeviceBlock:
     """An allocation, which is freed when this object goes."""
 
-    def __init__(self, device: "Device", allocation: Any, address: int) -> None:
+    def __init__(self, device: "Device", allocation: "DeviceAllocation", address: int) -> None:
         self.address = address
         # pycuda frees from another thread only if the context is already current there.
         weakref.finalize(self, device.free, allocation).atexit = False
@@ -111,9 +115,9 @@ class Device:
         self._cuda, self.ordinal = start(), ordinal
         self.context = self._cuda.Device(ordinal).retain_primary_context()
         self._lock = threading.RLock()
-        self._modules: dict[str, Any] = {}
-        self._held: deque[tuple[Any, Any]] = deque()
-        self._spare_events: list[Any] = []
+        self._modules: dict[str, Module] = {}
+        self._held: deque[tuple[ctypes.c_void_p, Sequence[object]]] = deque()
+        self._spare_events: list[ctypes.c_void_p] = []
         with self.current():
             self._event = _new_event()
 
@@ -146,11 +150,11 @@ class Device:
         self._cuda.memset_d8(memory, 0, size)
         return DeviceBlock(self, memory, int(memory))
 
-    def free(self, allocation: Any) -> None:
+    def free(self, allocation: "DeviceAllocation") -> None:
         with self.current():
             allocation.free()  # The driver first waits for queued kernels.
 
-    def hold(self, arrays: Any) -> None:
+    def hold(self, arrays: Sequence[object]) -> None:
         """Keep the arrays alive until the work queued so far is done."""
         while self._held and _library().cuEventQuery(self._held[0][0]) != _NOT_READY:
             self._spare_events.append(self._held.popleft()[0])
@@ -197,16 +201,16 @@ device = cache(Device)
 
 
 @cache
-def _library() -> Any:
+def _library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def _new_event() -> Any:
+def _new_event() -> ctypes.c_void_p:
     event = ctypes.c_void_p()
     _call("cuEventCreate", ctypes.byref(event), _EVENT_DISABLE_TIMING)
     return event
 
 
-def _call(name: str, *args: Any) -> None:
+def _call(name: str, *args: object) -> None:
     if status := getattr(_library(), name)(*args):
         raise RuntimeError(f"{name} failed with CUDA error {status}.")

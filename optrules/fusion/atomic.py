@@ -1,10 +1,10 @@
 """Rewrites that make an in-place step the last thing in its function that can raise."""
 
 from collections import OrderedDict, defaultdict
-from typing import Any
 
 from pytensor.graph.basic import Apply
 from pytensor.graph.features import Feature
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
 
 from optrules.fusion.op import FusedStep
@@ -12,7 +12,7 @@ from optrules.pickling import Stored
 from optrules.plan.variants import joined
 
 
-def merge_steps(fgraph: Any, steps: list[Apply]) -> None:
+def merge_steps(fgraph: FunctionGraph, steps: list[Apply]) -> None:
     """Make one step of those of several rules, so that all their checks come before any write."""
     if len(steps) < 2:
         return
@@ -38,7 +38,7 @@ def merge_steps(fgraph: Any, steps: list[Apply]) -> None:
 class StepsLast(Stored, Feature):
     """Has the function work out its other outputs first, wherever they do not need the step."""
 
-    def orderings(self, fgraph: Any, ordered: bool = True) -> Any:
+    def orderings(self, fgraph: FunctionGraph, ordered: bool = True) -> dict[Apply, list[Apply]]:
         steps = [x for x in fgraph.apply_nodes if isinstance(x.op, FusedStep) and x.op.in_place]
         followers = defaultdict(list)
         for node, needed in fgraph.destroy_handler.orderings(fgraph).items():

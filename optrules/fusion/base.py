@@ -2,10 +2,12 @@
 
 import pickle
 import zlib
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
 from pytensor.graph.basic import Apply
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 
 from optrules.graph import Tensor
@@ -39,20 +41,20 @@ class DataflowOp(Stored, Op):
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def _key(self) -> Any:
+    def _key(self) -> Hashable:
         return self._digest
 
     def make_node(self, *inputs: Tensor) -> Apply:
         return Apply(self, inputs, [inputs[index].type() for index in self.flow.written])
 
-    def infer_shape(self, *args: Any) -> list[Any]:
+    def infer_shape(self, *args: list[tuple[Tensor, ...]]) -> list[tuple[Tensor, ...]]:
         input_shapes = args[-1]  # What comes before differs between PyTensor versions.
         return [input_shapes[index] for index in self.flow.written]
 
-    def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
+    def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
         return False
 
-    def pullback(self, *_: Any) -> list[Tensor]:
+    def pullback(self, *_: object) -> list[Tensor]:
         raise TypeError("A fused step has no gradient. Call the rule with fused=False.")
 
     L_op = pullback

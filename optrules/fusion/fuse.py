@@ -4,17 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
 
 import pytensor.tensor as pt
 
+from optrules.fusion.base import DataflowOp
 from optrules.graph import Tensor
 from optrules.plan.dataflow import postorder
 from optrules.plan.lifting import Calls, Region, arguments, expressible, lift, why_not_expressible
 
 
 def fuse(
-    writes: Sequence[tuple[Region, Tensor]], regions: Mapping[Tensor, Region], op: Any
+    writes: Sequence[tuple[Region, Tensor]], regions: Mapping[Tensor, Region], op: type[DataflowOp]
 ) -> dict[Tensor, Tensor]:
     """The new value of each variable that `writes` names, from Ops of the class `op`.
 
@@ -72,7 +72,7 @@ def _step(
     writes: Sequence[tuple[Region, Tensor]],
     regions: Mapping[Tensor, Region],
     replaced: Mapping[Tensor, Tensor],
-    op: Any,
+    op: type[DataflowOp],
 ) -> dict[Tensor, Tensor]:
     flow, variables = lift(writes, regions, op.calls)
     node = op(flow).make_node(*(replaced.get(x, x) for x in variables))

@@ -1,16 +1,18 @@
 """What JAX mode needs to run optrules' Ops. Importing this imports JAX."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import jax
+import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.graph.features import Feature
-from pytensor.graph.op import Op
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op, OutputStorageType, StorageMapType
 from pytensor.link.jax.dispatch import jax_funcify
 
 from optrules.graph import Tensor
@@ -50,14 +52,14 @@ class RaiseOnHost(Stored, Op):
     def make_node(self, value: Tensor, *conditions: Tensor) -> Apply:
         return Apply(self, [value, *conditions], [value.type()])
 
-    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
+    def perform(self, node: Apply, inputs: list[np.ndarray], outputs: OutputStorageType) -> None:
         raise NotImplementedError("This Op is only for JAX mode.")
 
 
-class _CheckedStorage(list[Any]):
+class _CheckedStorage(list[object]):
     """Stands for the cell in which JAX mode puts a result, before it updates shared variables."""
 
-    def __init__(self, cell: list[Any], checks: tuple[Check, ...]) -> None:
+    def __init__(self, cell: list[object], checks: tuple[Check, ...]) -> None:
         super().__init__([None])
         self._cell, self._checks = cell, checks
 
@@ -70,7 +72,9 @@ class _CheckedStorage(list[Any]):
 
 
 @jax_funcify.register(RaiseOnHost)
-def _raise_on_host(op: RaiseOnHost, node: Apply, storage_map: Any, **_: Any) -> Any:
+def _raise_on_host(
+    op: RaiseOnHost, node: Apply, storage_map: StorageMapType, **_: object
+) -> Callable[..., object]:
     storage_map[node.out] = _CheckedStorage(storage_map[node.out], op.checks)
     return _named(lambda *values: values)
 
@@ -81,7 +85,7 @@ def _also_jax_error(error: type[Exception]) -> type[Exception]:
     return type(error.__name__, (jax.errors.JaxRuntimeError, error), {})
 
 
-def raise_on_host(fgraph: Any) -> None:
+def raise_on_host(fgraph: FunctionGraph) -> None:
     """Move the graph's checks onto one of its updates. It must be the last rewrite."""
     nodes = [node for node in fgraph.toposort() if isinstance(node.op, Check)]
     if not nodes or not fgraph.update_mapping:
@@ -94,14 +98,12 @@ def raise_on_host(fgraph: Any) -> None:
         fgraph.replace(node.outputs[0], node.inputs[0], reason="optrules")
 
 
-def register(op_class: type) -> None:
-    jax_funcify.register(op_class, lambda op, **_: _named(partial(op.in_jax, jax)))
+@jax_funcify.register(Check)
+@jax_funcify.register(PortableOp)
+def _jax_portable(op: Check | PortableOp, **_: object) -> Callable[..., object]:
+    return _named(partial(op.in_jax, jax))
 
 
-def _named(function: Any) -> Any:
+def _named(function: Callable[..., object]) -> Callable[..., object]:
     function.__name__ = "optrules"  # PyTensor names its generated variables after it.
     return function
-
-
-for each in (Check, PortableOp):
-    register(each)

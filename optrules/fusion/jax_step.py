@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from types import FrameType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytensor.tensor as pt
-from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 from pytensor.compile.mode import JAX
 from pytensor.graph.fg import FunctionGraph
 from pytensor.link.jax.dispatch import jax_funcify
@@ -24,10 +24,10 @@ from optrules.plan.replay import replay
 from optrules.plan.variants import FAULT, out_of_place, stored_as, with_fault
 
 # Takes XLA's context, and the buffers in the dataflow's order.
-OnBuffers = Callable[[Any, Sequence[Any]], None]
+OnBuffers = Callable[[ExecutionContext, Sequence[Buffer]], None]
 
 
-def opaque_step(flow: Dataflow, prepare: Callable[[Dataflow], OnBuffers]) -> Callable[..., Any]:
+def opaque_step(flow: Dataflow, prepare: Callable[[Dataflow], OnBuffers]) -> Callable[..., object]:
     """A JAX function of the dataflow's buffers. Its derivatives come from the plain graph."""
     # Without jax_enable_x64, JAX holds 64-bit values in 32 bits.
     dtypes = [jax.dtypes.canonicalize_dtype(buffer.dtype).name for buffer in flow.buffers]
@@ -36,11 +36,11 @@ def opaque_step(flow: Dataflow, prepare: Callable[[Dataflow], OnBuffers]) -> Cal
     shapes = [jax.ShapeDtypeStruct(b.shape, b.dtype) for b in held.buffers[-len(held.written) :]]
     launch, plain = prepare(held), cache(lambda: plain_step(flow))
 
-    def on_buffers(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
+    def on_buffers(context: ExecutionContext, outputs: Sequence[Buffer], *inputs: Buffer) -> None:
         launch(context, [*inputs, *outputs])
 
     @jax.custom_jvp
-    def run(*inputs: Any) -> list[Any]:
+    def run(*inputs: jax.Array) -> list[jax.Array]:
         call = buffer_callback(on_buffers, shapes, vmap_method="sequential")
         if not flow.requirements:
             return call(*inputs)
@@ -51,7 +51,7 @@ def opaque_step(flow: Dataflow, prepare: Callable[[Dataflow], OnBuffers]) -> Cal
 
     run.defjvp(lambda inputs, tangents: jax.jvp(plain(), inputs, tangents))
 
-    def step(*values: Any) -> Any:
+    def step(*values: jax.Array) -> jax.Array | list[jax.Array]:
         _forget_first_values(sys._getframe(1))
         inputs = [jnp.asarray(x, dtype) for x, dtype in zip(values, dtypes, strict=True)]
         for x, (_, shape, label) in zip(inputs, flow.buffers, strict=True):
@@ -63,7 +63,7 @@ def opaque_step(flow: Dataflow, prepare: Callable[[Dataflow], OnBuffers]) -> Cal
     return step
 
 
-def _forget_first_values(frame: Any) -> None:
+def _forget_first_values(frame: FrameType) -> None:
     """PyTensor's generated function keeps a copy of each shared variable, which it never reads.
 
     They are globals that its arguments hide, and would be a third copy of the state.
@@ -74,7 +74,7 @@ def _forget_first_values(frame: Any) -> None:
             frame.f_globals.pop(name, None)
 
 
-def plain_step(flow: Dataflow) -> Callable[..., list[Any]]:
+def plain_step(flow: Dataflow) -> Callable[..., list[jax.Array]]:
     inputs = [pt.tensor(dtype=buffer.dtype, shape=buffer.shape) for buffer in flow.buffers]
     graph = FunctionGraph(inputs, replay(flow, inputs))
     JAX.optimizer.rewrite(graph)
@@ -86,7 +86,7 @@ def _on_the_cpu(flow: Dataflow) -> OnBuffers:
     program = program_for(flow)
     lengths = [length for buffer in flow.buffers for length in buffer.shape]
 
-    def launch(_: Any, buffers: Sequence[Any]) -> None:
+    def launch(_: object, buffers: Sequence[Buffer]) -> None:
         arrays = [np.asarray(x) for x in buffers]
         addresses = [x.ctypes.data for x in arrays]
         # XLA allocates each result anew, and in a way that glibc could not reuse if it kept them.
@@ -98,7 +98,7 @@ def _on_the_cpu(flow: Dataflow) -> OnBuffers:
 
 
 @jax_funcify.register(FusedStep)
-def _jax_step(op: FusedStep, **_: Any) -> Callable[..., Any]:
+def _jax_step(op: FusedStep, **_: object) -> Callable[..., object]:
     if jax.default_backend() == "cpu":
         return opaque_step(op.flow, _on_the_cpu)
     plain = plain_step(op.flow)  # For a function that was compiled on a CPU, and then pickled.

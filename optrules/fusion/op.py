@@ -1,12 +1,14 @@
 """The PyTensor Op that updates all tensors at once on the CPU."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from pytensor.graph.basic import Apply
+from pytensor.graph.op import ComputeMapType, Op, OutputStorageType, StorageMapType
 from pytensor.link.c.op import COp
 from pytensor.link.c.type import Generic
 from pytensor.link.numba.dispatch import basic as numba_dispatch
@@ -23,7 +25,7 @@ from optrules.graph.occasional import Occasional
 class FusedStep(DataflowOp, COp):
     """Overwrites the inputs listed in `in_place`, and works on copies of the others."""
 
-    params_type: Any = Generic()
+    params_type = Generic()
     calls = (OnArrays, Occasional)
 
     in_place: frozenset[int] = frozenset()
@@ -40,14 +42,19 @@ class FusedStep(DataflowOp, COp):
     def _key(self) -> tuple[str, frozenset[int]]:
         return self._digest, self.in_place
 
-    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
+    def perform(self, node: Apply, inputs: list[np.ndarray], outputs: OutputStorageType) -> None:
         results = python_entry.run_step(program_of(node), self.in_place, inputs)
-        for storage, result in zip(output_storage, results, strict=True):
+        for storage, result in zip(outputs, results, strict=True):
             storage[0] = result
 
     def make_thunk(
-        self, node: Apply, storage_map: Any, compute_map: Any, *_: Any, **__: Any
-    ) -> Any:
+        self,
+        node: Apply,
+        storage_map: StorageMapType,
+        compute_map: ComputeMapType | None,
+        *_: object,
+        **__: object,
+    ) -> Callable[[], None]:
         """PyTensor's C thunks have code for each input, and g++ takes minutes for hundreds."""
         inputs, outputs = ([storage_map[x] for x in each] for each in (node.inputs, node.outputs))
         flags = [compute_map[x] for x in node.outputs] if compute_map else []
@@ -55,13 +62,15 @@ class FusedStep(DataflowOp, COp):
         vars(thunk).update(inputs=inputs, outputs=outputs, lazy=False)
         return thunk
 
-    def get_params(self, node: Apply) -> Any:
+    def get_params(self, node: Apply) -> tuple[int, int, Program]:
         return c_entry.addresses(program_of(node))
 
-    def c_support_code(self, **_: Any) -> str:
+    def c_support_code(self, **_: object) -> str:
         return c_entry.SUPPORT_CODE
 
-    def c_code(self, node: Apply, name: str, inputs: Any, outputs: Any, sub: Any) -> str:
+    def c_code(
+        self, node: Apply, name: str, inputs: list[str], outputs: list[str], sub: dict[str, str]
+    ) -> str:
         return c_entry.step_code(
             self.flow, self.in_place, inputs, outputs, sub["params"], sub["fail"]
         )
@@ -83,7 +92,9 @@ def program_of(node: Apply) -> Program:
 
 
 @numba_dispatch.register_funcify_and_cache_key(FusedStep)
-def _numba_step(op: FusedStep, node: Apply, storage_map: Any = None, **_: Any) -> tuple[Any, str]:
+def _numba_step(
+    op: FusedStep, node: Apply, storage_map: StorageMapType | None = None, **_: object
+) -> tuple[object, str]:
     if node.outputs[0] not in (storage_map or ()):  # The body of a Scan outlives its nodes.
         _in_inner_graphs.add(program_of(node))
     return numba_entry.step_function(op.flow, program_of(node), op.in_place)
@@ -100,7 +111,7 @@ def skip_numba_wrapper() -> None:
     with_wrapper: Any = getattr(numba_dispatch, "numba_funcify_ensure_cache", None)
 
     @wraps(with_wrapper)
-    def funcify(op: Any, *args: Any, **kwargs: Any) -> Any:
+    def funcify(op: Op, *args: object, **kwargs: object) -> tuple[object, str | None]:
         return (_numba_step if isinstance(op, FusedStep) else with_wrapper)(op, *args, **kwargs)
 
     if with_wrapper is not None:

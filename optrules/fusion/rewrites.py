@@ -6,16 +6,20 @@ from collections.abc import Callable
 from functools import lru_cache
 from importlib import import_module
 from itertools import pairwise
-from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.compile.mode import get_mode, optdb
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply
-from pytensor.graph.rewriting.basic import GraphRewriter, OpToRewriterTracker
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
+from pytensor.graph.rewriting.basic import (
+    OpToRewriterTracker,
+    graph_rewriter,
+)
 from pytensor.graph.traversal import ancestors
 from pytensor.graph.utils import InconsistencyError
-from pytensor.link.basic import JITLinker, PerformLinker
+from pytensor.link.basic import JITLinker, Linker, PerformLinker
 from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.numba.linker import NumbaLinker
 from pytensor.tensor.shape import Shape_i
@@ -33,31 +37,27 @@ from optrules.plan.replay import replay
 from optrules.plan.variants import FAULT, with_fault
 
 _OURS = (DataflowOp, Check, ShapeCheck, PortableOp)
-_EVERY_MODE = ("fast_run", "fast_compile", "minimum_compile")
+EVERY_MODE = ("fast_run", "fast_compile", "minimum_compile")
 _IN_PLACE_MODES = ("fast_run", "inplace")
 
-
-class _Rewrite(GraphRewriter):
-    def __init__(self, change: Callable[[Any, Any], None]) -> None:
-        self.change = change
-
-    def apply(self, fgraph: Any) -> None:
-        if any(isinstance(node.op, _OURS) or is_loop(node.op) for node in fgraph.apply_nodes):
-            self.change(fgraph, get_mode(None).linker)  # The default mode is this one just now.
+_Change = Callable[[FunctionGraph, Linker], None]
 
 
-def _rewrite(position: float, tags: tuple[str, ...]) -> Callable[..., Any]:
-    """Register `change(fgraph, linker)`."""
+def _rewrite(position: float, tags: tuple[str, ...]) -> Callable[[_Change], _Change]:
+    def register(change: _Change) -> _Change:
+        def apply(fgraph: FunctionGraph) -> None:
+            if any(isinstance(node.op, _OURS) or is_loop(node.op) for node in fgraph.apply_nodes):
+                change(fgraph, get_mode(None).linker)  # The default mode is this one just now.
 
-    def register(change: Callable[[Any, Any], None]) -> Any:
-        optdb.register(f"optrules{change.__name__}", _Rewrite(change), *tags, position=position)
+        name = f"optrules{change.__name__}"
+        optdb.register(name, graph_rewriter(apply), *tags, position=position)
         return change
 
     return register
 
 
-@_rewrite(-0.5, _EVERY_MODE)
-def _unfuse(fgraph: Any, linker: Any) -> None:
+@_rewrite(-0.5, EVERY_MODE)
+def _unfuse(fgraph: FunctionGraph, linker: Linker) -> None:
     """Give each mode steps and loops in a form that it can run."""
     in_jax = None
     if isinstance(linker, JAXLinker):
@@ -79,7 +79,7 @@ def _unfuse(fgraph: Any, linker: Any) -> None:
                 fgraph.replace(node.outputs[0], node.inputs[0], reason="optrules_unfuse")
 
 
-def _checked_outside(node: Any) -> list[Tensor]:
+def _checked_outside(node: Apply) -> list[Tensor]:
     """A step inside XLA cannot raise, so have it report a fault, and check that in the graph."""
     if not (requirements := node.op.flow.requirements):
         return node.outputs
@@ -90,8 +90,8 @@ def _checked_outside(node: Any) -> list[Tensor]:
     return outputs
 
 
-@_rewrite(50.03, _EVERY_MODE)
-def _order_collectives(fgraph: Any, linker: Any) -> None:
+@_rewrite(50.03, EVERY_MODE)
+def _order_collectives(fgraph: FunctionGraph, linker: Linker) -> None:
     """PyTensor's own order depends on the outputs, which may differ between ranks."""
     nodes = sorted(_nodes(fgraph, AllReduce), key=lambda node: node.op.made_at)
     for first, second in pairwise(nodes):
@@ -103,7 +103,7 @@ def _order_collectives(fgraph: Any, linker: Any) -> None:
 
 # Before PyTensor's own in-place rewrites, which would otherwise claim the parameters.
 @_rewrite(50.05, _IN_PLACE_MODES)
-def _in_place(fgraph: Any, linker: Any) -> None:
+def _in_place(fgraph: FunctionGraph, linker: Linker) -> None:
     """Let each step overwrite every input whose old value nothing else needs."""
     if not hasattr(fgraph, "destroy_handler"):
         return
@@ -124,28 +124,28 @@ def _in_place(fgraph: Any, linker: Any) -> None:
                 groups += [group[half:], group[:half]]
 
 
-@_rewrite(100.5, _EVERY_MODE)
-def _raise_before_writing(fgraph: Any, linker: Any) -> None:
+@_rewrite(100.5, EVERY_MODE)
+def _raise_before_writing(fgraph: FunctionGraph, linker: Linker) -> None:
     if isinstance(linker, JAXLinker):
         import_module("optrules.fusion.in_jax").raise_on_host(fgraph)
     elif hasattr(fgraph, "destroy_handler") and _nodes(fgraph, FusedStep):
         fgraph.attach_feature(StepsLast())
 
 
-@_rewrite(1000, _EVERY_MODE)
-def _release_ops(fgraph: Any, linker: Any) -> None:
+@_rewrite(1000, EVERY_MODE)
+def _release_ops(fgraph: FunctionGraph, linker: Linker) -> None:
     """PyTensor's rewriters cache every Op that they see for good, and each run has its own."""
     for tracker in _trackers(len(sys.modules)):
         tracker.get_trackers.cache_clear()
 
 
 @lru_cache(maxsize=1)
-def _trackers(module_count: int) -> list[Any]:
+def _trackers(module_count: int) -> list[OpToRewriterTracker]:
     """No registry has them all. The lasting ones are made when a module is imported."""
     return [x for x in gc.get_referrers(OpToRewriterTracker) if type(x) is OpToRewriterTracker]
 
 
-def _replaced(fgraph: Any, node: Apply, op: Any) -> Apply | None:
+def _replaced(fgraph: FunctionGraph, node: Apply, op: Op) -> Apply | None:
     """The new node, or None if it would overwrite something that is still needed."""
     new = op.make_node(*node.inputs)
     try:
@@ -156,7 +156,7 @@ def _replaced(fgraph: Any, node: Apply, op: Any) -> Apply | None:
     return new
 
 
-def _nodes(fgraph: Any, op_class: type) -> list[Any]:
+def _nodes(fgraph: FunctionGraph, op_class: type) -> list[Apply]:
     if not any(isinstance(node.op, op_class) for node in fgraph.apply_nodes):
         return []
     return [node for node in fgraph.toposort() if isinstance(node.op, op_class)]

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import jax
+from jax.experimental.buffer_callback import Buffer, ExecutionContext
 from pytensor.graph.features import Feature
 from pytensor.link.jax.dispatch import jax_funcify
 
@@ -22,7 +22,7 @@ class NeedsCuda(Stored, Feature):
 
 
 @jax_funcify.register(CudaStep)
-def _jax_step(op: CudaStep, **_: Any) -> Callable[..., Any]:
+def _jax_step(op: CudaStep, **_: object) -> Callable[..., object]:
     if (backend := jax.default_backend()) != "gpu":
         raise RuntimeError(
             f"gpu.fused needs a CUDA device, but JAX runs on {backend!r}. Install JAX's CUDA "
@@ -40,7 +40,7 @@ def _on_cuda(flow: Dataflow) -> OnBuffers:
     # Compile now, since JAX would bury an error from the callback.
     program(driver.device(jax.local_devices()[0].local_hardware_id))
 
-    def launch(context: Any, buffers: Sequence[Any]) -> None:
+    def launch(context: ExecutionContext, buffers: Sequence[Buffer]) -> None:
         addresses = [x.__cuda_array_interface__["data"][0] for x in buffers]
         filled = [x for x, b in zip(addresses, flow.buffers, strict=True) if 0 not in b.shape]
         if filled:

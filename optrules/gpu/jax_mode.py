@@ -5,7 +5,9 @@ from importlib import import_module
 from typing import Any
 
 from pytensor.compile.mode import get_mode, optdb
-from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.basic import Apply
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.link.jax.linker import JAXLinker
 
 from optrules.arrays.array_step import printable
@@ -13,6 +15,7 @@ from optrules.calling.rules import Rule
 from optrules.cuda import driver
 from optrules.fusion.fuse import fuse
 from optrules.fusion.op import FusedStep
+from optrules.fusion.rewrites import EVERY_MODE
 from optrules.gpu.step import CudaStep, refuse_mode
 from optrules.graph import Tensor
 from optrules.pickling import Stored
@@ -46,22 +49,20 @@ class Fused(Stored):
         return f"gpu.fused({self.rule_on_gpu!r})"
 
 
-class UseCuda(GraphRewriter):
-    def add_requirements(self, fgraph: Any) -> None:
-        # An error from `apply` would only be logged.
-        if any(isinstance(node.op, CudaStep) for node in fgraph.apply_nodes):
-            if not isinstance(get_mode(None).linker, JAXLinker):
-                refuse_mode()
-            fgraph.attach_feature(import_module("optrules.gpu.jax_entry").NeedsCuda())
+def _require_jax(fgraph: FunctionGraph) -> None:
+    """It is the rewrite's requirement, since an error from a rewrite would only be logged."""
+    if any(isinstance(node.op, CudaStep) for node in fgraph.apply_nodes):
+        if not isinstance(get_mode(None).linker, JAXLinker):
+            refuse_mode()
+        fgraph.attach_feature(import_module("optrules.gpu.jax_entry").NeedsCuda())
 
-    def apply(self, fgraph: Any) -> None:
-        steps = [node for node in fgraph.apply_nodes if isinstance(node.op, FusedStep)]
-        if steps and _is_jax_on_cuda():
-            fgraph.attach_feature(import_module("optrules.gpu.jax_entry").NeedsCuda())
-            for node in steps:
-                fgraph.replace_all(
-                    zip(node.outputs, _on_cuda(node), strict=True), reason="optrules"
-                )
+
+def _use_cuda(fgraph: FunctionGraph) -> None:
+    steps = [node for node in fgraph.apply_nodes if isinstance(node.op, FusedStep)]
+    if steps and _is_jax_on_cuda():
+        fgraph.attach_feature(import_module("optrules.gpu.jax_entry").NeedsCuda())
+        for node in steps:
+            fgraph.replace_all(zip(node.outputs, _on_cuda(node), strict=True), reason="optrules")
 
 
 def _is_jax_on_cuda() -> bool:
@@ -69,7 +70,7 @@ def _is_jax_on_cuda() -> bool:
     return is_jax and import_module("jax").default_backend() == "gpu" and driver.available()
 
 
-def _on_cuda(node: Any) -> list[Tensor]:
+def _on_cuda(node: Apply) -> list[Tensor]:
     flow = node.op.flow
     if all(x.op != "call" for x in flow.nodes):
         return CudaStep(flow).make_node(*node.inputs).outputs
@@ -78,6 +79,6 @@ def _on_cuda(node: Any) -> list[Tensor]:
     return [results[node.inputs[i]] for i in flow.written]
 
 
-optdb.register(
-    "optrules_use_cuda", UseCuda(), "fast_run", "fast_compile", "minimum_compile", position=-1
-)
+_rewriter = graph_rewriter(_use_cuda)
+_rewriter.requirements = [_require_jax]
+optdb.register("optrules_use_cuda", _rewriter, *EVERY_MODE, position=-1)

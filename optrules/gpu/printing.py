@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from optrules.arrays.array_step import array_step, printable
 from optrules.arrays.given_parameters import read_parameters
 from optrules.calling.rules import Rule
@@ -11,7 +13,7 @@ from optrules.plan.variants import with_fault
 from optrules.stacks.stack import resolve
 
 
-def source(rule: Rule[Any], dtype: Any = "float32", *, params: Any = None) -> str:
+def source(rule: Rule[Any], dtype: DTypeLike = "float32", *, params: object = None) -> str:
     """The CUDA C++ that runs `rule`. It needs no GPU.
 
     The text holds no sizes or hyperparameters. It is for a small model of matrices in

@@ -1,9 +1,10 @@
 """The Op for the CUDA kernels, which only JAX mode can run."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
+import numpy as np
 from pytensor.graph.basic import Apply
+from pytensor.graph.op import OutputStorageType
 
 from optrules.arrays.array_step import ALIGNMENT
 from optrules.fusion.base import DataflowOp
@@ -12,7 +13,7 @@ from optrules.fusion.base import DataflowOp
 class CudaStep(DataflowOp):
     alignment = ALIGNMENT
 
-    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
+    def perform(self, node: Apply, inputs: list[np.ndarray], outputs: OutputStorageType) -> None:
         refuse_mode()
 
 

@@ -3,16 +3,22 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import numba
 import numpy as np
+from numba.core.dispatcher import Dispatcher
 from pytensor.graph.basic import Apply
+from pytensor.graph.op import OutputStorageType
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.graph import Tensor
-from optrules.graph.portable import PortableOp
+from optrules.graph.portable import JaxArray, PortableOp
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
 
 _SLICE_BYTES = 2**30  # Open MPI counts in 32 bits.
 
@@ -33,7 +39,7 @@ class AllReduce(PortableOp):
     meet: Callable[[], None] | None = None
     made_at = 0
 
-    def __init__(self, comm: Any, count: int, meet: Callable[[], None]) -> None:
+    def __init__(self, comm: "Comm", count: int, meet: Callable[[], None]) -> None:
         self.comm, self.count, self.meet = comm, count, meet
         self.made_at, self.in_place = time.monotonic_ns(), False
 
@@ -48,17 +54,17 @@ class AllReduce(PortableOp):
     def make_node(self, when: Tensor, *vectors: Tensor) -> Apply:
         return Apply(self, [when, *vectors], [x.type() for x in vectors])
 
-    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
+    def perform(self, node: Apply, inputs: list[np.ndarray], outputs: OutputStorageType) -> None:
         results = [x if self.in_place else x.copy() for x in inputs[1:]]
         if inputs[0]:
             self.add_up(results)
-        for storage, result in zip(output_storage, results, strict=True):
+        for storage, result in zip(outputs, results, strict=True):
             storage[0] = result
 
-    def in_jax(self, jax: Any, when: Any, *vectors: Any) -> Any:
+    def in_jax(self, jax: ModuleType, when: JaxArray, *vectors: JaxArray) -> JaxArray:
         from jax.experimental import io_callback
 
-        def on_host(when: Any, *vectors: Any) -> list[np.ndarray]:
+        def on_host(when: JaxArray, *vectors: JaxArray) -> list[np.ndarray]:
             copies = [np.array(x) for x in vectors]
             if when:
                 self.add_up(copies)
@@ -79,12 +85,12 @@ class AllReduce(PortableOp):
 
 
 @numba_dispatch.register_funcify_and_cache_key(AllReduce)
-def _numba_all_reduce(op: AllReduce, **_: Any) -> tuple[Any, None]:
+def _numba_all_reduce(op: AllReduce, **_: object) -> tuple[Dispatcher, None]:
     in_place, key = op.in_place, id(op)
     _compiled[key] = op
 
     @numba.njit
-    def one(when: Any, vector: Any) -> Any:
+    def one(when: np.ndarray, vector: np.ndarray) -> np.ndarray:
         result = vector if in_place else vector.copy()
         if when.item():
             with numba.objmode():
@@ -92,7 +98,9 @@ def _numba_all_reduce(op: AllReduce, **_: Any) -> tuple[Any, None]:
         return result
 
     @numba.njit
-    def two(when: Any, first: Any, second: Any) -> Any:
+    def two(
+        when: np.ndarray, first: np.ndarray, second: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         results = (first, second) if in_place else (first.copy(), second.copy())
         if when.item():
             with numba.objmode():

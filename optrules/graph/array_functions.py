@@ -5,11 +5,15 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, reduce
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.op import Op
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.type import TensorType
 
 from optrules.graph import Shape, Tensor
 from optrules.graph.precision import settle, wide_literals
@@ -22,10 +26,10 @@ class ArrayFunction(Stored):
 
     function: Callable[..., Any]
     options: tuple[tuple[str, Any], ...]
-    make_op: Callable[..., Any]
+    make_op: Callable[..., Op]
     conditional: bool = False  # Whether the first input says when to call it, or pass on the next.
 
-    def __call__(self, xp: Any, *arrays: Any) -> Any:
+    def __call__(self, xp: ModuleType, *arrays: object) -> Any:
         if self.conditional:
             condition, *rest = arrays
             return self.function(xp, *rest, **dict(self.options)) if condition else rest[0]
@@ -55,7 +59,7 @@ class OnArrays(Stored, OpFromGraph):
 
 
 def with_arrays(
-    function: Callable[..., Any], *tensors: Tensor, shape: Shape | None = None, **options: Any
+    function: Callable[..., object], *tensors: Tensor, shape: Shape | None = None, **options: object
 ) -> Tensor:
     """`function(xp, *tensors, **options)`, for work that kernels cannot do.
 
@@ -72,7 +76,7 @@ def with_arrays(
 
 
 @lru_cache(maxsize=256)
-def _symbolic_op(called: ArrayFunction, types: tuple[Any, ...], shape: Shape) -> OnArrays:
+def _symbolic_op(called: ArrayFunction, types: tuple[TensorType, ...], shape: Shape) -> OnArrays:
     inputs = [each() for each in types]
     with wide_literals():
         result = pt.specify_shape(settle(called(pt, *inputs)).astype(types[0].dtype), shape)
@@ -94,6 +98,6 @@ def _is_transposed(x: Tensor) -> bool:
     return isinstance(op, DimShuffle) and tuple(op.new_order) == (1, 0) and op.input_ndim == 2
 
 
-def _matrix_product(xp: Any, *matrices: Any, flipped: tuple[bool, ...]) -> Any:
+def _matrix_product(xp: ModuleType, *matrices: np.ndarray, flipped: tuple[bool, ...]) -> np.ndarray:
     factors = [x.T if flip else x for x, flip in zip(matrices, flipped, strict=True)]
     return reduce(xp.matmul, factors)

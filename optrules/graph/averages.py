@@ -1,22 +1,25 @@
 """Pieces of mathematics that several rules share."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pytensor.tensor as pt
 
-from optrules.graph import Tensor
+from optrules.graph import Scalar, Tensor
+
+if TYPE_CHECKING:
+    from optrules.state.access import State
 
 _ALMOST_ZERO = 1e-30
 
 
-def total_weight(decay: Tensor, t: Tensor) -> Tensor:
+def total_weight(decay: Scalar, t: Scalar) -> Tensor:
     """1 - decay**t, the weight that a moving average from zero has gathered after t steps."""
     # Unlike the subtraction, this keeps its digits in JAX mode's float32.
     return -pt.expm1(t * pt.log(pt.maximum(decay, _ALMOST_ZERO)))
 
 
 def root(
-    square: Tensor, epsilon: Tensor, epsilon_in_root: bool = False, weight: Tensor = None
+    square: Tensor, epsilon: Scalar, epsilon_in_root: bool = False, weight: Tensor | None = None
 ) -> Tensor:
     """√(square + ε) with `epsilon_in_root`, or else √square + ε.
 
@@ -30,7 +33,7 @@ def root(
     return pt.sqrt(square) * scale + epsilon
 
 
-def with_momentum(step: Tensor, state: Any, beta: Tensor, nesterov: bool) -> Tensor:
+def with_momentum(step: Tensor, state: "State", beta: Scalar, nesterov: bool) -> Tensor:
     """b ← beta·b + step, in `state.velocity`. Returns b, or step + beta·b with `nesterov`."""
     if beta == 0:  # Only the number 0. A symbolic beta may change, so it keeps its state.
         return step
@@ -39,7 +42,12 @@ def with_momentum(step: Tensor, state: Any, beta: Tensor, nesterov: bool) -> Ten
 
 
 def descent(
-    direction: Tensor, rate: Tensor, state: Any, beta: Tensor, nesterov: bool, as_torch: bool | None
+    direction: Tensor,
+    rate: Scalar,
+    state: "State",
+    beta: Scalar,
+    nesterov: bool,
+    as_torch: bool | None,
 ) -> Tensor:
     """The step −rate·direction, with momentum.
 

@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import pytensor.tensor as pt
 from pytensor.raise_op import CheckAndRaise
 
 from optrules.graph import Shape, Tensor
+from optrules.graph.portable import JaxArray
 from optrules.pickling import Stored
 
 
 class Check(Stored, CheckAndRaise):
     """A `CheckAndRaise` that JAX mode keeps."""
 
-    def in_jax(self, jax: Any, value: Any, condition: Any) -> Any:
-        def require(condition: Any) -> None:
+    def in_jax(self, jax: ModuleType, value: JaxArray, condition: JaxArray) -> JaxArray:
+        def require(condition: JaxArray) -> None:
             if not condition:
                 raise self.exc_type(self.msg)
 

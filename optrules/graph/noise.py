@@ -1,19 +1,16 @@
 """Normal noise that depends only on a key and a count, so that its state is a few integers."""
 
-from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 
-import numba
 import numpy as np
 from pytensor.graph.basic import Apply
-from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.graph import Tensor
 from optrules.graph.array_functions import ArrayFunction
-from optrules.graph.portable import PortableOp
+from optrules.graph.portable import JaxArray, NumPyOp
 
 
-class Normal(PortableOp):
+class Normal(NumPyOp):
     """Takes a key, a count and a tensor to match. Each `stream` is independent."""
 
     __props__ = ("stream",)
@@ -31,10 +28,11 @@ class Normal(PortableOp):
     def make_node(self, key: Tensor, count: Tensor, like: Tensor) -> Apply:
         return Apply(self, [key, count, like], [like.type()])
 
-    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
-        output_storage[0][0] = _draw(self.stream, *inputs)
+    def in_numpy(self, key: np.ndarray, count: np.ndarray, like: np.ndarray) -> np.ndarray:
+        generator = np.random.default_rng([*key.astype("uint32"), self.stream, int(count)])
+        return generator.standard_normal(like.shape, like.dtype)
 
-    def in_jax(self, jax: Any, key: Any, count: Any, like: Any) -> Any:
+    def in_jax(self, jax: ModuleType, key: JaxArray, count: JaxArray, like: JaxArray) -> JaxArray:
         key = jax.random.wrap_key_data(key.astype("uint32"), impl="threefry2x32")
         key = jax.random.fold_in(jax.random.fold_in(key, np.uint32(self.stream)), count)
         return jax.random.normal(key, like.shape, like.dtype)
@@ -51,29 +49,12 @@ def normal(key: Tensor, count: Tensor, stream: int, like: Tensor) -> Tensor:
     return Normal(stream)(key, count, like)
 
 
-def _normal_op(called: ArrayFunction, *_: Any) -> Normal:
+def _normal_op(called: ArrayFunction, *_: object) -> Normal:
     return Normal(**dict(called.options))
 
 
-def _drawn_on_the_host(xp: Any, key: Any, count: Any, like: Any, stream: int) -> Any:
+def _drawn_on_the_host(
+    xp: ModuleType, key: np.ndarray, count: np.ndarray, like: np.ndarray, stream: int
+) -> np.ndarray:
     form = np.broadcast_to(np.zeros((), f"f{like.dtype.itemsize}"), like.shape)
-    return xp.asarray(_draw(stream, np.array(key.tolist()), count, form))
-
-
-def _draw(stream: int, key: np.ndarray, count: Any, like: np.ndarray) -> np.ndarray:
-    generator = np.random.default_rng([*key.astype("uint32"), stream, int(count)])
-    return generator.standard_normal(like.shape, like.dtype)
-
-
-@numba_dispatch.register_funcify_and_cache_key(Normal)
-def _numba_normal(op: Normal, node: Apply, **_: Any) -> tuple[Any, None]:
-    stream, output = op.stream, node.outputs[0]
-    kind = numba.types.Array(numba.from_dtype(np.dtype(output.dtype)), output.ndim, "C")
-
-    @numba.njit
-    def draw(key: Any, count: Any, like: Any) -> Any:
-        with numba.objmode(result=kind):
-            result = _draw(stream, key, count, like)
-        return result
-
-    return draw, None
+    return xp.asarray(Normal(stream).in_numpy(np.array(key.tolist()), count, form))

@@ -1,6 +1,6 @@
 """L2 norms that neither overflow nor underflow, and scaling by them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.tensor.type import TensorType
 
-from optrules.graph import Tensor
+from optrules.graph import Scalar, Tensor
 from optrules.graph.checks import is_finite
 from optrules.graph.precision import operands, scalar_behind, settle, wide_literals
 from optrules.pickling import Stored
@@ -32,7 +32,7 @@ class Norm(NamedTuple):
     def value(self) -> Tensor:
         return self.root * self.unit
 
-    def exceeds(self, limit: Tensor) -> Tensor:
+    def exceeds(self, limit: Scalar) -> Tensor:
         return self.root > limit / self.unit
 
 
@@ -69,12 +69,12 @@ def slice_axes(p: Tensor, axis: int | tuple[int, ...] | None, as_torch: bool | N
     return tuple(sorted(distinct))
 
 
-def shrink_to(tensors: Sequence[Tensor], size: Norm, limit: Tensor) -> list[Tensor]:
+def shrink_to(tensors: Sequence[Tensor], size: Norm, limit: Scalar) -> list[Tensor]:
     """Scale the tensors by `min(1, limit / size)`."""
     return scale_to(tensors, size, limit, size.exceeds(limit))
 
 
-def scale_to(tensors: Sequence[Tensor], size: Norm, target: Tensor, where: Tensor) -> list[Tensor]:
+def scale_to(tensors: Sequence[Tensor], size: Norm, target: Scalar, where: Tensor) -> list[Tensor]:
     """Scale the tensors by `target / size` where the condition holds."""
     root = pt.switch(where, size.root, 1)
     # A ratio past the range of the tensor's dtype is applied as its square root, twice.
@@ -85,7 +85,7 @@ def scale_to(tensors: Sequence[Tensor], size: Norm, target: Tensor, where: Tenso
     return [x * first.astype(x.dtype) * second.astype(x.dtype) for x in tensors]
 
 
-def normalized(x: Tensor, epsilon: Tensor, axes: Axes = None) -> Tensor:
+def normalized(x: Tensor, epsilon: Scalar, axes: Axes = None) -> Tensor:
     """`x / (norm + epsilon)`, with the norm of all of `x`, or over `axes`."""
     size = norm(x, axes=axes)
     return x * (1 / size.unit / (size.root + epsilon / size.unit)).astype(x.dtype)
@@ -139,7 +139,7 @@ def _never_empty(sizes: Tensor) -> Tensor:
     return pt.concatenate([sizes.ravel(), np.zeros(1, sizes.dtype)])
 
 
-def _reduce(reduction: Tensor, tensors: list[Tensor], axes: Axes) -> Tensor:
+def _reduce(reduction: Callable[..., Tensor], tensors: list[Tensor], axes: Axes) -> Tensor:
     if not tensors:
         return pt.zeros((), "float64")
     if axes is not None:

@@ -1,21 +1,23 @@
 """Costly work that is done only on some calls. Numba mode's `ifelse` would do it on all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core.dispatcher import Dispatcher
 from pytensor.graph.basic import Apply
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.graph import Tensor
 from optrules.graph.array_functions import ArrayFunction
-from optrules.graph.portable import PortableOp
+from optrules.graph.portable import JaxArray, NumPyOp, through_python
 from optrules.graph.precision import settle
 
 
 def only_when(
-    condition: Tensor, function: Callable[..., Any], value: Tensor, *others: Tensor
+    condition: Tensor, function: Callable[..., object], value: Tensor, *others: Tensor
 ) -> Tensor:
     """`function(xp, value, *others)` on calls where the scalar `condition` holds, or else `value`.
 
@@ -26,7 +28,7 @@ def only_when(
     return Occasional(function)(*map(settle, (condition, value, *others)))
 
 
-class Occasional(PortableOp):
+class Occasional(NumPyOp):
     __props__ = ("function",)
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -42,36 +44,29 @@ class Occasional(PortableOp):
     def make_node(self, condition: Tensor, value: Tensor, *others: Tensor) -> Apply:
         return Apply(self, [condition, value, *others], [value.type()])
 
-    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
-        condition, value, *others = inputs
-        output_storage[0][0] = _applied(self.function, value, others) if condition else value.copy()
+    def in_numpy(self, condition: np.ndarray, value: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        result = self.function(np, value, *others) if condition else value
+        return np.array(result, value.dtype, order="C")
 
-    def in_jax(self, jax: Any, condition: Any, value: Any, *others: Any) -> Any:
-        def applied() -> Any:
+    def in_jax(
+        self, jax: ModuleType, condition: JaxArray, value: JaxArray, *others: JaxArray
+    ) -> JaxArray:
+        def applied() -> JaxArray:
             return self.function(jax.numpy, value, *others).astype(value.dtype)
 
         return jax.lax.cond(condition, applied, lambda: value)
 
 
-def _occasional_op(called: ArrayFunction, *_: Any) -> Occasional:
+def _occasional_op(called: ArrayFunction, *_: object) -> Occasional:
     return Occasional(called.function)
 
 
-def _applied(function: Callable[..., Any], value: np.ndarray, others: Any) -> np.ndarray:
-    return np.array(function(np, value, *others), value.dtype, order="C")
-
-
 @numba_dispatch.register_funcify_and_cache_key(Occasional)
-def _numba_occasional(op: Occasional, node: Apply, **_: Any) -> tuple[Any, None]:
-    function, output = op.function, node.outputs[0]
-    kind = numba.types.Array(numba.from_dtype(np.dtype(output.dtype)), output.ndim, "C")
+def _numba_occasional(op: Occasional, node: Apply, **_: object) -> tuple[Dispatcher, None]:
+    in_python = through_python(op, node)
 
     @numba.njit
-    def occasional(condition: Any, value: Any, *others: Any) -> Any:
-        if not condition.item():
-            return value.copy()
-        with numba.objmode(result=kind):
-            result = _applied(function, value, others)
-        return result
+    def occasional(condition: np.ndarray, value: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        return in_python(condition, value, *others) if condition.item() else value.copy()
 
     return occasional, None

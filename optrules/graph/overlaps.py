@@ -1,13 +1,12 @@
 """Finds arrays that share memory."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 
-def overlapping(arrays: Sequence[Any]) -> Iterator[tuple[int, int]]:
+def overlapping(arrays: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
     """The positions of each pair of NumPy arrays with an element in common. It reads none."""
     found = [(*_extent(x), i) for i, x in enumerate(arrays) if isinstance(x, np.ndarray) and x.size]
     starts, ends, periods, widths, positions = np.array(sorted(found), "int64").reshape(-1, 5).T

@@ -7,7 +7,6 @@ Scalars are computed in float64, and PyTensor would promote every float32 tensor
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
@@ -17,6 +16,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Shape, SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
+from pytensor.tensor.type import TensorType
 
 from optrules.graph import Tensor
 from optrules.graph.step_number import StepNumber
@@ -50,7 +50,7 @@ def as_update(variable: Tensor, value: Tensor) -> Tensor:
     return loosened(value, variable.type)
 
 
-def loosened(value: Tensor, kind: Any) -> Tensor:
+def loosened(value: Tensor, kind: TensorType) -> Tensor:
     """`value` with a type that knows less of its shape. No Op does that, so the node is by hand."""
     node = SpecifyShape().make_node(value, *value.type.shape)
     return Apply(node.op, node.inputs, [kind()]).outputs[0]
@@ -92,7 +92,7 @@ def scalar_behind(value: Tensor) -> Tensor | None:
 
 
 def _rebuild(node: Apply, inputs: list[Tensor]) -> list[Tensor]:
-    op: Tensor = node.op
+    op = node.op
     if isinstance(node.outputs[0], StepNumber):
         return inputs
     for simplify in (_fold_shape, _inner_product):
@@ -123,7 +123,7 @@ def _fold_shape(node: Apply, inputs: list[Tensor]) -> Tensor | None:
         and all(isinstance(x, Constant) for x in inputs)
         and any(old is not new for old, new in zip(node.inputs, inputs, strict=True))
     ):
-        result: list[list[Tensor]] = [[None]]
+        result: list[list[np.ndarray | None]] = [[None]]
         node.op.perform(node, [x.data for x in inputs], result)
         return pt.constant(np.asarray(result[0][0], node.out.dtype))
     return None
@@ -152,7 +152,7 @@ def _unflattened(value: Tensor) -> Tensor:
     return value
 
 
-def _landing(start: Tensor, step: Tensor, known: dict[Tensor, Tensor]) -> Tensor | None:
+def _landing(start: Tensor, step: Tensor, known: dict[Tensor, Tensor | None]) -> Tensor | None:
     """The exact value of `start + step`, if the step says where it leads."""
     if step in known:
         return known[step]

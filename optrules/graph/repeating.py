@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.ops import view_op
 from pytensor.graph.basic import Constant
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 from pytensor.scan.utils import until
@@ -39,7 +40,7 @@ def substituted(
 
 
 def repeated(
-    body: Callable[..., tuple[dict[str, Tensor], Tensor]], most: int, **start: Any
+    body: Callable[..., tuple[dict[str, Tensor], Tensor]], most: int, **start: object
 ) -> dict[str, Tensor]:
     """Call `body(**values)`, which gives new values and whether to stop, 1 to `most` times."""
     first = [pt.as_tensor_variable(x) for x in (*start.values(), np.False_)]
@@ -52,7 +53,7 @@ def repeated(
     ] + [carried[-1] | stop]
     outside = _unchanging(results, carried)
 
-    def turn(*values: Tensor) -> Any:
+    def turn(*values: Tensor) -> tuple[list[Tensor], until]:
         new = substituted(results, dict(zip(carried + outside, values, strict=True)))
         return list(map(as_update, values, new)), until(new[-1])
 
@@ -81,7 +82,9 @@ def _unchanging(results: list[Tensor], carried: list[Tensor]) -> list[Tensor]:
     return list(dict.fromkeys(each for x in needed for each in behind(x)))
 
 
-def rebuild_loops(fgraph: Any, *, stop_early: bool = True, in_python: bool = False) -> None:
+def rebuild_loops(
+    fgraph: FunctionGraph, *, stop_early: bool = True, in_python: bool = False
+) -> None:
     """Change how the loops that `repeated` made will run."""
     for node in [x for x in fgraph.apply_nodes if is_loop(x.op)]:
         op = node.op
@@ -94,5 +97,5 @@ def rebuild_loops(fgraph: Any, *, stop_early: bool = True, in_python: bool = Fal
         fgraph.replace_all(pairs, reason="optrules_loops")
 
 
-def is_loop(op: Any) -> bool:
+def is_loop(op: Op) -> bool:
     return isinstance(op, Scan) and op.name == _LOOP

@@ -17,22 +17,22 @@ class StepNumber(TensorVariable):
 
     __hash__ = TensorVariable.__hash__
 
-    def __eq__(self, other: Any) -> Any:
+    def __eq__(self, other: object) -> Any:
         return pt.eq(self, other) if isinstance(other, Number) else self is other
 
-    def __ne__(self, other: Any) -> Any:
+    def __ne__(self, other: object) -> Any:
         return pt.neq(self, other) if isinstance(other, Number) else self is not other
 
-    def __add__(self, other: Any) -> Tensor:
+    def __add__(self, other: object) -> Tensor:
         return step_number(super().__add__(other))
 
-    def __sub__(self, other: Any) -> Tensor:
+    def __sub__(self, other: object) -> Tensor:
         return step_number(super().__sub__(other))
 
-    def __mod__(self, other: Any) -> Tensor:
+    def __mod__(self, other: object) -> Tensor:
         return step_number(super().__mod__(other))
 
-    def __floordiv__(self, other: Any) -> Tensor:
+    def __floordiv__(self, other: object) -> Tensor:
         return step_number(super().__floordiv__(other))
 
 

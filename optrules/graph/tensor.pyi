@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ _Axis: TypeAlias = int | Sequence[int] | None
 class Tensor:
     __array_priority__: float
     broadcastable: tuple[bool, ...]
+    data: np.ndarray  # Only a constant has it.
     dtype: str
     index: int
     name: str | None
@@ -22,6 +23,13 @@ class Tensor:
     type: TensorType
     T: Tensor
     mT: Tensor
+    def __init__(
+        self,
+        type: TensorType,
+        owner: Apply | None,
+        index: int | None = None,
+        name: str | None = None,
+    ) -> None: ...
     def astype(self, dtype: str) -> Tensor: ...
     def ravel(self) -> Tensor: ...
     def reshape(self, shape: object) -> Tensor: ...
@@ -33,12 +41,17 @@ class Tensor:
     def mean(self, axis: _Axis = None, *, keepdims: bool = False) -> Tensor: ...
     def min(self, axis: _Axis = None, *, keepdims: bool = False) -> Tensor: ...
     def sum(
-        self, axis: _Axis = None, dtype: str | None = None, keepdims: bool = False
+        self,
+        axis: _Axis = None,
+        dtype: str | None = None,
+        keepdims: bool = False,
+        acc_dtype: str | None = None,
     ) -> Tensor: ...
     # Only a shared variable has these two.
     def get_value(self, borrow: bool = False) -> np.ndarray: ...
     def set_value(self, value: object, borrow: bool = False) -> None: ...
     def __getitem__(self, index: object) -> Tensor: ...
+    def __iter__(self) -> Iterator[Tensor]: ...
     def __abs__(self) -> Tensor: ...
     def __invert__(self) -> Tensor: ...
     def __neg__(self) -> Tensor: ...

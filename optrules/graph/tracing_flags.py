@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from pytensor import config
 
@@ -16,12 +15,12 @@ from pytensor import config
 _FLAGS = {"floatX": "float64", "cast_policy": "numpy+floatX", "traceback__limit": 0}
 
 _tracing = ContextVar("tracing", default=False)
-_Config: Any = type(config)
+_Config = type(config)
 _lock = threading.Lock()
 _users = 0
 
 
-def _by_thread(name: str, value: Any) -> property:
+def _by_thread(name: str, value: object) -> property:
     flag = getattr(_Config, name)
     return property(lambda x: value if _tracing.get() else flag.__get__(x, _Config), flag.__set__)
 

@@ -37,7 +37,7 @@ def can_widen(flow: Dataflow, twins: Mapping[int, int], owners: set[int]) -> boo
 
 def _are_alike(flow: Dataflow, twins: Mapping[int, int]) -> bool:
     """A rule that counts its calls, say, gives like tensors different work."""
-    paired, numbers, forms = {*twins, *twins.values()}, dict[Any, int](), list[int]()
+    paired, numbers, forms = {*twins, *twins.values()}, dict[object, int](), list[int]()
     for position, (op, args, dtype, shape, owner, detail) in enumerate(flow.nodes):
         form = op, dtype, shape, op != "read" and detail, *(forms[x] for x in args)
         forms.append(numbers.setdefault(form if owner in paired else position, len(numbers)))

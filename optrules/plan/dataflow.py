@@ -8,6 +8,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from optrules.graph import Shape
 
@@ -25,18 +26,8 @@ ELEMENTWISE = (
     *COMPARISONS,
     *IN_LIBM,
     *("add", "sub", "mul", "true_div", "int_div", "mod", "neg", "abs", "sign", "sqr"),
-    *(
-        "reciprocal",
-        "sigmoid",
-        "maximum",
-        "minimum",
-        "clip",
-        "switch",
-        "and_",
-        "or_",
-        "xor",
-        "invert",
-    ),
+    *("reciprocal", "sigmoid", "maximum", "minimum", "clip", "switch"),
+    *("and_", "or_", "xor", "invert"),
 )
 # Those that are operators in C++.
 OPERATORS = {
@@ -155,7 +146,7 @@ class Builder:
         return self._positions[node]
 
     def derive(
-        self, op: str, args: Sequence[int], dtype: str, shape: Shape, detail: Any = None
+        self, op: str, args: Sequence[int], dtype: str, shape: Shape, detail: object = None
     ) -> int:
         owners = {owner for arg in args if (owner := self.nodes[arg].owner) is not None}
         model_wide = not owners or op == "stack" or (len(owners) > 1 and not shape)
@@ -165,7 +156,7 @@ class Builder:
     def read(self, place: Place, owner: int | None) -> int:
         return self.add(Node("read", (), place.dtype, place.shape, owner, place))
 
-    def constant(self, value: Any, dtype: str) -> int:
+    def constant(self, value: ArrayLike, dtype: str) -> int:
         with np.errstate(over="ignore"):
             data = np.asarray(value).astype(dtype).tobytes()
         return self.add(Node("constant", (), dtype, (), None, data))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from optrules.plan.stages import ArrayCall
 class Library:
     """The array library that makes a step's calls, on arrays that it finds by their addresses."""
 
-    xp: Any = np
+    xp: ModuleType = np
 
     def array(self, address: int, dtype: str, shape: Shape, strides: Sequence[int]) -> Any:
         raise NotImplementedError
@@ -33,7 +34,7 @@ class Library:
     ) -> None:
         """`start` gives the address of a buffer."""
 
-        def where(place: Place) -> tuple[Any, ...]:
+        def where(place: Place) -> tuple[int, str, Shape, Sequence[int]]:
             strides = strides_of(place, place.shape, layouts)
             return start(place.buffer) + place.offset, place.dtype, place.shape, strides
 
@@ -44,7 +45,9 @@ class Library:
                 )
 
 
-def interface(address: int, dtype: str, shape: Shape, strides: Any) -> dict[str, Any]:
+def interface(
+    address: int, dtype: str, shape: Shape, strides: Sequence[int] | None
+) -> dict[str, object]:
     """An array's `__array_interface__`, or its `__cuda_array_interface__`."""
     strides = tuple(strides) if strides else None
     form = {"shape": shape, "typestr": np.dtype(dtype).str, "strides": strides}

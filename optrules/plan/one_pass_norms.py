@@ -32,15 +32,12 @@ def _peak(build: Builder, node: Node) -> int | None:
     if choice.op != "switch" or not node.dtype.startswith("float"):
         return None
     condition, size, other = choice.args
-    if other != build.constant(np.inf, node.dtype) or build.nodes[condition][:2] != (
-        "lt",
-        (size, other),
-    ):
+    infinity = build.constant(np.inf, node.dtype)
+    if other != infinity or build.nodes[condition][:2] != ("lt", (size, other)):
         return None
     top = build.reduce("max", size, node.shape)
-    return build.elementwise(
-        "switch", node.dtype, build.elementwise("lt", "bool", top, other), top, other
-    )
+    is_finite = build.elementwise("lt", "bool", top, infinity)
+    return build.elementwise("switch", node.dtype, is_finite, top, infinity)
 
 
 def _norm(build: Builder, tensors: Sequence[int], shape: Shape) -> tuple[int, int]:

@@ -129,7 +129,7 @@ def test_a_rule_uses_the_kernels_by_itself(made, jax_on_cuda):
 
 
 def test_without_pycuda_it_is_a_plain_graph(jax_on_cuda, monkeypatch):
-    monkeypatch.setattr(gpu.driver, "available", lambda: False)
+    monkeypatch.setattr("optrules.cuda.driver.available", lambda: False)
     run = Run(sgd, [1, 1], mode="JAX")
     assert "Step" not in run.function.dprint(file="str")
     assert_close(run.step([1, 1]), 0.99)
