@@ -156,4 +156,4 @@ print(gpu.available(), "__global__" in gpu.source(adam))
 
 @needs_nvcc
 def test_nvcc_lists_its_targets():
-    assert {"sm_75", "sm_90"} <= set(gpu.driver._nvcc_targets())
+    assert {"sm_75", "sm_90"} <= set(optrules.cuda.driver._nvcc_targets())
