@@ -1,6 +1,6 @@
 """Adam, AMSGrad and AdamW."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import pytensor.tensor as pt
 
@@ -52,9 +52,9 @@ def adamw(
     state: State,
     t: Tensor,
     *,
-    learning_rate: Any,
+    learning_rate: NonNegative,
     weight_decay: NonNegative = 0.01,
-    **options: Any,
+    **options: object,
 ) -> Tensor:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 

@@ -7,18 +7,20 @@ returns an optrules rule.
 import functools
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, SupportsFloat
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 
 from optrules.adadelta import adadelta as _adadelta
 from optrules.adam import adam as _adam
 from optrules.calling.arguments import read_arguments
 from optrules.calling.rules import Rule
 from optrules.calling.updates import Updates
+from optrules.defining.kinds import NumericValue
 from optrules.defining.presets import stands_for_a_rule
 from optrules.graph import Tensor
 from optrules.graph.norms import slice_axes
@@ -47,6 +49,9 @@ __all__ = [
     "total_norm_constraint",
 ]
 
+# PyMC takes either form wherever it takes updates.
+_GivenUpdates = Mapping[Any, Any] | Iterable[tuple[Variable, Variable]]
+
 
 def _lasagne_form(build: Callable[..., Rule[...]]) -> Callable[..., Any]:
     """Put `loss_or_grads` and `params` before the options of a function that builds a rule."""
@@ -55,7 +60,9 @@ def _lasagne_form(build: Callable[..., Rule[...]]) -> Callable[..., Any]:
     rest = [x.replace(annotation=x.empty) for x in inspect.signature(build).parameters.values()]
 
     @functools.wraps(build)
-    def call(loss_or_grads: Any = None, params: Any = None, *args: Any, **options: Any) -> Any:
+    def call(
+        loss_or_grads: object = None, params: object = None, *args: object, **options: object
+    ) -> Updates | Rule[...]:
         if (loss_or_grads is None) != (params is None):
             raise ValueError(
                 f"Give {build.__name__} both loss_or_grads and params, or neither. "
@@ -68,83 +75,110 @@ def _lasagne_form(build: Callable[..., Rule[...]]) -> Callable[..., Any]:
 
 
 @_lasagne_form
-def sgd(learning_rate: Any = 1e-3) -> Any:
+def sgd(learning_rate: NumericValue = 1e-3) -> Rule[...]:
     """`optrules.sgd`."""
     return _sgd(**locals())
 
 
 @_lasagne_form
-def momentum(learning_rate: Any = 1e-3, momentum: Any = 0.9) -> Any:
+def momentum(learning_rate: NumericValue = 1e-3, momentum: NumericValue = 0.9) -> Rule[...]:
     """`optrules.sgd` with momentum."""
     return _sgd(**locals())
 
 
 @_lasagne_form
-def nesterov_momentum(learning_rate: Any = 1e-3, momentum: Any = 0.9) -> Any:
+def nesterov_momentum(
+    learning_rate: NumericValue = 1e-3, momentum: NumericValue = 0.9
+) -> Rule[...]:
     """`optrules.sgd` with Nesterov's momentum."""
     return _sgd(**locals(), nesterov=True)
 
 
 @_lasagne_form
-def adagrad(learning_rate: Any = 1.0, epsilon: Any = 1e-6) -> Any:
+def adagrad(learning_rate: NumericValue = 1.0, epsilon: NumericValue = 1e-6) -> Rule[...]:
     """`optrules.adagrad`."""
     return _adagrad(**locals())
 
 
 @_lasagne_form
-def adagrad_window(learning_rate: Any = 1e-3, epsilon: Any = 0.1, n_win: int = 10) -> Any:
+def adagrad_window(
+    learning_rate: NumericValue = 1e-3, epsilon: NumericValue = 0.1, n_win: int = 10
+) -> Rule[...]:
     """`optrules.adagrad_window`."""
     return _adagrad_window(**locals())
 
 
 @_lasagne_form
-def rmsprop(learning_rate: Any = 1.0, rho: Any = 0.9, epsilon: Any = 1e-6) -> Any:
+def rmsprop(
+    learning_rate: NumericValue = 1.0, rho: NumericValue = 0.9, epsilon: NumericValue = 1e-6
+) -> Rule[...]:
     """`optrules.rmsprop`."""
     return _rmsprop(**locals())
 
 
 @_lasagne_form
-def adadelta(learning_rate: Any = 1.0, rho: Any = 0.95, epsilon: Any = 1e-6) -> Any:
+def adadelta(
+    learning_rate: NumericValue = 1.0, rho: NumericValue = 0.95, epsilon: NumericValue = 1e-6
+) -> Rule[...]:
     """`optrules.adadelta`."""
     return _adadelta(**locals())
 
 
 @_lasagne_form
 def adam(
-    learning_rate: Any = 1e-3, beta1: Any = 0.9, beta2: Any = 0.999, epsilon: Any = 1e-8
-) -> Any:
+    learning_rate: NumericValue = 1e-3,
+    beta1: NumericValue = 0.9,
+    beta2: NumericValue = 0.999,
+    epsilon: NumericValue = 1e-8,
+) -> Rule[...]:
     """`optrules.adam` with `bias_correction="rate"`."""
     return _adam(**locals(), bias_correction="rate")
 
 
 @_lasagne_form
 def amsgrad(
-    learning_rate: Any = 1e-3, beta1: Any = 0.9, beta2: Any = 0.999, epsilon: Any = 1e-8
-) -> Any:
+    learning_rate: NumericValue = 1e-3,
+    beta1: NumericValue = 0.9,
+    beta2: NumericValue = 0.999,
+    epsilon: NumericValue = 1e-8,
+) -> Rule[...]:
     """`optrules.adam` with `amsgrad=True` and `bias_correction="rate"`."""
     return _adam(**locals(), amsgrad=True, bias_correction="rate")
 
 
 @_lasagne_form
 def adamax(
-    learning_rate: Any = 2e-3, beta1: Any = 0.9, beta2: Any = 0.999, epsilon: Any = 1e-8
-) -> Any:
+    learning_rate: NumericValue = 2e-3,
+    beta1: NumericValue = 0.9,
+    beta2: NumericValue = 0.999,
+    epsilon: NumericValue = 1e-8,
+) -> Rule[...]:
     """`optrules.adamax` with `epsilon_in_max=False`."""
     return _adamax(**locals(), epsilon_in_max=False)
 
 
-def apply_momentum(updates: Any, params: Any = None, momentum: Any = 0.9) -> Updates:
+def apply_momentum(
+    updates: _GivenUpdates,
+    params: Iterable[Tensor | Variable] | None = None,
+    momentum: NumericValue = 0.9,
+) -> Updates:
     """A copy of `updates` with momentum on `params`, which are all its float keys unless given."""
     return _with_momentum(updates, params, _sgd(learning_rate=1, momentum=momentum))
 
 
-def apply_nesterov_momentum(updates: Any, params: Any = None, momentum: Any = 0.9) -> Updates:
+def apply_nesterov_momentum(
+    updates: _GivenUpdates,
+    params: Iterable[Tensor | Variable] | None = None,
+    momentum: NumericValue = 0.9,
+) -> Updates:
     """`apply_momentum` with Nesterov's momentum."""
     return _with_momentum(updates, params, _sgd(learning_rate=1, momentum=momentum, nesterov=True))
 
 
-def _with_momentum(updates: Any, params: Any, rule: Rule[...]) -> Updates:
-    updates = OrderedDict(updates)
+def _with_momentum(
+    given: _GivenUpdates, params: Iterable[Tensor | Variable] | None, rule: Rule[...]
+) -> Updates:
+    updates = OrderedDict(given)
     if params is None:
         params = [x for x in updates if getattr(x, "dtype", None) in ("float32", "float64")]
     if params := list(params):
@@ -152,13 +186,13 @@ def _with_momentum(updates: Any, params: Any, rule: Rule[...]) -> Updates:
     return updates
 
 
-def get_or_compute_grads(loss_or_grads: Any, params: Any) -> list[Tensor]:
+def get_or_compute_grads(loss_or_grads: object, params: object) -> list[Tensor]:
     """The gradients of a loss, or the given gradients once they are checked."""
     parameters = shared_parameters(labelled(_shared(params)))
     return read_arguments(loss_or_grads, parameters, parameters, None).grads
 
 
-def _shared(params: Any) -> Any:
+def _shared(params: object) -> object:
     """PyMC raises `ValueError` here, where optrules' own rules raise `TypeError`."""
     params = params if isinstance(params, Mapping) else as_list(params)
     try:
@@ -169,7 +203,10 @@ def _shared(params: Any) -> Any:
 
 
 def norm_constraint(
-    tensor_var: Tensor, max_norm: Any, norm_axes: Any = None, epsilon: Any = 1e-7
+    tensor_var: Tensor,
+    max_norm: SupportsFloat,
+    norm_axes: Iterable[int] | None = None,
+    epsilon: SupportsFloat = 1e-7,
 ) -> Tensor:
     """Scale each slice by min(norm, max_norm) / (norm + epsilon), the norm being over `norm_axes`.
 
@@ -183,7 +220,10 @@ def norm_constraint(
 
 
 def total_norm_constraint(
-    tensor_vars: Any, max_norm: Any, epsilon: Any = 1e-7, return_norm: bool = False
+    tensor_vars: Iterable[Tensor | Variable],
+    max_norm: SupportsFloat,
+    epsilon: SupportsFloat = 1e-7,
+    return_norm: bool = False,
 ) -> Any:
     """Scale all the tensors by min(norm, max_norm) / (norm + epsilon), with their joint norm."""
     tensors = list(tensor_vars)
@@ -193,6 +233,6 @@ def total_norm_constraint(
     return (scaled, norm) if return_norm else scaled
 
 
-def _shrinkage(norm: Tensor, max_norm: Any, epsilon: Any) -> Tensor:
-    max_norm, epsilon = np.array([max_norm, epsilon], pytensor.config.floatX)
-    return pt.clip(norm, 0, max_norm) / (norm + epsilon)
+def _shrinkage(norm: Tensor, max_norm: SupportsFloat, epsilon: SupportsFloat) -> Tensor:
+    limit, slack = np.array([max_norm, epsilon], pytensor.config.floatX)
+    return pt.clip(norm, 0, limit) / (norm + slack)

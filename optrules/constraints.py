@@ -173,14 +173,17 @@ def simplex(
 
     def constrained(p: Tensor, step: Tensor) -> Tensor:
         require_whole(p, axes=(axes := slice_axes(p, axis)))
-        over = {"axis": axes, "keepdims": True}
         new = settle(p + step).astype("float64")
-        off = (new < 0).any(**over) | (abs(new.sum(**over) - 1) > _rounding(p, axes))
-        x = new - new.max(**over)  # Which changes only τ, and keeps large entries' digits.
+        off = (new < 0).any(axes, keepdims=True) | (
+            abs(new.sum(axes, keepdims=True) - 1) > _rounding(p, axes)
+        )
+        x = new - new.max(
+            axes, keepdims=True
+        )  # Which changes only τ, and keeps large entries' digits.
         counts = np.arange(1.0, p.type.shape[axis] + 1).reshape(
             -1, *[1] * (p.ndim - 1 - axis % p.ndim)
         )
-        tau = ((pt.cumsum(-pt.sort(-x, axis), axis) - 1) / counts).max(**over)
+        tau = ((pt.cumsum(-pt.sort(-x, axis), axis) - 1) / counts).max(axes, keepdims=True)
         return pt.switch(off & is_finite(new), pt.maximum(x - tau, 0).astype(p.dtype) - p, step)
 
     return _for_rank(1, constrained, params, inner(grads), only)
@@ -205,7 +208,7 @@ def project(
     ]
 
 
-def _into(p: Tensor, step: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def _into(p: Tensor, step: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
     new = p + step
     return pt.switch((new < low) | (new > high), pt.clip(new, low, high) - p, step)
 
@@ -215,7 +218,7 @@ def _for_rank(
     constrained: Callable[..., Tensor],
     params: list[Tensor],
     steps: list[Tensor],
-    only: Any,
+    only: Selector,
 ) -> list[Tensor]:
     """Constrain the parameters that have at least that many axes. `only` must choose no others."""
     for p in params:

@@ -1,7 +1,5 @@
 """RMSProp."""
 
-from typing import Any
-
 import pytensor.tensor as pt
 
 from optrules.toolkit import Fraction, NonNegative, State, Tensor, descent, root, rule
@@ -46,12 +44,12 @@ def graves_rmsprop(
     state: State,
     t: Tensor,
     *,
-    learning_rate: Any = 1e-4,
-    rho: Any = 0.95,
-    epsilon: Any = 1e-4,
-    centered: Any = True,
-    momentum: Any = 0.9,
-    **options: Any,
+    learning_rate: NonNegative = 1e-4,
+    rho: Fraction = 0.95,
+    epsilon: NonNegative = 1e-4,
+    centered: bool = True,
+    momentum: Fraction = 0.9,
+    **options: object,
 ) -> Tensor:
     """`rmsprop` with the settings of Graves (2013): centered, and with momentum."""
     options |= {"rho": rho, "epsilon": epsilon, "centered": centered, "momentum": momentum}

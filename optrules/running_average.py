@@ -7,9 +7,9 @@ import numpy as np
 import pytensor.tensor as pt
 
 from optrules.calling.updates import Updates
-from optrules.defining.kinds import Fraction, PositiveCount
+from optrules.defining.kinds import Fraction, NumericValue, PositiveCount
 from optrules.defining.schedule import value_of
-from optrules.graph import Tensor
+from optrules.graph import Scalar, Tensor
 from optrules.graph.checks import shape_checks
 from optrules.graph.precision import as_given, as_update, wide_literals
 from optrules.records.record import Record, shared_entries
@@ -20,7 +20,11 @@ from optrules.state.store import Store
 
 
 def running_average(
-    variable: Tensor, value: Any, decay: Any = None, when: Any = None, every: Any = 1
+    variable: Tensor,
+    value: Any,
+    decay: NumericValue | None = None,
+    when: Any = None,
+    every: NumericValue = 1,
 ) -> Updates:
     """Updates that make the shared `variable` an average of `value`, such as batch norm's mean.
 
@@ -45,18 +49,18 @@ def running_average(
         old = as_given(store.checked(variable, p.shape))
         value = as_given(store.checked(conformed(as_given(value), old, what), p.shape))
         state.declare(t=np.array(0, "int64"))
-        decay = None if decay is None else _number(decay, Fraction, "decay", state.t)
-        every = _number(every, PositiveCount, "every", state.t)
+        kept = None if decay is None else _number(decay, Fraction, "decay", state.t)
+        period = _number(every, PositiveCount, "every", state.t)
         state.t = state.t + 1
-        weight = 1 / state.t if decay is None else 1 - decay
+        weight = 1 / state.t if kept is None else 1 - kept
 
         def moved(average: Tensor) -> Tensor:
             return pt.switch(pt.lt(weight, 1), average + weight * (value - average), value)
 
-        if every == 1:
+        if period == 1:
             new = moved(old)
         else:
-            count, last = count_to(every, state)
+            count, last = count_to(period, state)
             state.declare(pending=np.zeros(p.shape, variable.dtype))
             state.pending = moved(pt.switch(count > 1, state.pending, old))
             new = pt.switch(last, state.pending, old)
@@ -69,7 +73,7 @@ def running_average(
     return OrderedDict((target, as_update(target, x)) for target, x in writes)
 
 
-def _number(value: Any, annotation: Any, name: str, taken: Tensor) -> Any:
+def _number(given: NumericValue, annotation: object, name: str, taken: Tensor) -> Scalar:
     kind, where = get_args(annotation)[1], f"running_average's {name}"
-    value = kind.clean(value, where)
+    value = kind.clean(given, where)
     return value_of(value, taken, kind, where) if callable(value) else value

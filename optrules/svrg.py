@@ -42,7 +42,7 @@ def svrg(
     return inner([pt.switch(ready, g - old + state[p].mean, g) for p, g, old in triples])
 
 
-def snapshot(loss_or_grads: Any, updates: Any, weight: Any = 1) -> dict[Tensor, Tensor]:
+def snapshot(loss_or_grads: object, updates: object, weight: Any = 1) -> dict[Tensor, Tensor]:
     """Updates for a function that you call on each minibatch of the data, between steps.
 
     They set θ̃ = θ and make μ the mean gradient of the calls since θ last moved, each counting by

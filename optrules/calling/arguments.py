@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pytensor.tensor as pt
@@ -15,8 +15,10 @@ from optrules.graph import Tensor
 from optrules.interop import pytensor_ml
 from optrules.stacks.parameters import Arguments, Parameter
 
+Gradient = TypeVar("Gradient")
 
-def require_both(rule: str, loss_or_grads: Any, params: Any) -> None:
+
+def require_both(rule: str, loss_or_grads: object, params: object) -> None:
     if isinstance(loss_or_grads, numbers.Number):
         raise TypeError(
             f"The first argument of {rule} is a loss or gradients, not {loss_or_grads!r}. "
@@ -30,13 +32,15 @@ def require_both(rule: str, loss_or_grads: Any, params: Any) -> None:
 
 
 def read_arguments(
-    loss_or_grads: Any, parameters: list[Parameter], trained: list[Parameter], loss: Any
+    loss_or_grads: object, parameters: list[Parameter], trained: list[Parameter], loss: object
 ) -> Arguments:
     if isinstance(loss_or_grads, Variable):
         if loss is not None:
             raise TypeError("The loss is given twice. Pass loss= only beside a list of gradients.")
         loss = _scalar_loss(loss_or_grads)
-        grads = dict(zip(trained, _differentiate(loss, trained), strict=True))
+        grads: dict[Parameter, object] = dict(
+            zip(trained, _differentiate(loss, trained), strict=True)
+        )
     else:
         loss = None if loss is None else _scalar_loss(loss)
         if pytensor_ml.is_chained(loss_or_grads):
@@ -44,10 +48,12 @@ def read_arguments(
         given = trained if isinstance(loss_or_grads, Mapping) else parameters
         grads = dict(zip(given, _in_order(loss_or_grads, given), strict=True))
     checked = {p: _gradient(grads[p], p) for p in trained}
-    return Arguments(parameters, [checked.get(p) for p in parameters], loss)
+    # A frozen parameter gets None, which nothing reads.
+    in_order: list[Any] = [checked.get(p) for p in parameters]
+    return Arguments(parameters, in_order, loss)
 
 
-def _scalar_loss(loss: Any) -> Tensor:
+def _scalar_loss(loss: object) -> Tensor:
     if not isinstance(loss, Variable):
         raise TypeError(f"loss must be a symbolic scalar, not {loss!r}.")
     if getattr(loss, "ndim", None) != 0:
@@ -60,9 +66,7 @@ def _scalar_loss(loss: Any) -> Tensor:
 
 def _differentiate(loss: Tensor, parameters: list[Parameter]) -> list[Tensor]:
     variables = [p.variable for p in parameters]
-    grads: Any = grad(
-        loss, variables, disconnected_inputs="ignore", return_disconnected="disconnected"
-    )
+    grads = grad(loss, variables, disconnected_inputs="ignore", return_disconnected="disconnected")
     for g, p in zip(grads, parameters, strict=True):
         if isinstance(g.type, DisconnectedType):
             raise ValueError(
@@ -72,7 +76,7 @@ def _differentiate(loss: Tensor, parameters: list[Parameter]) -> list[Tensor]:
     return list(grads)
 
 
-def _in_order(grads: Any, parameters: list[Parameter]) -> list[Any]:
+def _in_order(grads: object, parameters: list[Parameter]) -> list[object]:
     if isinstance(grads, Mapping):
         if any(hasattr(getattr(key, "tag", None), "optrules_record") for key in grads):
             raise ValueError(
@@ -94,7 +98,7 @@ def _in_order(grads: Any, parameters: list[Parameter]) -> list[Any]:
     return one_for_each(list(grads), parameters)
 
 
-def one_for_each(grads: list[Any], parameters: list[Parameter]) -> list[Any]:
+def one_for_each(grads: list[Gradient], parameters: list[Parameter]) -> list[Gradient]:
     if len(grads) != len(parameters):
         raise ValueError(
             f"There are {len(grads)} gradients for {len(parameters)} parameters. "

@@ -3,17 +3,18 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
+from pytensor.graph.traversal import ancestors
 
 from optrules.calling.rules import Rule
 from optrules.calling.stand_ins import sample_parameters
+from optrules.defining.definition import AnyRule
 from optrules.defining.presets import as_rule
 from optrules.fusion.fuse import fuse, left_out
 from optrules.fusion.op import FusedStep
-from optrules.plan.dataflow import postorder
 from optrules.plan.stages import plan
 from optrules.stacks.parameters import Arguments, labelled, shared_parameters
 from optrules.stacks.stack import resolve, walk
@@ -50,13 +51,13 @@ class Explanation:
         return "\n  ".join([self.rule, *lines])
 
 
-def explain(rule: Any, params: Any = None) -> Explanation:
+def explain(rule: AnyRule, params: object = None) -> Explanation:
     """Say how many passes a step makes, how much state it keeps, and what is not in its kernels.
 
     The figures are for `params`, or else for float32 matrices of 300 × 100. Nothing is compiled.
     """
     rule = as_rule(rule)
-    if not all(isinstance(x, Rule) for x in walk(rule)):
+    if not isinstance(rule, Rule) or not all(isinstance(x, Rule) for x in walk(rule)):
         raise TypeError(f"explain needs an optrules rule, such as clip(adam), not {rule!r}.")
     found = shared_parameters(
         labelled(sample_parameters(rule, "float32") if params is None else params)
@@ -67,10 +68,9 @@ def explain(rule: Any, params: Any = None) -> Explanation:
     traced = trace(stack, Arguments(found, [2 * x for x in variables], loss), store)
 
     results = fuse(traced.writes, traced.regions, FusedStep).values()
-    values = postorder(results, lambda x: x.owner.inputs if x.owner else [])
-    steps = {x.owner for x in values if x.owner and isinstance(x.owner.op, FusedStep)}
+    steps = {x.owner for x in ancestors(results) if x.owner and isinstance(x.owner.op, FusedStep)}
     shapes = {p.shape for p in stack.trained}
-    moved: Counter[tuple[Any, int]] = Counter()
+    moved: Counter[tuple[Apply, int]] = Counter()
     for node in steps:
         for number, loops in enumerate(plan(node.op.flow).stages):
             loops = [x for x in loops if not x.strides]

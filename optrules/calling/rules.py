@@ -1,14 +1,14 @@
 """The objects that users call."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, ParamSpec, Self, overload
 
 from optrules.calling.arguments import read_arguments, require_both
 from optrules.calling.updates import Updates, build_updates
-from optrules.defining.definition import Configured, Definition
-from optrules.defining.kinds import Flag
+from optrules.defining.definition import AnyRule, Configured, Definition, OptionValues
+from optrules.defining.kinds import Flag, NumericValue
 from optrules.defining.presets import as_rule
 from optrules.defining.spelling import suggestion
 from optrules.fusion.base import DataflowOp
@@ -47,7 +47,7 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
     """
 
     def __init__(
-        self, definition: Definition, options: Mapping[str, Any], inner: Any = None
+        self, definition: Definition, options: Mapping[str, object], inner: AnyRule | None = None
     ) -> None:
         # A pickle may be from before its definition had some option.
         super().__init__(definition, {**definition.defaults, **options}, inner)
@@ -59,17 +59,26 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
 
     @overload
     def __call__(
-        self, loss_or_grads: Any, params: Any, /, *args: Options.args, **options: Options.kwargs
+        self,
+        loss_or_grads: object,
+        params: object,
+        /,
+        *args: Options.args,
+        **options: Options.kwargs,
     ) -> Updates: ...
     @overload
     def __call__(
-        self, loss_or_grads: Any, params: Any, learning_rate: Any = ..., **options: Any
+        self,
+        loss_or_grads: object,
+        params: object,
+        learning_rate: NumericValue = ...,
+        **options: object,
     ) -> Updates: ...
     @overload
     def __call__(self, *args: Options.args, **options: Options.kwargs) -> Self: ...
 
     def __call__(  # type: ignore[misc]  # mypy cannot match any implementation to `Options`.
-        self, loss_or_grads: Any = None, params: Any = None, *args: Any, **options: Any
+        self, loss_or_grads: object = None, params: object = None, *args: object, **options: object
     ) -> Any:
         return self.call_with(FusedStep, loss_or_grads, params, args, options)
 
@@ -87,10 +96,10 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
     def call_with(
         self,
         op: type[DataflowOp],
-        loss_or_grads: Any,
-        params: Any,
-        args: Any,
-        options: dict[str, Any],
+        loss_or_grads: object,
+        params: object,
+        args: Sequence[object],
+        options: dict[str, object],
     ) -> Any:
         """As a call of the rule, whose kernels are then run by Ops of the class `op`."""
         if args:
@@ -121,7 +130,7 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
             return pytensor_ml.continued(loss_or_grads, updates, [p.variable for p in parameters])
         return updates
 
-    def _configured(self, options: dict[str, Any]) -> "Rule[Any]":
+    def _configured(self, options: OptionValues) -> "Rule[...]":
         definition, inner = self.definition, self.inner
         if not options:
             return self
@@ -138,21 +147,21 @@ class Rule(Configured, _LikeFunction, Generic[Options]):
                     f"Write {definition.name}(rule, {name}=...)."
                 )
         if isinstance(inner, Rule):
-            return Rule(definition, self.options, inner(**options))
+            return Rule(definition, self.options, Rule._configured(inner, options))
         return Rule(definition, self.options, WithOptions(inner, options))
 
-    def _configured_groups(self, options: dict[str, Any]) -> "Rule[Any]":
+    def _configured_groups(self, options: OptionValues) -> "Rule[...]":
         """Each group gets those of the options that its innermost rule has."""
 
-        def known(rule: Any) -> set[str]:
+        def known(rule: object) -> set[str]:
             bases = [
                 x for x in walk(rule) if not isinstance(x, Rule) or x.definition.role == "rule"
             ]
             return {name for x in bases for name in (x.options if isinstance(x, Rule) else options)}
 
-        def configured(rule: Any) -> Any:
+        def configured(rule: AnyRule | None) -> AnyRule | None:
             if not isinstance(rule, Rule):
-                return rule and WithOptions(rule, options)
+                return None if rule is None else WithOptions(rule, options)
             return rule(**{x: options[x] for x in options if x in known(rule)})
 
         if unknown := options.keys() - known(self):
@@ -172,9 +181,7 @@ class Wrapper(_LikeFunction, Generic[Options]):
         self.definition = definition
         self._describe(definition, [_Parameter("rule", _POSITIONAL), *definition.parameters])
 
-    def __call__(
-        self, rule: Callable[..., Any], *args: Options.args, **options: Options.kwargs
-    ) -> Rule[...]:
+    def __call__(self, rule: AnyRule, *args: Options.args, **options: Options.kwargs) -> Rule[...]:
         name, rule = self.__name__, as_rule(rule)
         if isinstance(rule, Wrapper):
             raise TypeError(f"{rule!r} is a wrapper, not a rule. Write {name}({rule!r}(adam)).")
@@ -193,7 +200,7 @@ class Wrapper(_LikeFunction, Generic[Options]):
     def __hash__(self) -> int:
         return hash(self.definition)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return reduced("wrapper_of", self.definition)
 
 
@@ -218,14 +225,14 @@ def wrapper_of(definition: Definition) -> Wrapper[...]:
     return definition.decorated
 
 
-def is_rule(value: Any) -> bool:
+def is_rule(value: object) -> bool:
     """Whether `value` is an optrules rule, or could be another library's."""
     return isinstance(value, Rule) or (
         callable(value) and not isinstance(value, Configured | Wrapper)
     )
 
 
-def _call_parameters(base: Any) -> list[_Parameter]:
+def _call_parameters(base: object) -> list[_Parameter]:
     first = [_Parameter(name, _POSITIONAL, default=None) for name in ("loss_or_grads", "params")]
     last = [_Parameter("loss", _KEYWORD, default=None), _Parameter("fused", _KEYWORD, default=True)]
     if not isinstance(base, Rule) or members(base):

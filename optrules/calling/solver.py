@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pytensor.tensor as pt
@@ -17,17 +17,21 @@ from optrules.state.access import State
 from optrules.state.roles import Metric
 from optrules.tracing.objective import Objective
 
+# A point and the values of a state are NumPy arrays or tensors, as the caller chooses.
 SolverState = dict[str, Any]
+Start = Callable[..., dict[str, np.ndarray]]
+Step = Callable[..., tuple[Any, SolverState]]
+Values = TypeVar("Values", Tensor, np.ndarray)
 
 
 class Solver(NamedTuple):
-    start: Callable[..., dict[str, np.ndarray]]
-    step: Callable[..., tuple[Any, SolverState]]
+    start: Start
+    step: Step
 
 
 def solver(
-    start: Callable[..., dict[str, np.ndarray]] = lambda size, **options: {},
-) -> Callable[[Callable[..., Any]], Rule[...]]:
+    start: Start = lambda size, **options: {},
+) -> Callable[[Step], Rule[...]]:
     """Make a rule of `step(x, g, state, t, *, options..., objective: Objective)`.
 
     `x` is all the parameters as one float64 vector, and `g` the gradient there. It returns the next
@@ -39,12 +43,16 @@ def solver(
     as `failed_searches`.
     """
 
-    def decorate(step: Callable[..., Any]) -> Rule[...]:
+    def decorate(step: Step) -> Rule[...]:
         @functools.wraps(step)
         def joint(
-            params: list[Tensor], grads: list[Tensor], state: State, t: Tensor, **options: Any
+            params: list[Tensor],
+            grads: list[Tensor],
+            state: State,
+            t: Tensor,
+            objective: Objective,
+            **options: object,
         ) -> list[Tensor]:
-            objective: Objective = options.pop("objective")
             x, shapes = objective.vector(params), [state[p].shape_of_parameter for p in params]
             starts = start(x.type.shape[0], **options)
             old = {name: _joined(state, params, name, first) for name, first in starts.items()}
@@ -88,6 +96,6 @@ def _joined(state: State, params: list[Tensor], name: str, first: np.ndarray) ->
     return pt.specify_shape(pt.concatenate(pieces, axis=-1), first.shape)
 
 
-def _cut(values: Any, shapes: list[tuple[int, ...]]) -> list[Any]:
+def _cut(values: Values, shapes: list[tuple[int, ...]]) -> list[Values]:
     ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
     return [values[..., start:end] for start, end in pairwise(ends)]

@@ -2,13 +2,13 @@
 
 import zlib
 from collections import OrderedDict
-from typing import Any
 
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
+from optrules.defining.definition import Configured
 from optrules.fusion.base import DataflowOp
 from optrules.fusion.fuse import fuse
 from optrules.graph import Tensor
@@ -26,7 +26,7 @@ Updates = OrderedDict[Tensor, Tensor]
 
 
 def build_updates(
-    rule: Any, stack: Stack, arguments: Arguments, op: type[DataflowOp] | None
+    rule: Configured, stack: Stack, arguments: Arguments, op: type[DataflowOp] | None
 ) -> Updates:
     """`op` is the class of Op that runs a dataflow, or None for a plain graph."""
     updates = OrderedDict((p.variable, p.variable) for p in stack.trained)
@@ -55,7 +55,7 @@ def build_updates(
 
 
 def _recorded(
-    rule: Any, stack: Stack, arguments: Arguments, store: Store, others: list[Entry]
+    rule: Configured, stack: Stack, arguments: Arguments, store: Store, others: list[Entry]
 ) -> Record:
     """Give the state its first values, and the record by which it can be found."""
     store.fill()

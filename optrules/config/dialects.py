@@ -3,6 +3,7 @@
 The tables follow torch 2.13, DeepSpeed 0.20, mmengine 0.10 and Keras 3.16.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from optrules.defining.kinds import Choice
@@ -16,9 +17,9 @@ class Option(NamedTuple):
 
     name: str | tuple[str, str]
     default: Any
-    meanings: dict[Any, Any] | None = None
+    meanings: dict[str | None, object] | None = None
 
-    def value(self, key: str, given: Any) -> Any:
+    def value(self, key: str, given: object) -> object:
         if self.meanings is None:
             return given
         return self.meanings[Choice(tuple(self.meanings)).clean(given, key)]
@@ -49,12 +50,15 @@ class Switch(NamedTuple):
     table: "Table"
 
 
+Meaning = Option | Wrap | Only | Switch | None
+
+
 class Table(NamedTuple):
     """`fixed` has the options that the library does not offer. A key of None is passed over."""
 
     rule: str
-    keys: dict[str, Option | Wrap | Only | Switch | None]
-    fixed: dict[str, Any] = {}  # noqa: RUF012
+    keys: dict[str, Meaning]
+    fixed: dict[str, object] = {}  # noqa: RUF012
 
 
 def _rate(default: float) -> Option:
@@ -65,22 +69,29 @@ def _epsilon(default: float) -> Option:
     return Option("epsilon", default)
 
 
-def _same(**defaults: Any) -> dict[str, Any]:
+def _same(**defaults: object) -> dict[str, Option]:
     return {name: Option(name, default) for name, default in defaults.items()}
 
 
-def _torch(rule: str, fixed: Any = (), **keys: Any) -> Table:
+def _torch(rule: str, fixed: Mapping[str, object] | None = None, /, **keys: Meaning) -> Table:
     common = dict.fromkeys(["foreach", "fused", "capturable", "differentiable"])
     climbing = Wrap("scale_gradient", "factor", if_true=-1)
-    return Table(rule, common | {"maximize": climbing, "params": Only(None)} | keys, dict(fixed))
+    return Table(
+        rule, common | {"maximize": climbing, "params": Only(None)} | keys, dict(fixed or {})
+    )
 
 
-def _with_decay_switch(rule: str, **keys: Any) -> Table:
-    decoupled = _torch(rule, **keys, weight_decay=_DECAY, decoupled_weight_decay=None)
-    return _torch(rule, **keys, weight_decay=_L2, decoupled_weight_decay=Switch(True, decoupled))
+def _with_decay_switch(
+    rule: str, fixed: Mapping[str, object] | None = None, /, **keys: Meaning
+) -> Table:
+    decoupled = _torch(rule, fixed, **keys, weight_decay=_DECAY, decoupled_weight_decay=None)
+    return _torch(
+        rule, fixed, **keys, weight_decay=_L2, decoupled_weight_decay=Switch(True, decoupled)
+    )
 
 
 _L2, _DECAY = Wrap("penalty", "l2"), Wrap("weight_decay", "rate")
+_ACCUMULATE, _CLIP = Wrap("accumulate", "every", neutral=1), Wrap("clip", "max_norm")
 _MOMENTS = {"betas": Option(("beta1", "beta2"), (0.9, 0.999)), "eps": _epsilon(1e-8)}
 _ADAM = {"lr": _rate(1e-3), **_MOMENTS, **_same(amsgrad=False)}
 _OUTSIDE_ROOT, _AS_TORCH = {"epsilon_in_root": False}, {"as_torch": True}
@@ -100,7 +111,7 @@ TORCH = {
     ),
     "Adamax": _torch("adamax", lr=_rate(2e-3), **_MOMENTS, weight_decay=_L2),
     "NAdam": _with_decay_switch("nadam", lr=_rate(2e-3), **_MOMENTS, **_same(momentum_decay=4e-3)),
-    "RAdam": _with_decay_switch("radam", fixed=_AS_TORCH, lr=_rate(1e-3), **_MOMENTS),
+    "RAdam": _with_decay_switch("radam", _AS_TORCH, lr=_rate(1e-3), **_MOMENTS),
     "RMSprop": _torch(
         "rmsprop",
         _OUTSIDE_ROOT | _AS_TORCH,
@@ -144,7 +155,7 @@ TORCH = {
 }
 
 
-def _deepspeed(table: Table, **keys: Any) -> Table:
+def _deepspeed(table: Table, **keys: Meaning) -> Table:
     ignored = dict.fromkeys(["adam_w_mode", "torch_adam", "set_grad_none", "fp32_optimizer_states"])
     return table._replace(keys=table.keys | ignored | {"bias_correction": Only(True)} | keys)
 
@@ -163,28 +174,23 @@ DEEPSPEED = {name: x for name, x in TORCH.items() if name != "Muon"} | {
     "Lion": Table("lion", {**_LION, "set_grad_none": None}),
 }
 # Keys that stand beside the optimizer's block.
-DEEPSPEED_FILE = {
-    "gradient_accumulation_steps": Wrap("accumulate", "every", neutral=1),
-    "gradient_clipping": Wrap("clip", "max_norm"),
-}
-TORCHTUNE_FILE = {
-    "gradient_accumulation_steps": Wrap("accumulate", "every", neutral=1),
-    "clip_grad_norm": Wrap("clip", "max_norm"),
-}
+DEEPSPEED_FILE = {"gradient_accumulation_steps": _ACCUMULATE, "gradient_clipping": _CLIP}
+TORCHTUNE_FILE = {"gradient_accumulation_steps": _ACCUMULATE, "clip_grad_norm": _CLIP}
+TRAINER_FILE = {"gradient_accumulation_steps": _ACCUMULATE, "max_grad_norm": _CLIP}
 
-MMENGINE_WRAPPER = {"accumulative_counts": Wrap("accumulate", "every", neutral=1)}
-MMENGINE_CLIPS: dict[str, dict[str, Any]] = {
-    "norm": {"max_norm": Wrap("clip", "max_norm"), "norm_type": Only(2), "foreach": None},
+MMENGINE_WRAPPER = {"accumulative_counts": _ACCUMULATE}
+MMENGINE_CLIPS: dict[str, dict[str, Meaning]] = {
+    "norm": {"max_norm": _CLIP, "norm_type": Only(2), "foreach": None},
     "value": {"clip_value": Wrap("clip_value", "limit"), "foreach": None},
 }
 
 
-def _keras(rule: str, rate: float = 1e-3, fixed: Any = (), **keys: Any) -> Table:
-    common = {
-        "learning_rate": _rate(rate),
-        "gradient_accumulation_steps": Wrap("accumulate", "every", neutral=1),
+def _keras(rule: str, fixed: Mapping[str, object] | None = None, /, **keys: Meaning) -> Table:
+    common: dict[str, Meaning] = {
+        "learning_rate": _rate(1e-3),
+        "gradient_accumulation_steps": _ACCUMULATE,
         "clipnorm": Wrap("clip_each", "max_norm"),
-        "global_clipnorm": Wrap("clip", "max_norm"),
+        "global_clipnorm": _CLIP,
         "clipvalue": Wrap("clip_value", "limit"),
         "weight_decay": _DECAY,
         "use_ema": Only(False),
@@ -193,7 +199,7 @@ def _keras(rule: str, rate: float = 1e-3, fixed: Any = (), **keys: Any) -> Table
         # These act only with use_ema.
         **dict.fromkeys(["ema_momentum", "ema_overwrite_frequency"]),
     }
-    return Table(rule, common | keys, dict(fixed))
+    return Table(rule, common | keys, dict(fixed or {}))
 
 
 _KERAS_MOMENTS = _same(beta1=0.9, beta2=0.999, epsilon=1e-7)
@@ -201,13 +207,13 @@ _KERAS_ADAM = _KERAS_MOMENTS | _same(amsgrad=False)
 _ON_THE_RATE = {"bias_correction": "rate"}
 
 KERAS = {
-    "SGD": _keras("sgd", 0.01, **_same(momentum=0, nesterov=False)),
-    "Adam": _keras("adam", fixed=_ON_THE_RATE, **_KERAS_ADAM),
-    "AdamW": _keras("adamw", fixed=_ON_THE_RATE, **_KERAS_ADAM, **_same(weight_decay=0.004)),
-    "Adamax": _keras("adamax", fixed={"epsilon_in_max": False}, **_KERAS_MOMENTS),
-    "Nadam": _keras("nadam", fixed={"momentum_decay": 1}, **_KERAS_MOMENTS),
+    "SGD": _keras("sgd", learning_rate=_rate(0.01), **_same(momentum=0, nesterov=False)),
+    "Adam": _keras("adam", _ON_THE_RATE, **_KERAS_ADAM),
+    "AdamW": _keras("adamw", _ON_THE_RATE, **_KERAS_ADAM, **_same(weight_decay=0.004)),
+    "Adamax": _keras("adamax", {"epsilon_in_max": False}, **_KERAS_MOMENTS),
+    "Nadam": _keras("nadam", {"momentum_decay": 1}, **_KERAS_MOMENTS),
     "RMSprop": _keras("rmsprop", **_same(rho=0.9, momentum=0, epsilon=1e-7, centered=False)),
     "Adagrad": _keras("adagrad", epsilon=_epsilon(1e-7), initial_accumulator_value=_epsilon(0.1)),
     "Adadelta": _keras("adadelta", **_same(rho=0.95, epsilon=1e-7)),
-    "Lion": _keras("lion", fixed={"weight_decay": 0}, **_same(beta1=0.9, beta2=0.99)),
+    "Lion": _keras("lion", {"weight_decay": 0}, **_same(beta1=0.9, beta2=0.99)),
 }

@@ -4,21 +4,21 @@ import ast
 import math
 import re
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from optrules.calling.rules import MAX_DEPTH
 
 MAX_LENGTH = 10_000
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
+WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 class Call(NamedTuple):
     name: str
-    args: tuple[Any, ...] = ()
-    options: tuple[tuple[Any, Any], ...] = ()
+    args: tuple[object, ...] = ()
+    options: tuple[tuple[object, object], ...] = ()
 
 
-def parse(text: str) -> Any:
+def parse(text: str) -> Call:
     """A `Call`, whose arguments are numbers, text, lists and more calls. A bare word is text.
 
     A dict becomes a list of pairs.
@@ -44,7 +44,7 @@ def parse(text: str) -> Any:
     return result if isinstance(result, Call) else Call(result)
 
 
-def _value(node: ast.expr, depth: int) -> Any:
+def _value(node: ast.expr, depth: int) -> object:
     if depth > 2 * MAX_DEPTH:
         raise RecursionError
     match node:
@@ -55,7 +55,7 @@ def _value(node: ast.expr, depth: int) -> Any:
         case ast.UnaryOp(op=ast.USub(), operand=ast.Name(id=word)) if word.lower() == "inf":
             return -math.inf
         case ast.Name(id=word):
-            return _WORDS.get(word.lower(), word)
+            return WORDS.get(word.lower(), word)
         case ast.List(elts=items) | ast.Tuple(elts=items):
             return [_value(item, depth + 1) for item in items]
         case ast.Dict(keys=keys, values=values) if all(keys):

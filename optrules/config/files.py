@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from optrules.calling.rules import MAX_DEPTH, Rule
+from optrules.config.foreign import ConfigMapping
 from optrules.config.neighbours import rule_among
 from optrules.defining.spelling import canonical, suggestion
 
@@ -38,7 +39,7 @@ def load_config(path: str | os.PathLike[str], key: str | None = None) -> Rule[..
         raise ValueError(f"{path}: It is nested too deeply.") from None
 
 
-def _parse(path: Path) -> Any:
+def _parse(path: Path) -> object:
     parsers = {".yaml": _yaml, ".yml": _yaml, ".toml": _toml, ".json": _json}
     if path.suffix.lower() not in parsers:
         raise ValueError(f"The name of a config file must end in one of: {', '.join(parsers)}.")
@@ -52,7 +53,7 @@ def _parse(path: Path) -> Any:
         raise ValueError(f"It is not UTF-8 text, so save it as that ({error.reason}).") from None
 
 
-def _toml(data: bytes) -> Any:
+def _toml(data: bytes) -> object:
     text = data.decode("utf-8-sig")
     # tomllib's time grows with the square of a dotted key's depth.
     if any(piece.count(".") > 1000 for piece in re.split(r"[=,\n]", text)):
@@ -60,9 +61,9 @@ def _toml(data: bytes) -> Any:
     return tomllib.loads(text)
 
 
-def _json(data: bytes) -> Any:
-    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
+def _json(data: bytes) -> object:
+    def mapping(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        result: dict[str, object] = {}
         for name, value in pairs:
             if result.setdefault(name, value) is not value and result[name] != value:
                 raise ValueError(f"The key {name!r} is given twice. Keep one.")
@@ -80,7 +81,7 @@ def _json(data: bytes) -> Any:
 class _Loader(yaml.SafeLoader):
     """Another tool's tag, which may stand elsewhere in the file, is read as its node."""
 
-    def fetch_flow_collection_start(self, token_class: Any) -> None:
+    def fetch_flow_collection_start(self, token_class: type[yaml.Token]) -> None:
         if self.flow_level > 4 * MAX_DEPTH:  # The scanner slows with the square of the depth.
             raise RecursionError
         super().fetch_flow_collection_start(token_class)
@@ -92,11 +93,11 @@ _Loader.add_constructor(f"{_TAG}python/tuple", _Loader.yaml_constructors[f"{_TAG
 _Loader.add_constructor(f"{_TAG}int", lambda loader, node: _whole(node.value))
 
 
-def _whole(text: str) -> Any:
+def _whole(text: str) -> int | str:
     return int(text.replace("_", "")) if text.lstrip("+-").replace("_", "").isdecimal() else text
 
 
-def _yaml(data: bytes) -> Any:
+def _yaml(data: bytes) -> object:
     loader = _Loader(data)
     root = loader.get_single_node()
     pending, count = [(root, 1)], 0
@@ -116,10 +117,10 @@ def _yaml(data: bytes) -> Any:
         raise ValueError(f"A value does not fit its !! tag: {error!r}.") from None
 
 
-def _children(node: Any) -> list[Any]:
+def _children(node: yaml.CollectionNode) -> list[yaml.Node]:
     if isinstance(node, yaml.SequenceNode):
         return node.value
-    seen: dict[str, Any] = {}
+    seen: dict[str, yaml.Node] = {}
     for key, value in node.value:
         named = isinstance(key.value, str) and key.value != "<<"
         if named and _differ(seen.setdefault(key.value, value), value):
@@ -128,11 +129,11 @@ def _children(node: Any) -> list[Any]:
     return [child for pair in node.value for child in pair]
 
 
-def _differ(first: Any, second: Any) -> bool:
+def _differ(first: yaml.Node, second: yaml.Node) -> bool:
     return first is not second and yaml.serialize(first) != yaml.serialize(second)
 
 
-def _under(config: Any, key: str | None) -> tuple[Any, list[str], Mapping[Any, Any]]:
+def _under(config: Any, key: str | None) -> tuple[object, list[str], ConfigMapping]:
     """The block, the keys that lead to it, and the other keys at its level."""
     if config is None or config == {}:
         raise ValueError("The file is empty.")

@@ -2,15 +2,19 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from optrules.config import dialects
-from optrules.config.dialects import Only, Option, Switch, Table, Wrap
+from optrules.config.dialects import Meaning, Only, Option, Switch, Table, Wrap
+from optrules.config.expression import WORDS
 from optrules.defining.definition import RULES_AND_WRAPPERS
 from optrules.defining.kinds import Flag, Kind, Numeric
 from optrules.defining.spelling import SHORT_NAMES, canonical, suggestion
+
+# A mapping as a file gave it. In YAML, a key too can be of any type.
+ConfigMapping = Mapping[Any, Any]
 
 # Hydra's and mmengine's own settings.
 SETTINGS = ("_partial_", "_convert_", "_recursive_", "_scope_", "_delete_")
@@ -25,10 +29,10 @@ _ONLY_IN_TRAINER = ("lr_scheduler_type", "adam_beta1", "per_device_train_batch_s
 class Block:
     """A mapping from which keys are taken one by one, however they are spelled."""
 
-    def __init__(self, mapping: Any, where: str) -> None:
+    def __init__(self, mapping: object, where: str) -> None:
         if not isinstance(mapping, Mapping):
             raise TypeError(f"{where} must be a mapping, not {mapping!r}.")
-        self.left: dict[str, tuple[Any, Any]] = {}
+        self.left: dict[str, tuple[object, Any]] = {}
         for key in (x for x in mapping if x not in SETTINGS):
             first, value = self.left.setdefault(canonical(str(key)), (key, mapping[key]))
             if first is not key and value != mapping[key]:
@@ -37,32 +41,33 @@ class Block:
     def __contains__(self, key: str) -> bool:
         return canonical(key) in self.left
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         return self.left.get(canonical(key), (key, default))[1]
 
-    def take(self, key: str, default: Any = None) -> Any:
+    def take(self, key: str, default: object = None) -> Any:
         return self.left.pop(canonical(key), (key, default))[1]
 
-    def set_default(self, key: str, value: Any) -> None:
+    def set_default(self, key: str, value: object) -> None:
         self.left.setdefault(canonical(key), (key, value))
 
-    def rest(self) -> dict[Any, Any]:
+    def rest(self) -> ConfigMapping:
         return dict(self.left.values())
 
-    def finish(self, owner: str, known: Any = ()) -> None:
+    def finish(self, owner: str, known: Collection[str] = ()) -> None:
         if self.left:
             keys = [str(key) for key in self.rest()]
             hint = suggestion(keys[0], known) if known else "Remove it, or write optrules' form."
             raise ValueError(f"optrules has no counterpart of {owner}'s {', '.join(keys)}. {hint}")
 
 
-def is_foreign(config: Any) -> bool:
-    keys = {canonical(str(key)) for key in config} if isinstance(config, Mapping) else {"name"}
-    path = config.get("_target_") if "name" not in keys else None
-    return "name" not in keys and not (isinstance(path, str) and _our_name(path))
+def is_foreign(config: object) -> bool:
+    if not isinstance(config, Mapping) or any(canonical(str(key)) == "name" for key in config):
+        return False
+    path = config.get("_target_")
+    return not (isinstance(path, str) and _our_name(path))
 
 
-def translated(config: Mapping[Any, Any]) -> dict[Any, Any]:
+def translated(config: ConfigMapping) -> dict[str, Any]:
     """A mapping that has no "name", with one."""
     block = Block(config, "A config")
     for key in ("_target_", "_component_"):  # Hydra's and torchtune's.
@@ -87,9 +92,9 @@ def translated(config: Mapping[Any, Any]) -> dict[Any, Any]:
     raise ValueError(_needs_a_name(block))
 
 
-def wrappers_from(block: Block, keys: Mapping[str, Any], owner: str) -> list[dict[str, Any]]:
+def wrappers_from(block: Block, keys: Mapping[str, Meaning], owner: str) -> list[dict[str, object]]:
     """Take the keys that are not the rule's own options, and return the wrappers they ask for."""
-    found = []
+    found: list[dict[str, object]] = []
     for key, meaning in keys.items():
         if isinstance(meaning, Option):
             continue
@@ -106,7 +111,7 @@ def wrappers_from(block: Block, keys: Mapping[str, Any], owner: str) -> list[dic
     return found
 
 
-def refuse_trainer_arguments(config: Mapping[Any, Any]) -> None:
+def refuse_trainer_arguments(config: ConfigMapping) -> None:
     """Hugging Face's Trainer also needs the number of steps and the model, so they are not read."""
     block = Block({key: config[key] for key in config if isinstance(key, str)}, "A config")
     optim = block.get("optim")
@@ -118,12 +123,8 @@ def refuse_trainer_arguments(config: Mapping[Any, Any]) -> None:
     written |= {key: plain(block.get(key, x)) for key, x in defaults.items()}
     renamed = [x for x in ("beta1", "beta2", "epsilon") if f"adam_{x}" in block]
     written |= {x: plain(block.get(f"adam_{x}")) for x in renamed}
-    wrapping = {
-        "gradient_accumulation_steps": dialects.DEEPSPEED_FILE["gradient_accumulation_steps"],
-        "max_grad_norm": Wrap("clip", "max_norm"),
-    }
     block.set_default("max_grad_norm", 1.0)
-    written["wrappers"] = wrappers_from(block, wrapping, "Trainer")
+    written["wrappers"] = wrappers_from(block, dialects.TRAINER_FILE, "Trainer")
     raise ValueError(
         "These are Hugging Face's TrainingArguments, which optrules does not read. Write:\n"
         f"optimizer: {json.dumps(written, default=str)}\n"
@@ -137,7 +138,7 @@ def _our_name(path: str) -> str | None:
     return None if "." in name else name
 
 
-def _by_path(path: str, options: Block) -> dict[Any, Any]:
+def _by_path(path: str, options: Block) -> dict[str, object]:
     if name := _our_name(path):
         return {"name": name, **options.rest()}
     for package, (library, tables) in _PACKAGES.items():
@@ -149,7 +150,7 @@ def _by_path(path: str, options: Block) -> dict[Any, Any]:
     )
 
 
-def _by_type(name: str, block: Block) -> dict[Any, Any]:
+def _by_type(name: str, block: Block) -> dict[str, object]:
     if "params" in block:
         options = Block(block.take("params") or {}, "params")
         block.take("legacy_fusion")
@@ -169,7 +170,7 @@ def _is_optim_wrapper(block: Block) -> bool:
     return typed and (len(block.left) == 1 or any(key in block for key in wrapping))
 
 
-def _optim_wrapper(block: Block) -> dict[Any, Any]:
+def _optim_wrapper(block: Block) -> dict[str, object]:
     if (kind := block.take("type", "OptimWrapper")) not in ("OptimWrapper", "AmpOptimWrapper"):
         raise ValueError(f"optrules has no counterpart of mmengine's {kind}.")
     result = translated(block.take("optimizer"))
@@ -184,7 +185,7 @@ def _optim_wrapper(block: Block) -> dict[Any, Any]:
     return result | {"wrappers": outer + result["wrappers"]}
 
 
-def _by_table(library: str, tables: dict[str, Table], name: str, block: Block) -> dict[Any, Any]:
+def _by_table(library: str, tables: dict[str, Table], name: str, block: Block) -> dict[str, object]:
     known = {canonical(each): each for each in tables}
     if canonical(name) not in known:
         raise ValueError(
@@ -197,7 +198,7 @@ def _by_table(library: str, tables: dict[str, Table], name: str, block: Block) -
     for key, meaning in table.keys.items():
         if isinstance(meaning, Option):
             for option, value in _options(key, meaning, block.take(key, meaning.default)):
-                both = (options.get(option), value)
+                both: tuple[Any, ...] = (options.get(option), value)
                 options[option] = sum(both) if all(type(x) in (int, float) for x in both) else value
     wrappers = wrappers_from(block, table.keys, owner)
     block.finish(owner, table.keys)
@@ -214,7 +215,7 @@ def _switched(table: Table, block: Block, owner: str) -> Table:
     return table
 
 
-def _options(key: str, meaning: Option, value: Any) -> list[tuple[str, Any]]:
+def _options(key: str, meaning: Option, value: object) -> list[tuple[str, object]]:
     if isinstance(value, Mapping) and is_foreign(value):
         raise ValueError(
             f"{key} is another library's schedule, which optrules does not read. Write one of its "
@@ -225,23 +226,22 @@ def _options(key: str, meaning: Option, value: Any) -> list[tuple[str, Any]]:
     return list(zip(meaning.name, pair(value, key), strict=True))
 
 
-def pair(given: Any, key: str) -> list[Any]:
+def pair(given: Any, key: str) -> list[object]:
     items = given.strip("()[] ").split(",") if isinstance(given, str) else given
     if isinstance(items, Mapping | bytes) or not hasattr(items, "__len__") or len(items) != 2:
         raise ValueError(f"{key} must be a pair such as [0.9, 0.999], not {given!r}.")
     return list(items)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """A number, a boolean or null that came as text."""
     if not isinstance(value, str):
         return value
-    words = {"true": True, "false": False, "none": None, "null": None}
-    return words.get(canonical(value), Numeric().from_text(value))
+    return WORDS.get(canonical(value), Numeric().from_text(value))
 
 
 def _needs_a_name(block: Block) -> str:
-    given = block.rest()
+    given = dict(block.rest())
     problem = f"A config mapping needs one 'name' with text, but has keys {list(given)}."
     if "optimizer" in block:
         return f"{problem} Pass only what is under 'optimizer', with all its options there."
@@ -253,7 +253,7 @@ def _needs_a_name(block: Block) -> str:
     return " ".join([problem, *hints, _block_to_write(name, given)])
 
 
-def _block_to_write(name: str, options: Mapping[Any, Any]) -> str:
+def _block_to_write(name: str, options: ConfigMapping) -> str:
     """A block with the nearest rule, and with those of the options that it has."""
     definition = RULES_AND_WRAPPERS.get(canonical(name)) or RULES_AND_WRAPPERS["adam"]
     known = {canonical(x) for x in (*definition.kinds, *SHORT_NAMES, "betas")}

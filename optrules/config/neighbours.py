@@ -3,11 +3,10 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from optrules.calling.rules import Rule
 from optrules.config import dialects, foreign
-from optrules.config.foreign import Block, plain
+from optrules.config.foreign import Block, ConfigMapping, plain
 from optrules.config.reading import from_config_at
 from optrules.defining.definition import RULES_AND_WRAPPERS
 from optrules.defining.spelling import SHORT_NAMES, canonical
@@ -29,7 +28,7 @@ _ABOUT_OTHER_THINGS = {"normalize", "project", "partition", "box", "dataparallel
 _LOOP_SECTIONS = ("train", "trainer", "training", "trainingargs")
 
 
-def rule_among(config: Any, keys: list[str], around: Mapping[Any, Any], chosen: bool) -> Rule[...]:
+def rule_among(config: object, keys: list[str], around: ConfigMapping, chosen: bool) -> Rule[...]:
     """`keys` lead to `config`. It is `chosen` if the user gave them."""
     if not keys:
         return from_config_at(config, keys)
@@ -60,7 +59,7 @@ def rule_among(config: Any, keys: list[str], around: Mapping[Any, Any], chosen: 
     )
 
 
-def _wrappers_in_file(block: Block, beside: Block) -> list[dict[str, Any]]:
+def _wrappers_in_file(block: Block, beside: Block) -> list[dict[str, object]]:
     """Take from `beside` the keys that the block's own library reads there."""
     if "_component_" in block:
         return foreign.wrappers_from(beside, dialects.TORCHTUNE_FILE, "torchtune")
@@ -76,7 +75,7 @@ def _wrappers_in_file(block: Block, beside: Block) -> list[dict[str, Any]]:
     return foreign.wrappers_from(beside, dialects.DEEPSPEED_FILE, "DeepSpeed")
 
 
-def _lost(rule: Rule[...], config: Any, around: Mapping[Any, Any]) -> list[str]:
+def _lost(rule: Rule[...], config: object, around: ConfigMapping) -> list[str]:
     """The keys beside the block that ask for something that the rule does not do."""
     base, nearby = rule.layers[-1], list(around.items())
     for section in (x for key, x in around.items() if canonical(str(key)) in _LOOP_SECTIONS):
@@ -85,7 +84,7 @@ def _lost(rule: Rule[...], config: Any, around: Mapping[Any, Any]) -> list[str]:
     options = {_word(name): value for name, value in base.options.items()}
     held = [*options.items(), *_settings(config)]
 
-    def is_lost(key: str, value: Any) -> bool:
+    def is_lost(key: str, value: object) -> bool:
         word = _word(key)
         is_known = word in options or word in _wrapper_names()
         if not (is_known or _OPTION.fullmatch(word) or _LOOP_SETTING.fullmatch(word)):
@@ -104,7 +103,7 @@ def _wrapper_names() -> set[str]:
     } - _ABOUT_OTHER_THINGS
 
 
-def _settings(config: Any) -> Iterator[tuple[str, Any]]:
+def _settings(config: object) -> Iterator[tuple[str, object]]:
     """The keys and values that are written in the block, at any depth."""
     if isinstance(config, Mapping):
         for key, value in config.items():

@@ -2,12 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 from optrules.calling.rules import MAX_DEPTH, Rule, wrapper_of
 from optrules.config import foreign
 from optrules.config.expression import Call, parse
-from optrules.defining.definition import PRESETS, RULES_AND_WRAPPERS, SCHEDULES, Definition
+from optrules.defining.definition import (
+    PRESETS,
+    RULES_AND_WRAPPERS,
+    SCHEDULES,
+    Definition,
+    OptionValues,
+)
 from optrules.defining.kinds import Pairs
 from optrules.defining.presets import as_rule
 from optrules.defining.schedule import Schedule
@@ -21,14 +27,14 @@ def names() -> list[str]:
     return sorted(x.name for x in RULES_AND_WRAPPERS.values() if x.role == "rule")
 
 
-def get(name: str, **options: Any) -> Rule[...]:
+def get(name: str, **options: object) -> Rule[...]:
     """The rule with this name and these options. Case, "-" and "_" do not matter in the name."""
     if not isinstance(name, str):
         raise TypeError(f"name must be text such as 'adam', not {name!r}.")
     return _rule(Call(name, (), tuple(options.items())))
 
 
-def from_config(config: Any) -> Rule[...]:
+def from_config(config: object) -> Rule[...]:
     """Build a rule from a name, an expression such as "clip(adam(lr=1e-3))", or a mapping.
 
     A mapping has a "name" and options. A wrapper's also has the "rule" that it wraps, and any may
@@ -37,7 +43,7 @@ def from_config(config: Any) -> Rule[...]:
     return from_config_at(config, [])
 
 
-def from_config_at(config: Any, keys: list[str]) -> Rule[...]:
+def from_config_at(config: object, keys: list[str]) -> Rule[...]:
     """`keys` lead to `config`, and an error says where from there its fault is."""
     try:
         _refuse_oversized(config)
@@ -48,7 +54,7 @@ def from_config_at(config: Any, keys: list[str]) -> Rule[...]:
 
 
 @contextmanager
-def _at(*keys: Any) -> Iterator[None]:
+def _at(*keys: object) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -56,7 +62,7 @@ def _at(*keys: Any) -> Iterator[None]:
         raise
 
 
-def _rule(config: Any, inner: Any = None) -> Any:
+def _rule(config: object, inner: Rule[...] | None = None) -> Rule[...]:
     """The rule that `config` describes or, given `inner`, that wrapper around it."""
     if inner is None and isinstance(config := as_rule(config), Rule):
         return config
@@ -99,7 +105,7 @@ def _rule(config: Any, inner: Any = None) -> Any:
     return result
 
 
-def _call(config: Any) -> Call:
+def _call(config: object) -> Call:
     if isinstance(config, str):
         config = parse(config)
     if isinstance(config, Call):
@@ -123,17 +129,18 @@ def _lookup(name: str, registry: Mapping[str, Definition], what: str) -> Definit
 
 
 def _options(
-    definition: Definition, pairs: Iterable[tuple[Any, Any]], extra: Sequence[str] = ()
-) -> dict[str, Any]:
+    definition: Definition, pairs: Iterable[tuple[object, object]], extra: Sequence[str] = ()
+) -> OptionValues:
     """The options under their own names, with text converted. `extra` keys pass unread."""
     known = {short: name for short, name in SHORT_NAMES.items() if name in definition.kinds}
     known |= {canonical(name): name for name in (*definition.kinds, *extra)}
-    options: dict[str, Any] = {}
-    spelled: dict[str, Any] = {}
+    takes_betas = {"beta1", "beta2"} <= known.keys()
+    options: OptionValues = {}
+    spelled: dict[str, object] = {}
     for key, given in pairs:
         word = canonical(str(key))
-        entries = {key if key in definition.kinds else known.get(word, str(key)): given}
-        if word == "betas" and word not in known and {"beta1", "beta2"} <= known.keys():
+        entries = {str(key) if key in definition.kinds else known.get(word, str(key)): given}
+        if word == "betas" and word not in known and takes_betas:
             with _at(key):
                 entries = dict(zip(("beta1", "beta2"), foreign.pair(given, "betas"), strict=True))
         for name, value in entries.items():
@@ -141,7 +148,7 @@ def _options(
                 if name in definition.kinds:
                     value = definition.clean({name: _value(definition, name, value)})[name]
                 elif name not in extra:
-                    pair = ["betas"] if {"beta1", "beta2"} <= known.keys() else []
+                    pair = ["betas"] if takes_betas else []
                     hint = suggestion(name, [*definition.kinds, *pair, *extra])
                     raise TypeError(f"{definition.name} has no option {name!r}. {hint}")
             if options.setdefault(name, value) is not value and options[name] != value:
@@ -153,11 +160,11 @@ def _options(
     return options
 
 
-def _positional(definition: Definition, args: Sequence[Any]) -> list[Any]:
+def _positional(definition: Definition, args: Sequence[object]) -> list[object]:
     return [_value(definition, name, value) for name, value in definition.named(args)]
 
 
-def _value(definition: Definition, name: str, value: Any) -> Any:
+def _value(definition: Definition, name: str, value: object) -> object:
     kind = definition.kinds[name]
     if isinstance(value, str):
         value = kind.from_text(value)
@@ -175,18 +182,18 @@ def _value(definition: Definition, name: str, value: Any) -> Any:
     return value
 
 
-def _groups(value: Any) -> Any:
+def _groups(value: object) -> object:
     pairs = list(value.items()) if isinstance(value, Mapping) else value
     if _is_list(pairs) and all(_is_list(pair) and len(pair) == 2 for pair in pairs):
         return [(selector, _at(selector)(_rule)(rule)) for selector, rule in pairs]
     return value
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | Call)
 
 
-def _refuse_oversized(config: Any) -> None:
+def _refuse_oversized(config: object) -> None:
     """Counts a part each time it is reached, so that shared and cyclic parts cannot hide."""
     pending, count = [(config, 1)], 0
     while pending:

@@ -16,7 +16,7 @@ def to_config(rule: Rule[...]) -> dict[str, Any]:
     return _mapping(rule)
 
 
-def _mapping(part: Configured) -> dict[str, Any]:
+def _mapping(part: Configured) -> dict[str, object]:
     definition = part.definition
     if definition.registry[canonical(definition.name)] is not definition:
         raise ValueError(
@@ -24,14 +24,14 @@ def _mapping(part: Configured) -> dict[str, Any]:
             "so a config cannot refer to this one. Rename one of them."
         )
     options = definition.complete(part.options)
-    config = {"name": definition.name}
+    config: dict[str, object] = {"name": definition.name}
     config |= {x: _data(options[x], f"{definition.name}'s {x}") for x in definition.kinds}
     if part.inner is not None:
         config["rule"] = _data(part.inner, f"The rule inside {definition.name}")
     return config
 
 
-def _data(value: Any, where: str) -> Any:
+def _data(value: object, where: str) -> object:
     if isinstance(value, Configured):
         return _mapping(value)
     if isinstance(value, tuple):

@@ -9,9 +9,14 @@ from typing import Annotated, Any, Final, Literal, Self, TypedDict, Union, get_a
 
 from optrules.defining import kinds
 from optrules.defining.spelling import canonical, suggestion
+from optrules.graph import Scalar, Tensor
 from optrules.pickling import reduced
 
 Role = Literal["rule", "wrapper", "partition", "preset", "schedule", "foreign"]
+# A rule of optrules or of another library. What the latter returns is checked where it is called.
+AnyRule = Callable[..., object]
+# Checked options by name, as a definition's function takes them. Each has the type of its kind.
+OptionValues = dict[str, Any]
 
 _LEADING_ARGUMENTS = {
     "rule": ("p", "g", "state", "t"),
@@ -35,7 +40,7 @@ SELECTORS = ("only", "exclude")
 RULES_AND_WRAPPERS: dict[str, "Definition"] = {}
 PRESETS: dict[str, "Definition"] = {}
 SCHEDULES: dict[str, "Definition"] = {}
-_by_function: dict[Callable[..., Any], "Definition"] = {}
+_by_function: dict[Callable[..., object], "Definition"] = {}
 
 
 class Declarations(TypedDict, total=False):
@@ -69,8 +74,8 @@ class Declarations(TypedDict, total=False):
     """
 
     joint: bool
-    extends: Any
-    default_rule: Any
+    extends: "Configured"
+    default_rule: "Configured"
     ignores_zeros: bool
     alike: bool
     runs_first: int
@@ -97,15 +102,15 @@ class Definition:
     # See `Declarations`.
     joint = ignores_zeros = freezes = searches = changes_loss = projects = one_process = False
     alike = eager = False
-    bounds: Any = None
+    bounds: tuple[float | str, ...] = ()
     runs_first = 0
-    extends: Any = None
+    extends: "Configured | None" = None
     default_rule: Any = None
     guards: str | None = None
 
     decorated: Any = None  # What the decorator returned.
 
-    def __init__(self, function: Callable[..., Any], role: Role, **declared: Any) -> None:
+    def __init__(self, function: Callable[..., Any], role: Role, **declared: object) -> None:
         self.function, self.role, self.name = function, role, function.__name__
         self._declare(declared)
         leading = _LEADING_ARGUMENTS[role]
@@ -141,16 +146,16 @@ class Definition:
     def registry(self) -> dict[str, "Definition"]:
         return {"schedule": SCHEDULES, "preset": PRESETS}.get(self.role, RULES_AND_WRAPPERS)
 
-    def tables(self, options: Mapping[str, Any]) -> dict[Any, Any]:
+    def tables(self, options: Mapping[str, Any]) -> dict[Tensor, tuple[Tensor, ...]]:
         """The variables of which it steps only some rows, with their indices."""
         chosen = [options[x] for x, kind in self.kinds.items() if isinstance(kind, kinds.Tables)]
         return {table: indices for pairs in chosen for table, indices in pairs}
 
-    def limits(self, options: Mapping[str, Any]) -> list[Any]:
+    def limits(self, options: Mapping[str, Scalar]) -> list[Scalar]:
         """The values of its `bounds`."""
         return [options[x] if isinstance(x, str) else x for x in self.bounds]
 
-    def clean(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def clean(self, options: Mapping[str, object]) -> OptionValues:
         for name in options:
             if name not in self.kinds:
                 raise TypeError(
@@ -160,7 +165,7 @@ class Definition:
             name: self.kinds[name].clean(x, f"{self.name}'s {name}") for name, x in options.items()
         }
 
-    def named(self, args: Sequence[Any]) -> list[tuple[str, Any]]:
+    def named(self, args: Sequence[object]) -> list[tuple[str, object]]:
         """Positional options, with their names."""
         names = [x.name for x in self.parameters if x.kind is not x.KEYWORD_ONLY]
         if len(args) > len(names):
@@ -170,19 +175,19 @@ class Definition:
             )
         return list(zip(names, args, strict=False))
 
-    def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    def bind(self, args: Sequence[object], keywords: Mapping[str, object]) -> OptionValues:
         """All the options, checked, from the arguments of a call."""
         positional = dict(self.named(args))
         if twice := positional.keys() & keywords.keys():
             raise TypeError(f"{self.name}'s {min(twice)} is given twice, by position and by name.")
         return self.complete(self.defaults | self.clean({**positional, **keywords}))
 
-    def complete(self, options: dict[str, Any]) -> dict[str, Any]:
+    def complete(self, options: Mapping[str, object]) -> OptionValues:
         if missing := [name for name in self.kinds if name not in options]:
             raise TypeError(f"{self.name} needs a value for {' and '.join(missing)}.")
-        return options
+        return dict(options)
 
-    def _declare(self, declared: dict[str, Any]) -> None:
+    def _declare(self, declared: dict[str, object]) -> None:
         known = [
             x for x in Declarations.__annotations__ if _ONLY_FOR.get(x, self.role) == self.role
         ]
@@ -207,12 +212,12 @@ class Definition:
             )
         self.registry[canonical(self.name)] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self.function.__module__.startswith("optrules."):
             return reduced("built_in", self.role, self.name)
         return reduced("definition_of", self.function, self.role, self._declared)
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
 
@@ -237,7 +242,7 @@ class Configured:
     def __hash__(self) -> int:
         return hash(self.definition)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return reduced(type(self).__name__, self.definition, dict(self.options), self.inner)
 
     def __repr__(self) -> str:
@@ -252,8 +257,8 @@ class Configured:
         return self.definition.name + ("" if bare else f"({', '.join(arguments)})")
 
 
-def _expression(value: Any, kind: kinds.Kind | None = None) -> str:
-    if isinstance(kind, kinds.Pairs) and not callable(value):
+def _expression(value: object, kind: kinds.Kind | None = None) -> str:
+    if isinstance(kind, kinds.Pairs) and isinstance(value, tuple):
         return "{" + ", ".join(f"{key!r}: {_expression(item)}" for key, item in value) + "}"
     if isinstance(value, float) and math.isinf(value):
         return "1e999" if value > 0 else "-1e999"  # Python has no literal named `inf`.
@@ -266,12 +271,14 @@ def built_in(role: Role, name: str) -> Definition:
     return next(x for x in ours if (x.role, x.name) == (role, name))
 
 
-def definition_of(function: Callable[..., Any], role: Role, declared: Any = ()) -> Definition:
+def definition_of(
+    function: Callable[..., object], role: Role, declared: Mapping[str, object] | None = None
+) -> Definition:
     # cloudpickle can deliver a function that this process has not seen.
-    return _by_function.get(function) or Definition(function, role, **dict(declared))
+    return _by_function.get(function) or Definition(function, role, **dict(declared or {}))
 
 
-def _extended(base: Any, own: dict[str, inspect.Parameter]) -> dict[str, inspect.Parameter]:
+def _extended(base: Configured, own: dict[str, inspect.Parameter]) -> dict[str, inspect.Parameter]:
     """The base rule's options, changed and followed by a function's own."""
     if not any(x.kind is x.VAR_KEYWORD for x in own.values()):
         raise TypeError(f"A rule that extends {base!r} must take its options, as **options.")
@@ -288,7 +295,7 @@ def _extended(base: Any, own: dict[str, inspect.Parameter]) -> dict[str, inspect
     return {name: x.replace(kind=x.KEYWORD_ONLY) for name, x in options.items()}
 
 
-def _is_supplied(annotation: Any) -> bool:
+def _is_supplied(annotation: object) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, Supplied)
 
 
@@ -303,7 +310,7 @@ def _kind(option: inspect.Parameter) -> kinds.Kind:
     return kinds.OrNone(kind) if default is None else kind
 
 
-def _kind_of(hint: Any) -> kinds.Kind:
+def _kind_of(hint: object) -> kinds.Kind:
     origin, parts = get_origin(hint), get_args(hint)
     if origin is Annotated:
         return parts[1] if isinstance(parts[1], kinds.Kind) else _kind_of(parts[0])
@@ -311,7 +318,11 @@ def _kind_of(hint: Any) -> kinds.Kind:
         return kinds.Choice(parts)
     if origin in (Union, UnionType) and len(parts) == 2 and NoneType in parts:
         return kinds.OrNone(_kind_of(parts[parts[0] is NoneType]))
-    simple = {bool: kinds.Flag, int: kinds.Integer, float: kinds.Numeric}
+    simple: dict[object, type[kinds.Kind]] = {
+        bool: kinds.Flag,
+        int: kinds.Integer,
+        float: kinds.Numeric,
+    }
     return simple.get(hint, kinds.Kind)()
 
 

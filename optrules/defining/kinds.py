@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, SupportsFloat, TypeAlias
 
 import numpy as np
 import pytensor.tensor as pt
@@ -12,7 +12,15 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 
 from optrules.defining.spelling import canonical, suggestion
+from optrules.graph import Tensor
 from optrules.pickling import Stored
+
+# What a user may give for a numeric option: a number, a symbolic scalar or a schedule.
+NumericValue: TypeAlias = SupportsFloat | Tensor | Variable | Callable[..., object]
+# A selector once it is checked: a glob, a variable, an array, a predicate, or several of those.
+CleanSelector: TypeAlias = (
+    "str | Variable | ThisArray | Callable[[Tensor], object] | tuple[CleanSelector, ...]"
+)
 
 
 class Kind:
@@ -27,17 +35,17 @@ class Kind:
         """Whether a schedule or a symbolic scalar can stand for the value."""
         return isinstance(self, Numeric)
 
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> Any:
         """Check `value`, and return it in the form that a rule stores and compares."""
         return (
             tuple(self.clean(x, where) for x in value) if isinstance(value, list | tuple) else value
         )
 
-    def variables(self, value: Any) -> list[Any]:
+    def variables(self, value: Any) -> list[CleanSelector]:
         """The parameters, or globs for them, that a clean `value` names."""
         return []
 
-    def from_text(self, text: str) -> Any:
+    def from_text(self, text: str) -> object:
         """What `text` stands for in a config. Text that does not fit is left for `clean`."""
         return text
 
@@ -51,7 +59,7 @@ class Numeric(Kind):
     keeps_int: bool = False
     is_rate: bool = False
 
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> Any:
         if isinstance(value, Variable):
             return self._clean_symbolic(value, where)
         if callable(value):
@@ -77,7 +85,7 @@ class Numeric(Kind):
             else number
         )
 
-    def _clean_symbolic(self, value: Any, where: str) -> Any:
+    def _clean_symbolic(self, value: Tensor, where: str) -> Tensor:
         if getattr(value, "ndim", None) != 0 or np.dtype(value.dtype).kind not in "iuf":
             raise TypeError(f"{where} must be a real scalar, but {value} has type {value.type}.")
         if isinstance(value, SharedVariable | Constant):
@@ -85,14 +93,14 @@ class Numeric(Kind):
             self.clean(np.asarray(now), where)
         return value
 
-    def from_text(self, text: str) -> Any:
+    def from_text(self, text: str) -> object:
         try:
             return float(text)
         except ValueError:
             return text
 
 
-def value_at(schedule: Callable[[int], Any], k: int) -> float | None:
+def value_at(schedule: Callable[[int], SupportsFloat], k: int) -> float | None:
     """The schedule's number for a plain int, if it has one. It need only work on symbolic input."""
     try:
         return float(schedule(k))
@@ -106,14 +114,14 @@ class Integer(Kind):
 
     least: int | None = None
 
-    def clean(self, value: Any, where: str) -> int:
+    def clean(self, value: object, where: str) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{where} must be an integer, not {value!r}.")
         if self.least is not None and int(value) < self.least:
             raise ValueError(f"{where} must be {self.least} or more, not {value}.")
         return int(value)
 
-    def from_text(self, text: str) -> Any:
+    def from_text(self, text: str) -> object:
         try:
             return int(text)
         except ValueError:
@@ -121,7 +129,7 @@ class Integer(Kind):
 
 
 class AxisList(Integer):
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> Any:
         if not isinstance(value, list | tuple):
             return super().clean(value, where)
         if not value:
@@ -130,27 +138,27 @@ class AxisList(Integer):
 
 
 class Flag(Kind):
-    def clean(self, value: Any, where: str) -> bool:
+    def clean(self, value: object, where: str) -> bool:
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{where} must be True or False, not {value!r}.")
         return bool(value)
 
-    def from_text(self, text: str) -> Any:
+    def from_text(self, text: str) -> object:
         return {"true": True, "false": False}.get(canonical(text), text)
 
 
 @dataclass(frozen=True)
 class Choice(Kind):
-    choices: tuple[Any, ...]
+    choices: tuple[object, ...]
 
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> Any:
         if not any(isinstance(value, type(x)) and value == x for x in self.choices):
             raise ValueError(
                 f"{where} cannot be {value!r}. {suggestion(value, map(str, self.choices))}"
             )
         return value
 
-    def from_text(self, text: str) -> Any:
+    def from_text(self, text: str) -> object:
         spellings = {canonical(str(x)): x for x in self.choices}
         return spellings.get({"null": "none"}.get(canonical(text), canonical(text)), text)
 
@@ -171,13 +179,13 @@ class OrNone(Kind):
     def per_rank(self) -> bool:  # type: ignore[override]
         return self.kind.per_rank
 
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> Any:
         return None if value is None else self.kind.clean(value, where)
 
-    def variables(self, value: Any) -> list[Any]:
+    def variables(self, value: object) -> list[CleanSelector]:
         return [] if value is None else self.kind.variables(value)
 
-    def from_text(self, text: str) -> Any:
+    def from_text(self, text: str) -> object:
         return None if canonical(text) in ("none", "null") else self.kind.from_text(text)
 
 
@@ -200,7 +208,7 @@ class ThisArray(Stored):
 class Selection(Kind):
     """A glob on names, a variable, an array or a predicate, or a list of those."""
 
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> CleanSelector:
         if isinstance(value, str | Variable | ThisArray) or callable(value):
             return value
         if "float" in str(getattr(value, "dtype", "")):
@@ -214,16 +222,14 @@ class Selection(Kind):
             raise ValueError(f"{where} is empty, so it matches no parameter. Leave it out.")
         return items
 
-    def variables(self, value: Any) -> list[Any]:
-        return (
-            [x for item in value for x in self.variables(item)]
-            if isinstance(value, tuple)
-            else [value]
-        )
+    def variables(self, value: CleanSelector) -> list[CleanSelector]:
+        if not isinstance(value, tuple):
+            return [value]
+        return [x for item in value for x in self.variables(item)]
 
 
 class AnyFunction(Kind):
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> Callable[..., object]:
         if not callable(value):
             raise TypeError(f"{where} must be a function, not {value!r}.")
         return value
@@ -234,7 +240,7 @@ class Pairs(Kind):
 
     wanted: str
 
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> Any:
         pairs = list(value.items()) if isinstance(value, Mapping) else value
         if not isinstance(pairs, list | tuple) or not all(
             isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
@@ -244,10 +250,10 @@ class Pairs(Kind):
             raise ValueError(f"{where} is empty. Give a mapping {self.wanted}.")
         return tuple(self.clean_pair(key, item, where) for key, item in pairs)
 
-    def clean_pair(self, key: Any, item: Any, where: str) -> tuple[Any, Any]:
+    def clean_pair(self, key: object, item: object, where: str) -> tuple[CleanSelector, object]:
         raise NotImplementedError
 
-    def variables(self, value: Any) -> list[Any]:
+    def variables(self, value: Iterable[tuple[CleanSelector, object]]) -> list[CleanSelector]:
         return Selection().variables(tuple(key for key, _ in value))
 
 
@@ -255,11 +261,13 @@ class Tables(Pairs):
     per_rank = True
     wanted = "from each table's shared variable to its indices"
 
-    def clean_pair(self, key: Any, item: Any, where: str) -> tuple[Any, Any]:
+    def clean_pair(self, key: object, item: object, where: str) -> tuple[CleanSelector, object]:
         if not isinstance(key, SharedVariable) or not getattr(key, "ndim", 0):
             raise TypeError(f"{where} must be a mapping {self.wanted}, but has the key {key!r}.")
-        several = isinstance(item, list | tuple) and any(isinstance(x, Variable) for x in item)
-        parts = [pt.as_tensor_variable(x) for x in (item if several else [item])]
+        listed: Iterable[object] = [item]
+        if isinstance(item, list | tuple) and any(isinstance(x, Variable) for x in item):
+            listed = item
+        parts = [pt.as_tensor_variable(x) for x in listed]
         for part in parts:
             if "int" not in part.dtype:
                 raise TypeError(f"The indices of {key} must be integers, not {part.type}.")
@@ -271,25 +279,27 @@ class ByParameter(Pairs):
 
     wanted = "from selectors to numbers, or a function of the parameter"
 
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> Any:
         return value if callable(value) else super().clean(value, where)
 
-    def clean_pair(self, key: Any, item: Any, where: str) -> tuple[Any, Any]:
+    def clean_pair(self, key: object, item: object, where: str) -> tuple[CleanSelector, object]:
         return Selection().clean(key, f"Each key of {where}"), self.number(item, f"Each of {where}")
 
-    def number(self, value: Any, where: str) -> float:
+    def number(self, value: object, where: str) -> float:
         value = _NON_NEGATIVE.from_text(value) if isinstance(value, str) else value
         if not isinstance(value := _NON_NEGATIVE.clean(value, where), float):
             raise TypeError(f"{where} must be a plain number, not {value!r}.")
         return value
 
-    def variables(self, value: Any) -> list[Any]:
+    def variables(self, value: Any) -> list[CleanSelector]:
         return [] if callable(value) else super().variables(value)
 
 
 _NON_NEGATIVE = Numeric("a finite number of 0 or more", lambda x: 0 <= x < math.inf)
+WHOLE_NUMBER = Numeric("a whole number of 0 or more", lambda x: x >= 0 and x % 1 == 0, True)
 
-# For annotating options. Inside a rule, a numeric option is a float or a float64 scalar.
+# For annotating options. They are `Any` because one annotation serves two sides: the caller gives a
+# `NumericValue`, and the rule's function gets a float or a float64 scalar.
 Number = Annotated[Any, Numeric()]
 NumberOrInt = Annotated[Any, Numeric(keeps_int=True)]
 NonNegative = Annotated[Any, _NON_NEGATIVE]
@@ -300,9 +310,7 @@ Fraction = Annotated[Any, Numeric("a number in [0, 1)", lambda x: 0 <= x < 1)]
 Share = Annotated[Any, Numeric("a number in [0, 1]", lambda x: 0 <= x <= 1)]
 Positive = Annotated[Any, Numeric("a finite number above 0", lambda x: 0 < x < math.inf)]
 AtLeastOne = Annotated[Any, Numeric("a finite number of 1 or more", lambda x: 1 <= x < math.inf)]
-Count = Annotated[
-    Any, Numeric("a whole number of 0 or more", lambda x: x >= 0 and x % 1 == 0, True)
-]
+Count = Annotated[Any, WHOLE_NUMBER]
 PositiveCount = Annotated[
     Any, Numeric("a whole number of 1 or more", lambda x: x >= 1 and x % 1 == 0, True)
 ]

@@ -4,15 +4,16 @@ import functools
 import inspect
 from collections.abc import Callable
 from itertools import pairwise
+from types import ModuleType
 from typing import Annotated, Any, Concatenate, ParamSpec
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from optrules.defining.definition import Configured, Definition
-from optrules.defining.kinds import Integer, Kind, Numeric
-from optrules.graph import Tensor
+from optrules.defining.definition import Configured, Definition, OptionValues
+from optrules.defining.kinds import WHOLE_NUMBER, Integer, Kind, Numeric, NumericValue
+from optrules.graph import Scalar, Tensor
 from optrules.graph.precision import settle, wide_literals
 from optrules.graph.step_number import step_number
 
@@ -26,14 +27,13 @@ class _PartKind(Numeric):
 class _PartsKind(_PartKind):
     """One for each stretch between boundaries."""
 
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> tuple[NumericValue, ...]:
         return tuple(Numeric().clean(x, f"each of {where}") for x in _listed(value, where))
 
 
 class _BoundariesKind(Integer):
-    def clean(self, value: Any, where: str) -> Any:
-        whole = Numeric("a whole number of 0 or more", lambda x: x >= 0 and x % 1 == 0, True)
-        steps = [whole.clean(x, f"each of {where}") for x in _listed(value, where)]
+    def clean(self, value: object, where: str) -> Any:
+        steps = [WHOLE_NUMBER.clean(x, f"each of {where}") for x in _listed(value, where)]
         if not all(isinstance(x, int) for x in steps) or any(a > b for a, b in pairwise(steps)):
             raise ValueError(f"{where} must be whole numbers in rising order, not {value!r}.")
         return tuple(steps)
@@ -47,7 +47,7 @@ Boundaries = Annotated[Any, _BoundariesKind()]
 
 
 class Schedule(Configured):
-    def __init__(self, definition: Definition, options: dict[str, Any], inner: Any = None) -> None:
+    def __init__(self, definition: Definition, options: OptionValues, inner: None = None) -> None:
         super().__init__(definition, options)
         boundaries = options.get("boundaries", ())
         for name, kind in definition.kinds.items():
@@ -66,17 +66,17 @@ class Schedule(Configured):
         with wide_literals():
             return pt.cast(self.at(pt.cast(k, "float64"), pt), "float64")
 
-    def at(self, k: Any, xp: Any) -> Any:
+    def at(self, k: Any, xp: ModuleType) -> Any:
         """The value between whole steps too, from NumPy or `pytensor.tensor`."""
 
-        def at(value: Any, k: Any) -> Any:
+        def at(value: Scalar | Callable[..., Scalar], k: Any) -> Scalar:
             if isinstance(value, Schedule):  # It can be read between whole steps.
                 return value.at(float(k) if xp is np else k, xp)
             if callable(value):
                 return value(int(k) if xp is np else step_number(k.astype("int64")))
             return value
 
-        options: dict[str, Any] = {}
+        options: OptionValues = {}
         for name, value in self.options.items():
             kind = self.definition.kinds[name]
             if isinstance(kind, _PartsKind):
@@ -88,7 +88,7 @@ class Schedule(Configured):
         return self.definition.function(k, xp, **options)
 
 
-def _is_symbolic(value: Any) -> bool:
+def _is_symbolic(value: object) -> bool:
     if isinstance(value, Schedule):
         value = tuple(value.options.values())
     return (
@@ -96,13 +96,13 @@ def _is_symbolic(value: Any) -> bool:
     )
 
 
-def _listed(value: Any, where: str) -> list[Any]:
+def _listed(value: object, where: str) -> list[object]:
     if not isinstance(value, list | tuple | range | np.ndarray):
         raise TypeError(f"{where} must be a list, not {value!r}.")
     return list(value)
 
 
-def value_of(schedule: Callable[[Any], Any], k: Tensor, kind: Kind, where: str) -> Any:
+def value_of(schedule: Callable[[Tensor], object], k: Tensor, kind: Kind, where: str) -> Scalar:
     """Any callable's value at the symbolic step count, as a number or a float64 scalar."""
     advice = (
         "Give a function of k, such as cosine(0.1, 1000). In your own, "
@@ -114,11 +114,13 @@ def value_of(schedule: Callable[[Any], Any], k: Tensor, kind: Kind, where: str) 
         raise TypeError(f"The schedule for {where} failed: {error} {advice}") from error
     if callable(result):
         raise TypeError(f"The schedule for {where} gives {result!r}, not a scalar. {advice}")
-    result = kind.clean(result, f"The value of the schedule for {where}")
-    return settle(result).astype("float64") if isinstance(result, Variable) else result
+    value = kind.clean(result, f"The value of the schedule for {where}")
+    return settle(value).astype("float64") if isinstance(value, Variable) else value
 
 
-def schedule(formula: Callable[Concatenate[Any, Any, Options], Any]) -> Callable[Options, Schedule]:
+def schedule(
+    formula: Callable[Concatenate[Any, ModuleType, Options], Scalar],
+) -> Callable[Options, Schedule]:
     """Register `formula(k, xp, options...)`, where `xp` is NumPy or `pytensor.tensor`."""
     definition = Definition(formula, "schedule")
 

@@ -1,7 +1,7 @@
 """Wrappers that average gradients, or parameters, over the ranks."""
 
 import math
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -18,11 +18,14 @@ from optrules.toolkit import (
     wrapper,
 )
 
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
+
 
 class _Communicator(Kind):
     per_rank = True
 
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> object:
         if not hasattr(value, "Allreduce"):
             raise TypeError(f"{where} must be an mpi4py communicator, not {value!r}.")
         return value
@@ -92,14 +95,14 @@ def local_sgd(
     return [pt.switch(last, x - p, step) for p, step, x in zip(params, steps, means, strict=True)]
 
 
-def _scaled(x: Tensor, factor: Any) -> Tensor:
+def _scaled(x: Tensor, factor: Tensor | float) -> Tensor:
     """In x's dtype. A factor of 0 also clears NaN, which is the mean of an empty batch."""
     x = settle(x)
     factor = pt.cast(factor, x.dtype)
     return pt.switch(factor > 0, factor * x, 0)
 
 
-def _world() -> Any:
+def _world() -> "Comm":
     try:
         from mpi4py import MPI
     except ImportError as error:  # Going on alone would quietly train a model on each rank.

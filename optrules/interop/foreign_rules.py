@@ -6,6 +6,7 @@ from typing import Any
 
 import pytensor.tensor as pt
 
+from optrules.defining.definition import AnyRule
 from optrules.graph import Tensor
 from optrules.graph.precision import as_given
 from optrules.interop import pytensor_ml
@@ -17,10 +18,10 @@ from optrules.stacks.parameters import Parameter
 class WithOptions(Stored):
     """A `functools.partial` that compares by value, as rules must."""
 
-    rule: Callable[..., Any]
-    options: dict[str, Any]
+    rule: AnyRule
+    options: dict[str, object]
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __call__(self, *args: object, **options: object) -> object:
         return self.rule(*args, **self.options | options)
 
 

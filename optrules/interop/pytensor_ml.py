@@ -1,7 +1,8 @@
 """The dicts that pass along pytensor-ml's `chain`, which map a parameter θ to θ + g or θ + Δ."""
 
 import sys
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeGuard
 
 import pytensor.scalar as ps
 
@@ -14,15 +15,15 @@ def _classes() -> Any:
     return sys.modules.get("pytensor_ml.optim.base")
 
 
-def is_chained(value: Any) -> bool:
+def is_chained(value: object) -> TypeGuard[Mapping[Tensor, Tensor]]:
     return isinstance(value, getattr(_classes(), "Updates", ()))
 
 
-def holds_gradients(value: Any) -> bool:
+def holds_gradients(value: object) -> bool:
     return isinstance(value, getattr(_classes(), "Gradients", ()))
 
 
-def gradients_in(chained: Any, params: list[Tensor]) -> dict[Tensor, Tensor]:
+def gradients_in(chained: Mapping[Tensor, Tensor], params: list[Tensor]) -> dict[Tensor, Tensor]:
     if isinstance(chained, _classes().Steps):
         raise ValueError(
             "These are the steps of another rule, not gradients, so following them would go "
@@ -31,7 +32,9 @@ def gradients_in(chained: Any, params: list[Tensor]) -> dict[Tensor, Tensor]:
     return {p: _without(p, chained[p]) for p in params if p in chained}
 
 
-def continued(chained: Any, updates: Any, params: list[Tensor]) -> Any:
+def continued(
+    chained: Mapping[Tensor, Tensor], updates: Mapping[Tensor, Tensor], params: list[Tensor]
+) -> dict[Tensor, Tensor]:
     """The rule's updates, with the state of the stages before it, marked as steps."""
     trainable = _classes().TrainableParameter
     # A parameter of another rule still maps to θ + g there.

@@ -7,7 +7,8 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from itertools import zip_longest
-from typing import Any
+from types import TracebackType
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
@@ -18,6 +19,9 @@ from optrules.pickling import Stored
 from optrules.records.entries import Entry
 from optrules.records.record import Record
 from optrules.stacks.stack import members, walk
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
 
 
 class Ranks(Stored):
@@ -30,7 +34,7 @@ class Ranks(Stored):
     trained: Sequence[SharedVariable] = ()
     _sums = 0
 
-    def __init__(self, comm: Any, identical: bool) -> None:
+    def __init__(self, comm: "Comm", identical: bool) -> None:
         self.comm, self.identical = comm, identical
         self._call, self._has_met = 0, False
         end_job_on_error()
@@ -93,7 +97,9 @@ def end_job_on_error() -> None:
     """Have an uncaught exception abort all ranks, which would otherwise wait for this one."""
     earlier = sys.excepthook
 
-    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    def hook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
         mpi = sys.modules.get("mpi4py.MPI")
         if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
             from mpi4py.run import set_abort_status
@@ -104,7 +110,7 @@ def end_job_on_error() -> None:
     sys.excepthook = hook
 
 
-def require_alike(comm: Any, rule: Any, record: Record) -> None:
+def require_alike(comm: "Comm", rule: Configured, record: Record) -> None:
     """Raise on every rank if any differs."""
     first, *others = comm.allgather(list(_description(rule, record)))
     for rank, lines in enumerate(others, 1):
@@ -116,7 +122,7 @@ def require_alike(comm: Any, rule: Any, record: Record) -> None:
                 )
 
 
-def _description(rule: Any, record: Record) -> Iterator[str]:
+def _description(rule: Configured, record: Record) -> Iterator[str]:
     def forms(of_parameters: bool) -> Iterator[str]:
         chosen = (x for x in record.entries if (x.slot is None) == of_parameters)
         return (f"{x.name} of {x.dtype} and shape {x.shape}" for x in chosen)
@@ -135,13 +141,13 @@ def _description(rule: Any, record: Record) -> Iterator[str]:
     yield from (f"the state {x}" for x in forms(False))
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, SharedVariable) and getattr(value, "ndim", None) == 0:
         value = float(value.get_value())
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))  # Addresses differ between processes.
 
 
-def _broadcast(comm: Any, entry: Entry) -> None:
+def _broadcast(comm: "Comm", entry: Entry) -> None:
     value = entry.read().copy()
     for part in slices(value.reshape(-1).view("uint8")):
         comm.Bcast(part)

@@ -2,12 +2,13 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
 
 from optrules.graph import Shape, Tensor
 from optrules.graph.checks import shape_message
@@ -17,6 +18,8 @@ from optrules.state.roles import Metric, SlotRole
 from optrules.state.slots import Cell, Slot
 
 _GENERATOR_BYTES = 16384  # Room for the largest of NumPy's generators, as JSON.
+
+Values = TypeVar("Values", Tensor, np.ndarray)
 
 
 @dataclass(eq=False)
@@ -123,7 +126,7 @@ class InVariable(Entry):
             return value
         return whole[self.offset : self.offset + math.prod(self.shape)].set(value.ravel())
 
-    def _part(self, whole: Any) -> Any:
+    def _part(self, whole: Values) -> Values:
         return whole[self.offset :][: math.prod(self.shape)].reshape(self.shape)
 
 
@@ -157,7 +160,7 @@ class InGenerator(Entry):
     dtype: str = field(default="uint8", init=False)
     shape: Shape = field(default=(_GENERATOR_BYTES,), init=False)
     start: np.ndarray = field(init=False)
-    variable: Any
+    variable: SharedVariable
 
     def __post_init__(self) -> None:
         self.start = self.read()
@@ -166,7 +169,7 @@ class InGenerator(Entry):
         return self.encoded(self.variable.get_value(borrow=True).bit_generator.state)
 
     @staticmethod
-    def encoded(state: Any) -> np.ndarray:
+    def encoded(state: Mapping[str, object]) -> np.ndarray:
         text = json.dumps(state, default=np.ndarray.tolist).ljust(_GENERATOR_BYTES)
         return np.frombuffer(text.encode(), "uint8")
 
@@ -185,9 +188,10 @@ def overwrite(variable: Tensor, value: np.ndarray) -> None:
         variable.set_value(np.array(value, variable.dtype, order="C"), borrow=True)
 
 
-def _can_hold(live: Any, dtype: str, shape: Shape) -> bool:
-    writeable = isinstance(live, np.ndarray) and live.flags.writeable
-    return writeable and (live.dtype, live.shape) == (dtype, shape)
+def _can_hold(live: object, dtype: str, shape: Shape) -> bool:
+    if not isinstance(live, np.ndarray):
+        return False
+    return live.flags.writeable and (live.dtype, live.shape) == (dtype, shape)
 
 
 def entry_for(slot: Slot, held: Callable[[Cell, dict[str, Any]], Entry]) -> Entry:
@@ -195,7 +199,8 @@ def entry_for(slot: Slot, held: Callable[[Cell, dict[str, Any]], Entry]) -> Entr
     cells = {key: held(cell, _fields(cell)) for key, cell in slot.cells.items()}
     entry = cells[""]
     if (codec := slot.storage.codec) is not EXACT:
-        entry = Coded(**_fields(slot) | {"dtype": "float32"}, codec=codec, cells=cells)
+        entry = Coded(**_fields(slot), codec=codec, cells=cells)
+        entry.dtype = "float32"
     entry.role, entry.scales_rate = slot.role, slot.scales_rate
     return entry
 

@@ -1,7 +1,7 @@
 """What one call of a rule made, kept so that its state can be found, saved and read later."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from pytensor.graph.basic import Constant, Variable
 
 from optrules.defining.definition import Configured
 from optrules.defining.schedule import value_of
-from optrules.graph import Tensor
+from optrules.graph import Scalar, Tensor
 from optrules.graph.precision import wide_literals
 from optrules.pickling import Stored
 from optrules.plan.dataflow import postorder
@@ -50,14 +50,14 @@ class Record(Stored):
     outline: str
     places: list[LayerRecord] = field(default_factory=list)
     rates: dict[str, Any] = field(default_factory=dict)
-    k: Tensor = None
+    k: Tensor | None = None
     made_at: int = field(default_factory=time.time_ns)
     averaging: bool = False  # Whether `averaged` has swapped the parameters.
     ranks: "Ranks | None" = None  # In a run that spans several processes.
     rank: int = 0
     restored: bool = False  # Whether it was loaded or reset since the ranks last met.
     # What a caller found out about the run, for `metrics` to show while it is at that step.
-    figures: tuple[int, dict[str, Any]] | None = None
+    figures: tuple[int, Mapping[str, object]] | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -93,8 +93,9 @@ class Record(Stored):
         variable.tag.optrules_record = self
 
 
-def record_of(rule: Any, stack: Stack, entries: list[Entry]) -> Record:
-    record = Record([], repr(rule), _outline(rule), k=pt.lscalar("k"))
+def record_of(rule: object, stack: Stack, entries: list[Entry]) -> Record:
+    k = pt.lscalar("k")
+    record = Record([], repr(rule), _outline(rule), k=k)
     record.add(entries, stack)
     for each in _stacks(stack):
         base = each.layers[-1]
@@ -103,7 +104,7 @@ def record_of(rule: Any, stack: Stack, entries: list[Entry]) -> Record:
             labels = [p.label for p in layer.chosen]
             record.places.append(LayerRecord(group, layer.scope, _name(layer.rule), labels))
         if not base.groups:
-            record.rates[group] = _rate(base.rule, record.k)
+            record.rates[group] = _rate(base.rule, k)
     return record
 
 
@@ -118,7 +119,7 @@ def shared_entries(params: list[Parameter], store: Store | None) -> list[Entry]:
     return found + [entry_for(slot, held) for slot in (store.slots.values() if store else ())]
 
 
-def rate_by_step(base: Any) -> Callable[[int], float | None]:
+def rate_by_step(base: object) -> Callable[[int], float | None]:
     """A rule's learning rate after so many steps, or None if only a compiled function can tell."""
     k = pt.lscalar("k")
     return partial(_evaluated, _rate(base, k), k)
@@ -130,15 +131,17 @@ def _stacks(stack: Stack) -> Iterator[Stack]:
         yield from _stacks(group)
 
 
-def _rate(base: Any, k: Tensor) -> Any:
-    rate = base.options.get("learning_rate") if isinstance(base, Configured) else None
+def _rate(base: object, k: Tensor) -> Scalar | None:
+    if not isinstance(base, Configured):
+        return None
+    rate = base.options.get("learning_rate")
     if not callable(rate) or not (kind := base.definition.kinds["learning_rate"]).numeric:
         return rate if isinstance(rate, int | float | pt.TensorVariable) else None
     with wide_literals():
         return value_of(rate, k, kind, "learning_rate")
 
 
-def _name(layer: Any) -> str:
+def _name(layer: object) -> str:
     if isinstance(layer, Configured):
         return layer.definition.name
     # Another library's rule, which may be inside our options or a `functools.partial`.
@@ -146,22 +149,22 @@ def _name(layer: Any) -> str:
     return _name(inside) if inside else f"<{getattr(layer, '__name__', type(layer).__name__)}>"
 
 
-def _outline(rule: Any) -> str:
+def _outline(rule: object) -> str:
     first, *rest = chain(rule)
     inside = [first.inner] if rest else members(first)
     return _name(first) + (f"({', '.join(map(_outline, inside))})" if inside else "")
 
 
-def _evaluated(rate: Any, k: Tensor, step: int) -> float | None:
+def _evaluated(rate: Any, k: Tensor | None, step: int) -> float | None:
     """Evaluate the rate without compiling. It has no value if it needs one of the call's inputs."""
     if not isinstance(rate, Variable):
         return None if rate is None else float(rate)
-    values: dict[Tensor, Any] = {k: np.array(step, "int64")}
+    values: dict[Tensor | None, Any] = {k: np.array(step, "int64")}
     for x in postorder([rate], lambda x: x.owner.inputs if x.owner else []):
         if isinstance(x, SharedVariable | Constant):
             values[x] = x.data if isinstance(x, Constant) else x.get_value()
         elif x.owner:
-            outputs: list[list[Any]] = [[None] for _ in x.owner.outputs]
+            outputs: list[list[object]] = [[None] for _ in x.owner.outputs]
             try:
                 with np.errstate(all="ignore"):
                     x.owner.op.perform(x.owner, [values[each] for each in x.owner.inputs], outputs)

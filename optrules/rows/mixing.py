@@ -5,11 +5,11 @@ a row is always right. A sum over rows is right only if each absent row would ad
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph.basic import Constant
+from pytensor.graph.op import Op
 from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
@@ -97,7 +97,7 @@ class RowMixing:
         return scalar.data.item() if isinstance(scalar, Constant) else None
 
 
-def _absent_after(op: Any, args: list[float | None]) -> float | None:
+def _absent_after(op: ps.ScalarOp, args: list[float | None]) -> float | None:
     if isinstance(op, ps.Switch):
         condition, *choices = args
         if condition is not None:
@@ -114,7 +114,7 @@ def _absent_after(op: Any, args: list[float | None]) -> float | None:
         return float(op.impl(*map(kind, args)))
 
 
-def _neutral(op: Any) -> float | None:
+def _neutral(op: Op) -> float | None:
     """What a row can hold without changing the result of an Op that combines rows."""
     if isinstance(op, NormOp) or isinstance(getattr(op, "core_op", op), Dot):
         return 0

@@ -1,6 +1,7 @@
 """Muon."""
 
 import math
+from types import ModuleType
 from typing import Any, Literal
 
 from optrules.toolkit import (
@@ -95,7 +96,7 @@ def muon(
     return -learning_rate * (scale * x + weight_decay * p)
 
 
-def _orthogonalized(xp: Any, tensor: Any, matrix: tuple[int, ...], steps: int) -> Any:
+def _orthogonalized(xp: ModuleType, tensor: Any, matrix: tuple[int, ...], steps: int) -> Any:
     """Newton-Schulz iterations. Squares are written as A·Aᵀ, which takes BLAS half the work."""
     x, (rows, columns) = xp.reshape(tensor, matrix), matrix[-2:]
     is_tall = rows > columns

@@ -1,6 +1,7 @@
 """SOAP."""
 
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import numpy as np
 import pytensor.tensor as pt
@@ -19,6 +20,9 @@ from optrules.toolkit import (
     rule,
     total_weight,
 )
+
+# What `only_when` passes: an array of the library `xp`, or a tensor.
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 @rule
@@ -94,23 +98,23 @@ def soap(
     return -learning_rate * (step + weight_decay * p)
 
 
-def _eigenvectors(xp: Any, basis: Any, gram: Any) -> Any:
+def _eigenvectors(xp: ModuleType, basis: Array, gram: Array) -> Array:
     return xp.flip(xp.linalg.eigh(_usable(xp, gram))[1], (1,))
 
 
-def _refined(xp: Any, basis: Any, gram: Any) -> Any:
+def _refined(xp: ModuleType, basis: Array, gram: Array) -> Array:
     return xp.linalg.qr(_usable(xp, gram) @ xp.asarray(basis, dtype=float))[0]
 
 
-def _usable(xp: Any, gram: Any) -> Any:
+def _usable(xp: ModuleType, gram: Array) -> Array:
     """LAPACK would raise for NaN, on a step that a guard may skip."""
     return xp.where(xp.isfinite(gram).all(), xp.asarray(gram, dtype=float), 0)
 
 
-def _carried_rows(xp: Any, v: Any, old: Any, new: Any) -> Any:
+def _carried_rows(xp: ModuleType, v: Array, old: Array, new: Array) -> Array:
     """The second moments along the new vectors, if those along the old are uncorrelated."""
     return (new.T @ old) ** 2 @ v
 
 
-def _carried_columns(xp: Any, v: Any, old: Any, new: Any) -> Any:
+def _carried_columns(xp: ModuleType, v: Array, old: Array, new: Array) -> Array:
     return _carried_rows(xp, v.T, old, new).T

@@ -1,7 +1,7 @@
 """Limited-memory BFGS."""
 
 import math
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -86,7 +86,7 @@ def _is_same_batch(objective: Objective, state: SolverState, curvature: Tensor) 
 
 
 def _diagonal(
-    xp: Any, start: Tensor, s: Tensor, y: Tensor, g: Tensor, t: Tensor, same_batch: Tensor
+    xp: ModuleType, start: Tensor, s: Tensor, y: Tensor, g: Tensor, t: Tensor, same_batch: Tensor
 ) -> Tensor:
     """The inverse Hessian that the model starts from. Rows are pairs, and zero if unused."""
     curvatures = (s * y).sum(axis=1)
@@ -104,7 +104,7 @@ def _diagonal(
     return xp.where(curvatures[-1] > 0, fitted, guessed)
 
 
-def _stark_differences(xp: Any, sizes: Tensor) -> Tensor:
+def _stark_differences(xp: ModuleType, sizes: Tensor) -> Tensor:
     """The sizes if they differ by orders of magnitude, and else ones. 0 counts as their mean."""
     known = (abs(sizes) > 0) & (abs(sizes) < np.inf)
     logs = xp.log(xp.where(known, abs(sizes), 1))
@@ -115,7 +115,7 @@ def _stark_differences(xp: Any, sizes: Tensor) -> Tensor:
     return xp.exp(logs - (1 - share) * usual + share * middle)
 
 
-def _ratio(xp: Any, a: Tensor, b: Tensor) -> Tensor:
+def _ratio(xp: ModuleType, a: Tensor, b: Tensor) -> Tensor:
     return a / xp.where(b > 0, b, 1)
 
 

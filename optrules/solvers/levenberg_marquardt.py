@@ -1,6 +1,6 @@
 """The Levenberg-Marquardt method."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import pytensor.tensor as pt
@@ -13,7 +13,7 @@ _DAMPINGS = np.append(2 ** -np.arange(0, 120, 0.25), 0)
 
 
 class _Residuals(Kind):
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> Tensor:
         if not isinstance(value, pt.TensorVariable) or not value.dtype.startswith("float"):
             raise TypeError(f"{where} must be a symbolic tensor of floats, not {value!r}.")
         return value
@@ -27,7 +27,7 @@ def levenberg_marquardt(
     t: Tensor,
     *,
     learning_rate: NonNegative = 1,
-    residuals: Annotated[Any, _Residuals()] = None,
+    residuals: Annotated[Tensor | None, _Residuals()] = None,
     max_trials: PositiveInt = 30,
     max_entries: PositiveInt = 2**27,
     objective: Objective,
@@ -66,7 +66,7 @@ def levenberg_marquardt(
     pull, squares = is_real * values * xp.dot(r, u), xp.where(is_real, values**2, 1)
     noise = 4 * np.finfo(residuals.dtype).eps * length(r) * (length(r) + length(columns * x))
 
-    def trial(radius: Tensor, point: Tensor, moved: Tensor) -> Any:
+    def trial(radius: Tensor, point: Tensor, moved: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         dampings = _DAMPINGS * length(pull) / radius
         steps = pull[:, None] / (squares[:, None] + dampings)
         step = steps[:, xp.maximum((length(steps) <= radius).sum() - 1, 0)]

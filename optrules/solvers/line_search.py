@@ -1,6 +1,7 @@
 """A search along a direction for a step that meets the strong Wolfe conditions."""
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -83,7 +84,9 @@ def wolfe(
     origin = xp.stack([0.0, objective.loss.astype("float64"), first_slope])
     rounding = np.finfo(objective.loss.dtype).eps * abs(origin[1])
 
-    def trial(length: Tensor, best: Tensor, other: Tensor, closed: Tensor, kept: Tensor) -> Any:
+    def trial(
+        length: Tensor, best: Tensor, other: Tensor, closed: Tensor, kept: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
         point = point_at(length)
         loss, there = objective.loss_and_gradient_at(point)
         slope = (there * heading(point)).sum()
@@ -122,7 +125,7 @@ def blocked(point: Tensor, direction: Tensor, bounds: tuple[Tensor, Tensor]) -> 
     return (point <= bounds[0]) & (direction < 0) | (point >= bounds[1]) & (direction > 0)
 
 
-def _between(xp: Any, best: Tensor, other: Tensor) -> Tensor:
+def _between(xp: ModuleType, best: Tensor, other: Tensor) -> Tensor:
     """The minimum of the cubic through both ends, kept away from each."""
     width, rise = other[0] - best[0], other[1] - best[1]
     near, far = best[2] * width, other[2] * width

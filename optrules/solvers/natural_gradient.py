@@ -1,6 +1,7 @@
 """Steps within a trust region that the user defines, such as a KL divergence."""
 
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated
 
 import numpy as np
 import pytensor.tensor as pt
@@ -22,7 +23,7 @@ from optrules.toolkit import (
 
 
 class _Scalar(Kind):
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> Tensor:
         if not isinstance(value, pt.TensorVariable) or value.ndim or "float" not in value.dtype:
             raise TypeError(f"{where} must be a symbolic float scalar, not {value!r}.")
         return value
@@ -36,7 +37,7 @@ def natural_gradient(
     t: Tensor,
     *,
     learning_rate: NonNegative = 1,
-    constraint: Annotated[Any, _Scalar()] = None,
+    constraint: Annotated[Tensor | None, _Scalar()] = None,
     limit: Positive = 0.01,
     damping: NonNegative = 0,
     cg_steps: PositiveInt = 100,
@@ -59,6 +60,11 @@ def natural_gradient(
     the calls with no step, as `failed_searches`.
     """
     loss = objective.loss
+    if constraint is None:
+        raise TypeError(
+            "natural_gradient needs constraint=, a symbolic measure of how far the parameters are "
+            "from those before the step, such as a KL divergence."
+        )
     slopes = _slopes(objective, constraint)
 
     def hessian_times(v: Tensor) -> Tensor:
@@ -72,7 +78,7 @@ def natural_gradient(
     start = objective.vector(params)
     full = -learning_rate * pt.sqrt(2 * limit / pt.switch(curvature > 0, curvature, 1)) * s
 
-    def trial(length: Tensor, found: Tensor) -> Any:
+    def trial(length: Tensor, found: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         there, distance = objective.at(start + length * full, loss, constraint)
         found = is_finite(there) & is_finite(distance) & (there < loss) & (distance <= limit)
         # A quadratic constraint puts the full step on the limit, and rounding decides which side.
@@ -87,11 +93,6 @@ def natural_gradient(
 
 
 def _slopes(objective: Objective, constraint: Tensor) -> list[Tensor]:
-    if constraint is None:
-        raise TypeError(
-            "natural_gradient needs constraint=, a symbolic measure of how far the parameters are "
-            "from those before the step, such as a KL divergence."
-        )
     try:
         return objective.differentiate(constraint, disconnected="raise")
     except DisconnectedInputError:
@@ -102,11 +103,13 @@ def _slopes(objective: Objective, constraint: Tensor) -> list[Tensor]:
 
 
 def _conjugate_gradients(
-    times: Any, g: Tensor, most: int, rounding: float
+    times: Callable[[Tensor], Tensor], g: Tensor, most: int, rounding: float
 ) -> tuple[Tensor, Tensor]:
     """s with H·s = g, and sᵀ·H·s. It stops early at a direction that has no curvature."""
 
-    def turn(s: Tensor, residual: Tensor, direction: Tensor, total: Tensor) -> Any:
+    def turn(
+        s: Tensor, residual: Tensor, direction: Tensor, total: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
         product, size = times(direction), (residual * residual).sum()
         curvature = (direction * product).sum()
         curved = is_finite(curvature) & (curvature > 0)

@@ -41,17 +41,18 @@ class Arguments:
     present: Tensor | None = None
 
 
-def as_list(values: Any) -> list[Any]:
+def as_list(values: object) -> list[Any]:
     """A lone array, of any library, is a list of one."""
-    several = isinstance(values, Iterable) and not isinstance(values, str)
-    return list(values) if several and not hasattr(values, "shape") else [values]
+    if not isinstance(values, Iterable) or isinstance(values, str) or hasattr(values, "shape"):
+        return [values]
+    return list(values)
 
 
 class Named(list[tuple[str | None, Any]]):
     """Parameters with their names, which may be missing or repeated."""
 
 
-def labelled(params: Any) -> list[tuple[str | None, str, Any]]:
+def labelled(params: object) -> list[tuple[str | None, str, Any]]:
     """Each parameter's name, its label and itself."""
     names: list[str | None]
     if isinstance(params, Named):
@@ -70,7 +71,7 @@ def labelled(params: Any) -> list[tuple[str | None, str, Any]]:
     ]
 
 
-def shared_parameters(found: list[tuple[str | None, str, Any]]) -> list[Parameter]:
+def shared_parameters(found: Iterable[tuple[str | None, str, object]]) -> list[Parameter]:
     parameters: dict[Tensor, Parameter] = {}
     for position, (name, label, variable) in enumerate(found):
         if not isinstance(variable, SharedVariable):

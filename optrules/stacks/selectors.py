@@ -1,15 +1,21 @@
 """Resolves `only=` and `exclude=` to parameters."""
 
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 from pytensor.graph.basic import Variable
 
+from optrules.defining.kinds import ByParameter, CleanSelector
+from optrules.graph import Tensor
 from optrules.stacks.parameters import Parameter
 
 
 def select(
-    wrapper: str, params: list[Parameter], model: list[Parameter], only: Any, exclude: Any
+    wrapper: str,
+    params: list[Parameter],
+    model: list[Parameter],
+    only: "CleanSelector | None",
+    exclude: "CleanSelector | None",
 ) -> list[Parameter]:
     """Choose among `params`, which in a partition are one group of the `model`."""
     kept = set(params)
@@ -23,7 +29,7 @@ def select(
     return [p for p in params if p in kept]
 
 
-def matches(selector: Any, params: list[Parameter], where: str) -> set[Parameter]:
+def matches(selector: CleanSelector, params: list[Parameter], where: str) -> set[Parameter]:
     if isinstance(selector, tuple):
         return set().union(*(matches(each, params, where) for each in selector))
     if isinstance(selector, str):
@@ -44,7 +50,11 @@ def matches(selector: Any, params: list[Parameter], where: str) -> set[Parameter
 
 
 def numbers_for(
-    value: Any, kind: Any, params: list[Parameter], model: list[Parameter], where: str
+    value: Callable[[Tensor], object] | Sequence[tuple[CleanSelector, float]],
+    kind: ByParameter,
+    params: list[Parameter],
+    model: list[Parameter],
+    where: str,
 ) -> dict[Parameter, float]:
     """Each gets the number of the first selector that matches it, or else 1."""
     if callable(value):

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from optrules.defining.definition import FOREIGN, SELECTORS, Configured, Definition
+from optrules.defining.definition import FOREIGN, SELECTORS, AnyRule, Configured, Definition
 from optrules.defining.kinds import ByParameter
+from optrules.graph import Scalar
 from optrules.stacks.parameters import Parameter
 from optrules.stacks.selectors import matches, numbers_for, select
 
@@ -39,8 +40,8 @@ class Layer:
 class Adjustment:
     """What some parameters change in their innermost rule: its rate, and other options."""
 
-    rate_factor: Any
-    options: Mapping[str, Any]
+    rate_factor: Scalar
+    options: Mapping[str, object]
 
 
 @dataclass
@@ -65,19 +66,19 @@ def definition_for(rule: object) -> Definition:
     return rule.definition if isinstance(rule, Configured) else FOREIGN
 
 
-def chain(rule: Any) -> Sequence[Any]:
+def chain(rule: object) -> Sequence[Any]:
     return rule.layers if isinstance(rule, Configured) else (rule,)
 
 
-def members(rule: Any) -> list[Any]:
+def members(rule: object) -> list[AnyRule]:
     """The rules of a partition, the default last. Anything else has none."""
-    if definition_for(rule).role != "partition":
+    if not isinstance(rule, Configured) or rule.definition.role != "partition":
         return []
     default = rule.options["default"]
     return [each for _, each in rule.options["groups"]] + ([] if default is None else [default])
 
 
-def walk(rule: Any) -> Iterator[Any]:
+def walk(rule: object) -> Iterator[Any]:
     """Every layer, in every group."""
     for layer in chain(rule):
         yield layer
@@ -96,7 +97,7 @@ def enclosing_clock(slot: str) -> str | None:
     return ".".join([*groups[1:-1], "partition.t"]) if name == "t" and groups[1:] else None
 
 
-def resolve(rule: Any, params: list[Parameter], frozen: Collection[Parameter] = ()) -> Stack:
+def resolve(rule: object, params: list[Parameter], frozen: Collection[Parameter] = ()) -> Stack:
     stack = _resolve(rule, params, params, set(frozen), "")
     if not stack.trained:
         raise ValueError(f"{rule!r} freezes every parameter. Leave it something to train.")
@@ -155,7 +156,11 @@ def _take_row_choosers(stack: Stack, outside: list[Layer], taken: list[Layer]) -
 
 
 def _resolve(
-    rule: Any, params: list[Parameter], model: list[Parameter], frozen: set[Parameter], prefix: str
+    rule: object,
+    params: list[Parameter],
+    model: list[Parameter],
+    frozen: set[Parameter],
+    prefix: str,
 ) -> Stack:
     """Selectors must match something in the whole `model`, and act within `params`."""
     rules = chain(rule)
@@ -164,12 +169,15 @@ def _resolve(
     for i, (each, name) in enumerate(zip(rules, names, strict=True)):
         # Counted from the inside, so that adding a wrapper renames no state.
         scope = prefix + name + (f"_{names[i:].count(name)}" if name in names[i + 1 :] else "")
-        chosen = params
+        layers.append(layer := Layer(each, scope, params))
         if i < len(rules) - 1:
-            chosen = select(scope, params, model, *(each.options.get(x) for x in SELECTORS))
-            if each.definition.freezes:
-                frozen = frozen.union(chosen)
-        layers.append(Layer(each, scope, chosen, numbers=_numbers(each, scope, chosen, model)))
+            layer.chosen = select(scope, params, model, *map(layer.options.get, SELECTORS))
+            if layer.definition.freezes:
+                frozen = frozen.union(layer.chosen)
+        for option, value in layer.options.items():
+            if isinstance(kind := layer.definition.kinds[option], ByParameter):
+                where = f"{scope}'s {option}"
+                layer.numbers[option] = numbers_for(value, kind, layer.chosen, model, where)
     trained = set(params) - frozen
     if members(rules[-1]):
         groups = [
@@ -183,18 +191,9 @@ def _resolve(
     return Stack([layer for layer in layers[:-1] if layer.chosen] + layers[-1:])
 
 
-def _numbers(rule: Any, scope: str, params: list[Parameter], model: list[Parameter]) -> Any:
-    kinds = definition_for(rule).kinds
-    return {
-        name: numbers_for(rule.options[name], kind, params, model, f"{scope}'s {name}")
-        for name, kind in kinds.items()
-        if isinstance(kind, ByParameter) and name in rule.options
-    }
-
-
 def _groups(
-    partition: Any, params: list[Parameter], model: list[Parameter]
-) -> Iterator[tuple[str, Any, list[Parameter]]]:
+    partition: Configured, params: list[Parameter], model: list[Parameter]
+) -> Iterator[tuple[str, AnyRule, list[Parameter]]]:
     left = params
     for number, (selector, rule) in enumerate(partition.options["groups"]):
         found = matches(selector, model, "partition's selector")

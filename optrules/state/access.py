@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pytensor.tensor as pt
 
-from optrules.graph import Shape, Tensor
+from optrules.graph import Scalar, Shape, Tensor
 from optrules.plan.dataflow import DTYPES
 from optrules.stacks.parameters import Parameter
 from optrules.state.roles import Average, Metric, SlotRole
@@ -117,7 +117,7 @@ class State:
         return self._store.add(name, param, start, storage)
 
 
-def count_to(every: Tensor, state: State) -> tuple[Tensor, Tensor]:
+def count_to(every: Scalar, state: State) -> tuple[Tensor, Tensor]:
     """This call's place in its cycle, from 1, and whether it ends the cycle."""
     state.declare(count=np.array(0, "int64"))
     count = state.count + 1

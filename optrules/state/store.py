@@ -95,8 +95,9 @@ class Store:
     def widen(self, copies: Mapping[Parameter, list[Parameter]]) -> dict[Tensor, dict[int, int]]:
         """Give each parameter the packed slots of its model. Returns their offsets, by pack."""
         by_model, counts = defaultdict(list), dict(self.counts)
-        for key in [key for key in self.slots if key[1]]:
-            by_model[key[1]].append(self.slots.pop(key))
+        for name, param in list(self.slots):
+            if param:
+                by_model[param].append(self.slots.pop((name, param)))
         self._sizes.clear()
         offsets: dict[Tensor, dict[int, int]] = defaultdict(dict)
         models = {p: model for model, each in copies.items() for p in each}

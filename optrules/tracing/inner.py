@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pytensor.tensor as pt
 
-from optrules.defining.definition import FOREIGN
-from optrules.graph import Shape, Tensor
+from optrules.defining.definition import OptionValues
+from optrules.graph import Scalar, Shape, Tensor
 from optrules.graph.precision import as_given, settle
 from optrules.ranks.agreement import Ranks
 from optrules.ranks.exchange import Exchange
@@ -32,10 +32,15 @@ from optrules.tracing.context import (
 from optrules.tracing.objective import Bounds
 
 if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
+
     from optrules.tracing.tracer import Tracer
 
+# Stands for a boolean tensor: NumPy's scalar has the same operators.
+_ALWAYS: Any = np.True_
 
-def with_rates_scaled(base: Layer, options: dict[str, Any], factor: Any) -> dict[str, Any]:
+
+def with_rates_scaled(base: Layer, options: OptionValues, factor: Scalar | None) -> OptionValues:
     kinds = base.definition.kinds
     rates = [name for name, kind in kinds.items() if name == "learning_rate" or kind.is_rate]
     if factor is None or options.get("learning_rate") is None:
@@ -156,7 +161,7 @@ class Inner:
         return steps
 
     @property
-    def learning_rate(self) -> Any:
+    def learning_rate(self) -> Scalar:
         """The innermost rule's learning rate at this step."""
         base = self._inside[-1]
         factors = {self._context.rate_factors.get(p) for p in self._layer.chosen}
@@ -167,18 +172,16 @@ class Inner:
             )
         if self._requests.outcome is not None:
             return self.learning_rate_of(next(iter(self._params)))
-        if base.definition is FOREIGN:
-            return self._known(None)
         options = with_rates_scaled(base, self._tracer.options(base, self._context), *factors)
         return self._known(options.get("learning_rate"))
 
-    def learning_rate_of(self, p: Tensor) -> Any:
+    def learning_rate_of(self, p: Tensor) -> Scalar:
         """The rate at which `p` was stepped. Call `inner` first."""
         if self._requests.outcome is None:
             raise ValueError(f"{self._layer.scope} must call inner before learning_rate_of.")
         return self._known(self._requests.outcome.rates[self._params[p]])
 
-    def _known(self, rate: Any) -> Any:
+    def _known(self, rate: Scalar | None) -> Scalar:
         if rate is None:
             raise TypeError(f"{self._layer.scope} needs an optrules rule that has a learning_rate.")
         return rate
@@ -186,7 +189,7 @@ class Inner:
     @property
     def active(self) -> Tensor:
         """A scalar that is false on calls whose work a wrapper outside will discard."""
-        return np.True_ if self._context.active is None else self._context.active
+        return _ALWAYS if self._context.active is None else self._context.active
 
     @property
     def loss(self) -> Tensor | None:
@@ -226,7 +229,7 @@ class Inner:
         return self._tracer.given(value, shape)
 
     def sum_over_ranks(
-        self, tensors: list[Tensor], comm: Any, *, when: Condition = None, identical: bool = True
+        self, tensors: list[Tensor], comm: "Comm", *, when: Condition = None, identical: bool = True
     ) -> list[Tensor]:
         """Each tensor's sum over the ranks of an mpi4py communicator. Call it at most once.
 
@@ -234,8 +237,9 @@ class Inner:
         refused. Nothing is sent on calls where the scalar `when` is false. Pass `identical=False`
         if the ranks may take different steps between sums.
         """
-        when = np.True_ if when is None else both(self._context.active, when)
-        exchange = Exchange(self._layer, Ranks(comm, identical), tensors, when)
+        sends = None if when is None else both(self._context.active, when)
+        ranks = Ranks(comm, identical)
+        exchange = Exchange(self._layer, ranks, tensors, _ALWAYS if sends is None else sends)
         self._tracer.traced.passes.append(exchange)
         self._tracer.regions.update(exchange.regions)
         return exchange.results
@@ -256,7 +260,7 @@ class Inner:
             steps[p], outcome.gradients[p] = tracer.rows.widened(chosen, tables[p], *ends)
         return replace(outcome, steps=steps)
 
-    def _rate_factors(self, given: Any) -> dict[Parameter, Any]:
+    def _rate_factors(self, given: Tensor | list[Tensor] | None) -> Tensors:
         chosen = self._layer.chosen
         if not isinstance(given, list | tuple):
             return {} if given is None else dict.fromkeys(self._context.tensors, given)
@@ -269,7 +273,7 @@ def run_wrapper(
     tracer: "Tracer", layers: Sequence[Layer], context: Context, grads: Tensors
 ) -> Outcome:
     """Run the first of the layers, and through it the rest."""
-    layer, definition = layers[0], layers[0].rule.definition
+    layer, definition = layers[0], layers[0].definition
     options = tracer.options(layer, context)
     if definition.bounds:
         bounds = Bounds(layer.chosen, *definition.limits(options))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.shape import Shape as ShapeOp
 
 from optrules.defining.definition import Supplied
-from optrules.graph import Shape, Tensor
+from optrules.graph import Scalar, Shape, Tensor
 from optrules.graph.checks import checked
 from optrules.graph.jacobians import jacobian, too_large
 from optrules.graph.precision import settle
@@ -27,12 +28,12 @@ if TYPE_CHECKING:
 
 class Bounds(NamedTuple):
     params: list[Parameter]
-    low: Any
-    high: Any
+    low: Scalar
+    high: Scalar
 
 
 def bound_vectors(
-    xp: Any, params: list[Parameter], all_bounds: Sequence[Bounds]
+    xp: ModuleType, params: list[Parameter], all_bounds: Sequence[Bounds]
 ) -> tuple[Any, Any]:
     """The tightest of the bounds, for each entry of the parameters' vector."""
     sizes = [math.prod(p.shape) for p in params]
@@ -66,8 +67,8 @@ class Objective(Supplied):
         repeated: `toolkit.repeated`, or a plain loop that does the same.
     """
 
-    xp: Any = pt
-    linalg: Any = pt.linalg
+    xp: ModuleType = pt
+    linalg: ModuleType = pt.linalg
     repeated = staticmethod(repeated)
 
     def __init__(self, trace: "Tracer", layer: Layer, bounds: Sequence[Bounds] = ()) -> None:
@@ -78,7 +79,8 @@ class Objective(Supplied):
     @cached_property
     def loss(self) -> Tensor:
         """The loss at the current parameters, as the user gave it."""
-        if not self._varies(loss := self._trace.arguments.loss):
+        loss = self._trace.arguments.loss
+        if loss is None or not self._varies(loss):
             raise ValueError(
                 f"{self._name} tries the loss at other parameter values, so it cannot work from "
                 "gradients alone. Give it the loss, as an expression of the parameters."
@@ -91,7 +93,7 @@ class Objective(Supplied):
         arguments = self._trace.arguments
         if self._varies(*(given := [arguments.grads[p.position] for p in self._params])):
             return given
-        if not self._varies(arguments.loss):
+        if arguments.loss is None or not self._varies(arguments.loss):
             raise ValueError(
                 f"{self._name} takes the gradient at other parameter values, so it cannot work "
                 "from bare gradient inputs. Give it the loss, or gradients that are expressions "
@@ -199,7 +201,7 @@ class Objective(Supplied):
         return checked(value, ~(abs(4 * first - second) > 1e-3 * abs(second)), ValueError, message)
 
     def _varies(self, *values: Tensor) -> bool:
-        return not set(self._variables).isdisjoint(ancestors(x for x in values if x is not None))
+        return not set(self._variables).isdisjoint(ancestors(values))
 
     @cached_property
     def _ends(self) -> np.ndarray:

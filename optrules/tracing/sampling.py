@@ -1,9 +1,9 @@
 """Traces two tensors of each kind, and copies that work for the rest of a large model."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class _NameWatch(Tensor):
 
     name_was_read = False
 
-    @property  # type: ignore[override]
+    @property
     def name(self) -> str:
         self.name_was_read = True
         return self._name
@@ -77,9 +77,11 @@ def _kinds(stack: Stack, arguments: Arguments) -> list[list[Parameter]]:
     if not all(map(_is_alike, layers)) or len(set(tensors)) < len(tensors):
         return []
     members = [set(layer.chosen) for layer in layers]
-    numbers: list[Any] = [x for layer in layers for x in layer.numbers.values()]
+    numbers: list[Mapping[Parameter, Hashable]] = [
+        x for layer in layers for x in layer.numbers.values()
+    ]
     numbers += [layer.adjustments for layer in layers if layer.adjustments]
-    kinds: dict[Any, list[Parameter]] = defaultdict(list)
+    kinds: dict[Hashable, list[Parameter]] = defaultdict(list)
     for p in stack.trained:
         treatment = *(p in x for x in members), *(x.get(p) for x in numbers)
         kinds[p.shape, p.variable.dtype, grads[p.position].dtype, treatment].append(p)

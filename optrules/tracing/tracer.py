@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors
 
-from optrules.defining.definition import FOREIGN, Configured
+from optrules.defining.definition import FOREIGN, Configured, OptionValues
 from optrules.defining.kinds import Kind, Numeric
 from optrules.defining.schedule import value_of
 from optrules.fusion.base import DataflowOp
@@ -169,28 +169,28 @@ class Tracer:
         if layers[0].groups:
             return self._partition(layers[0], context, grads)
         base, factors = layers[0], context.rate_factors
-        rates: dict[Parameter, Any] = dict.fromkeys(base.chosen)
-        if base.definition is not FOREIGN:
-            adjusted = cache(lambda adjustment: self.options(base, context, adjustment))
-            scaled = cache(lambda x, factor: with_rates_scaled(base, adjusted(x), factor))
-            options = {p: scaled(base.adjustments.get(p), factors.get(p)) for p in base.chosen}
-            rates = {p: options[p].get("learning_rate") for p in base.chosen}
-            steps = self._rule(base, options, context, grads)
-        else:
+        adjusted = cache(lambda adjustment: self.options(base, context, adjustment))
+        scaled = cache(lambda x, factor: with_rates_scaled(base, adjusted(x), factor))
+        options = {p: scaled(base.adjustments.get(p), factors.get(p)) for p in base.chosen}
+        rates = {p: options[p].get("learning_rate") for p in base.chosen}
+        if base.definition is FOREIGN:
             steps = self._foreign(base, context, grads)
+        else:
+            steps = self._rule(base, options, context, grads)
         for p in (p for p in base.chosen if rates[p] is None and p in factors):
             steps[p] = conformed(factors[p] * steps[p], steps[p], f"{base.scope}'s step")
-        ran, present = dict.fromkeys(steps, context.active), {p: context.present[p] for p in steps}
+        ran: dict[Parameter, Condition] = dict.fromkeys(steps, context.active)
+        present = {p: context.present[p] for p in steps}
         steps = {p: zero_unless(present[p], x, context.tensors[p]) for p, x in steps.items()}
         self.close(base, ran, present)
         return Outcome(steps, dict(grads), rates, ran, present)
 
     def options(
         self, layer: Layer, context: Context, adjustment: Adjustment | None = None
-    ) -> dict[str, Any]:
+    ) -> OptionValues:
         """The layer's options at this step. A numeric one is a number or a float64 scalar."""
         definition = layer.definition
-        options = dict(definition.complete(layer.options))
+        options = definition.complete(layer.options)
         if adjustment:
             options |= {name: x for name, x in adjustment.options.items() if name in options}
         for name, value in options.items():
@@ -212,7 +212,7 @@ class Tracer:
         }
 
     def per_parameter(
-        self, values: Any, params: list[Parameter], context: Context, what: str
+        self, values: object, params: list[Parameter], context: Context, what: str
     ) -> Tensors:
         if not isinstance(values, list | tuple) or len(values) != len(params):
             raise TypeError(f"{what}s must be a list of {len(params)}, one for each parameter.")
@@ -239,20 +239,22 @@ class Tracer:
                 return context.tensors[p] if p in layer.chosen else None
         raise ValueError(f"{layer.scope} was given {variable}, which is not one of the parameters.")
 
-    def finished(self, layer: Layer, context: Context, steps: Any) -> Tensors:
+    def finished(self, layer: Layer, context: Context, returned: object) -> Tensors:
         """The steps that a layer's function returned, checked."""
-        steps = self.per_parameter(steps, layer.chosen, context, f"{layer.scope}'s step")
+        steps = self.per_parameter(returned, layer.chosen, context, f"{layer.scope}'s step")
         self.traced.handovers.append(Handover(layer, [], [], list(steps.values())))
         if context.rows:
             slots = self.store.by_scope[layer.scope]
             self.rows.check([*steps.values(), *(slot.new for slot in slots)])
         return steps
 
-    def together(self, layer: Layer, context: Context, grads: Tensors) -> tuple[Any, ...]:
+    def together(
+        self, layer: Layer, context: Context, grads: Tensors
+    ) -> tuple[list[Tensor], list[Tensor], State, Tensor]:
         """The `params`, `grads`, `state` and `t` of a function that takes lists."""
         make = partial(State, self.store, layer.scope)
         states = {context.tensors[p]: make(p, context.storage(p)) for p in layer.chosen}
-        state = make(others=states)
+        state = make(others=dict[Tensor | str, State](states.items()))
         return list(states), [grads[p] for p in layer.chosen], state, context.t
 
     def _partition(self, layer: Layer, context: Context, grads: Tensors) -> Outcome:
@@ -267,7 +269,13 @@ class Tracer:
         self.close(layer, whole.stepped, whole.present)
         return whole
 
-    def _rule(self, base: Layer, options: Any, context: Context, grads: Tensors) -> Tensors:
+    def _rule(
+        self,
+        base: Layer,
+        options: Mapping[Parameter, OptionValues],
+        context: Context,
+        grads: Tensors,
+    ) -> Tensors:
         store, scope, function = self.store, base.scope, base.definition.function
         if base.definition.joint:
             require_whole(*context.tensors.values())

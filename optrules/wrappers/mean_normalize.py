@@ -9,9 +9,12 @@ from pytensor.graph.basic import Variable
 
 from optrules.toolkit import Fraction, Inner, Kind, State, Tensor, is_finite, require_whole, wrapper
 
+# x, W, b and any mask.
+_Layer = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
 
 class Layers(Kind):
-    def clean(self, value: Any, where: str) -> Any:
+    def clean(self, value: object, where: str) -> tuple[_Layer, ...]:
         if not isinstance(value, list | tuple) or not value:
             raise TypeError(
                 f"{where} must be a list of (x, W, b) or (x, W, b, mask), not {value!r}."
@@ -23,10 +26,10 @@ class Layers(Kind):
             raise ValueError(f"{where} lists a weight matrix twice. Join its inputs into one x.")
         return layers
 
-    def variables(self, value: Any) -> list[Any]:
+    def variables(self, value: tuple[_Layer, ...]) -> list[Variable]:
         return [variable for _, w, b, _ in value for variable in (w, b)]
 
-    def _layer(self, layer: Any, where: str) -> tuple[Any, ...]:
+    def _layer(self, layer: object, where: str) -> _Layer:
         if not isinstance(layer, list | tuple) or len(layer) not in (3, 4):
             raise TypeError(f"Each of {where} must be (x, W, b) or (x, W, b, mask), not {layer!r}.")
         x, w, b, mask = (*layer, None)[:4]
@@ -76,7 +79,7 @@ def mean_normalize(
             raise ValueError(
                 f"mean_normalize must train {weights} and {biases} together, or neither."
             )
-        if w is not None:
+        if w is not None and b is not None:
             require_whole(w, b)
             batch = inner.from_model(_mean(x, mask).astype(w.dtype), w.type.shape[:1])
             a = _running_mean(state[w], batch, decay)[:, None]

@@ -93,6 +93,6 @@ def gradient_noise(
     noise = []
     for p in params:
         state[p].declare(draws=np.array(0, "int64"))
-        noise.append(normal(state.key, state[p].draws, zlib.crc32(p.name.encode()), p))
+        noise.append(normal(state.key, state[p].draws, zlib.crc32(str(p.name).encode()), p))
         state[p].draws = state[p].draws + 1
     return inner([g + size * x for g, size, x in zip(grads, deviations, noise, strict=True)])
