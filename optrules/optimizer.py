@@ -37,7 +37,7 @@ class Optimizer:
 
     requires_gpu = False
 
-    def __init__(self, rule: Rule[Any], params: Any) -> None:
+    def __init__(self, rule: Rule[...], params: object) -> None:
         self._rule = stepped = rule = printable(rule)
         self._params, self._given = read_parameters(params)
         base, self._learning_rate = rule.layers[-1], None
@@ -57,7 +57,12 @@ class Optimizer:
         self.optrules_records = [record_of(rule, step.stack, entries)]
 
     def step(
-        self, grads: Any, *, loss: Any = None, learning_rate: Any = None, stream: int | None = None
+        self,
+        grads: object,
+        *,
+        loss: object = None,
+        learning_rate: float | None = None,
+        stream: int | None = None,
     ) -> None:
         """Take one step. On a GPU, queue it and return without waiting.
 
@@ -70,10 +75,10 @@ class Optimizer:
         """
         if stream is not None and (type(stream) is not int or stream < 0):
             raise TypeError(f"stream must be a CUDA stream's handle, as an int, not {stream!r}.")
-        given, grads, arrays = self._rate(learning_rate), self._in_order(grads), self._arrays()
+        given, ordered, arrays = self._rate(learning_rate), self._in_order(grads), self._arrays()
         if self._is_staged:
-            grads = list(map(gradient_copy, grads, self._params))
-        self._stepper.run(arrays, grads, loss, stream, given)
+            ordered = list(map(gradient_copy, ordered, self._params))
+        self._stepper.run(arrays, ordered, loss, stream, given)
         if self._is_staged:
             self.synchronize()
             for p, copy in zip(self._params, arrays, strict=True):
@@ -83,7 +88,7 @@ class Optimizer:
         """Wait for the queued steps, and raise if one of them failed a check such as `patience`."""
         self._stepper.backend.check(wait=True)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """For `copy.deepcopy` and pickle."""
         (record,) = self.optrules_records
         record.refuse_while_averaged("be copied")
@@ -114,7 +119,7 @@ class Optimizer:
             found.append(InMemory(*form, self._stepper.backend.memory, find, tell))
         return found
 
-    def _in_order(self, grads: Any) -> list[Any]:
+    def _in_order(self, grads: object) -> list[object]:
         if not isinstance(grads, Mapping):
             return one_for_each(as_list(grads), self._params)
         left = {key if isinstance(key, SharedVariable) else str(key): g for key, g in grads.items()}
@@ -128,7 +133,7 @@ class Optimizer:
             raise ValueError(f"There is a gradient for {key}, which is not one of the parameters.")
         return found
 
-    def _rate(self, value: Any) -> dict[Tensor, float]:
+    def _rate(self, value: object) -> dict[Tensor, float]:
         if value is None:
             return {}
         if self._learning_rate is None or not isinstance(value, numbers.Real):

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant
@@ -66,9 +65,9 @@ class ArrayStep:
         return [x for x in self.indices if x not in known and not isinstance(x, Constant)]
 
 
-def printable(rule: Any) -> Rule[Any]:
+def printable(given: object) -> Rule[...]:
     """Refuse what is not an optrules rule all the way down."""
-    rule = as_rule(getattr(rule, "rule_on_gpu", rule))
+    rule = as_rule(getattr(given, "rule_on_gpu", given))
     for base in (layer for layer in walk(rule) if not isinstance(layer, Rule)):
         base = getattr(base, "rule", base)  # Options given in a call wrap a foreign rule.
         raise TypeError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -15,14 +15,21 @@ from optrules.plan.loops import Layouts
 Run = Callable[[np.ndarray, bytes], None]
 
 
+class MemoryBlock(Protocol):
+    """The memory lasts as long as this does."""
+
+    @property
+    def address(self) -> int: ...
+
+
 class Memory(Protocol):
-    """Call its methods inside `with memory.current():`. An allocation has an `address`."""
+    """Call its methods inside `with memory.current():`."""
 
     def current(self, streams: Iterable[int | None] = ()) -> AbstractContextManager[None]: ...
-    def allocate(self, size: int) -> Any: ...
+    def allocate(self, size: int) -> MemoryBlock: ...
     def upload(self, address: int, array: np.ndarray) -> None: ...
     def download(self, address: int, shape: Shape, dtype: str) -> np.ndarray: ...
-    def hold(self, arrays: Any) -> None: ...
+    def hold(self, arrays: list[object]) -> None: ...
 
 
 class Backend(Protocol):
@@ -34,7 +41,7 @@ class Backend(Protocol):
     def takes(self, kind: type) -> bool:
         """Whether arrays of this type need no call of `ready`."""
 
-    def ready(self, value: Any, dtype: str) -> Any:
+    def ready(self, value: object, dtype: str) -> object:
         """A gradient or a loss as an array that can be read. `dtype` is for plain numbers."""
 
     def follow(self, size: int) -> int:

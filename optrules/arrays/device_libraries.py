@@ -1,10 +1,10 @@
 """The libraries that can make a step's calls, such as matrix products, on device memory."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,8 +13,12 @@ from optrules.cuda.driver import Device
 from optrules.graph import Shape
 from optrules.plan.library import Library, interface
 
+if TYPE_CHECKING:
+    import cupy
+    import torch
 
-def library_of(array: Any, device: Device) -> Library:
+
+def library_of(array: object, device: Device) -> Library:
     if isinstance(array, torch_tensor()):
         return _TorchOnCuda(device)
     is_cupy = isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
@@ -27,7 +31,7 @@ class ThroughHost(Library):
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def array(self, address: int, dtype: str, shape: Shape, strides: Any) -> Any:
+    def array(self, address: int, dtype: str, shape: Shape, strides: Sequence[int]) -> np.ndarray:
         reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
         low = sum(x for x in reaches if x < 0)
         size = sum(map(abs, reaches)) + np.dtype(dtype).itemsize
@@ -36,7 +40,7 @@ class ThroughHost(Library):
         span = self._device.download(address + low, (size,), "uint8")
         return np.ndarray(shape, dtype, span, -low, strides)
 
-    def store(self, value: Any, address: int, *form: Any) -> None:
+    def store(self, value: object, address: int, *form: Any) -> None:
         dtype, shape, _ = form  # A result is always in C order.
         self._device.upload(address, np.broadcast_to(np.asarray(value, dtype), shape))
 
@@ -45,7 +49,9 @@ class _TorchOnCuda(Library):
     def __init__(self, device: Device) -> None:
         self.xp, self._device = sys.modules["torch"], f"cuda:{device.ordinal}"
 
-    def array(self, address: int, dtype: str, shape: Shape, strides: Any) -> Any:
+    def array(
+        self, address: int, dtype: str, shape: Shape, strides: Sequence[int]
+    ) -> "torch.Tensor":
         return self.xp.as_tensor(_described(address, dtype, shape, strides), device=self._device)
 
     @contextmanager
@@ -62,7 +68,9 @@ class _CuPy(Library):
     def __init__(self, device: Device) -> None:
         self.xp, self._ordinal = sys.modules["cupy"], device.ordinal
 
-    def array(self, address: int, dtype: str, shape: Shape, strides: Any) -> Any:
+    def array(
+        self, address: int, dtype: str, shape: Shape, strides: Sequence[int]
+    ) -> "cupy.ndarray":
         return self.xp.asarray(_described(address, dtype, shape, strides))
 
     @contextmanager
@@ -71,5 +79,5 @@ class _CuPy(Library):
             yield
 
 
-def _described(*where: Any) -> Any:
-    return SimpleNamespace(__cuda_array_interface__=interface(*where))
+def _described(address: int, dtype: str, shape: Shape, strides: Sequence[int]) -> SimpleNamespace:
+    return SimpleNamespace(__cuda_array_interface__=interface(address, dtype, shape, strides))

@@ -1,7 +1,5 @@
 """Reads the parameters of an `Optimizer`."""
 
-from typing import Any
-
 import numpy as np
 import pytensor
 from pytensor.compile.sharedvalue import SharedVariable
@@ -13,7 +11,7 @@ from optrules.stacks.parameters import Parameter, labelled, shared_parameters
 _COMPUTED_IN = {"float64": "float64", "float32": "float32", "bfloat16": "float32"}
 
 
-def read_parameters(params: Any) -> tuple[list[Parameter], list[Any]]:
+def read_parameters(params: object) -> tuple[list[Parameter], list[object]]:
     """The parameters, and their arrays, of which shared variables have none."""
     found = labelled(params)
     if all(isinstance(x, SharedVariable) for _, _, x in found):
@@ -35,7 +33,7 @@ def read_parameters(params: Any) -> tuple[list[Parameter], list[Any]]:
 
 
 def standing_for(
-    array: Any, position: int, name: str | None, label: str, shape: Shape, dtype: str
+    array: object, position: int, name: str | None, label: str, shape: Shape, dtype: str
 ) -> Parameter:
     # It holds no memory, and gives a selector's predicate what a shared variable would.
     blank = np.broadcast_to(np.zeros((), _COMPUTED_IN.get(dtype, "float32")), shape)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ class HostInputs:
         start = backend.follow(sum(self._sizes))
         self.addresses = {x: start + sum(self._sizes[:i]) for i, x in enumerate(self._buffers)}
 
-    def data(self, given: Mapping[Tensor, Any]) -> bytes:
+    def data(self, given: Mapping[Tensor, float | np.ndarray]) -> bytes:
         """Their bytes, with `given` in place of the variables' own values."""
         pieces = []
         for (x, (dtype, shape, label)), size in zip(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,14 +43,14 @@ class MainMemory:
         """The live memory."""
         return array_at(address, dtype, shape, None)
 
-    def hold(self, arrays: Any) -> None:
+    def hold(self, arrays: list[object]) -> None:
         """A step is over when it returns, so nothing needs to be kept alive."""
 
 
 class Cpu:
     """`like` is one of the parameters, whose library will do the matrix products."""
 
-    def __init__(self, like: Any) -> None:
+    def __init__(self, like: object) -> None:
         self.memory: Memory = MainMemory()
         self._library = TorchOnHost() if isinstance(like, torch_tensor()) else NumPy()
 
@@ -61,7 +61,7 @@ class Cpu:
     def takes(self, kind: type) -> bool:
         return issubclass(kind, (np.ndarray, torch_tensor()))
 
-    def ready(self, value: Any, dtype: str) -> Any:
+    def ready(self, value: object, dtype: str) -> object:
         if self.takes(type(value)) or is_on_device(value):
             return value
         array = np.asarray(value)

@@ -1,6 +1,6 @@
 """Runs an optimizer's steps on one GPU."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from optrules.plan.variants import with_fault
 class Cuda:
     """The device is that of the first of `arrays`, whose library will do the matrix products."""
 
-    def __init__(self, arrays: list[Any], labels: list[str]) -> None:
+    def __init__(self, arrays: Sequence[object], labels: list[str]) -> None:
         views = (view_of(x, label) for x, label in zip(arrays, labels, strict=True))
         homes = (driver.home_of(x.address, x.label) for x in views if x.high and x.on_device)
         self._device = device = next(homes, None) or driver.device(0)
@@ -41,9 +41,9 @@ class Cuda:
     def takes(self, kind: type) -> bool:
         return not hasattr(kind, "block_until_ready")
 
-    def ready(self, value: Any, dtype: str) -> Any:
+    def ready(self, value: object, dtype: str) -> object:
         """JAX gives out an array's address before it is computed, and names no stream."""
-        if not self.takes(type(value)) and is_on_device(value):
+        if hasattr(value, "block_until_ready") and is_on_device(value):
             value.block_until_ready()
         return value
 

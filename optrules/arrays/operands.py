@@ -1,11 +1,11 @@
 """Finds an optimizer's parameters and gradients at each step, and checks those that changed."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from optrules.arrays.backend import Backend
+from optrules.arrays.backend import Backend, MemoryBlock
 from optrules.arrays.views import SIZES, View, dense_layout, fingerprints, view_of
 from optrules.cpu.host_arrays import array_at
 from optrules.graph.checks import shape_message
@@ -30,7 +30,7 @@ class Operands:
     streams: set[int | None]
     unordered: list[int]
 
-    def __init__(self, params: list[Parameter], arrays: list[Any], backend: Backend) -> None:
+    def __init__(self, params: list[Parameter], arrays: Sequence[object], backend: Backend) -> None:
         self._params, self._backend, self._count = params, backend, len(params)
         self._labels = [f"Parameter {p.label}" for p in params]
         self._labels += [f"The gradient of {p.label}" for p in params]
@@ -38,20 +38,20 @@ class Operands:
         # Until a gradient comes, expect it to be like its parameter.
         self.views += [_dense(x) for x in self.views]
         self.addresses = np.zeros(len(self.views), "int64")
-        self._forms: list[Any] = [None] * len(self.views)
-        self._of_parameters: Any = None  # The last fingerprints.
-        self._of_gradients: Any = None
+        self._forms: list[object] = [None] * len(self.views)
+        self._of_parameters: object = None  # The last fingerprints.
+        self._of_gradients: object = None
         self._known: set[int] = set()  # Addresses that were found to be the back end's.
-        self._zeros: Any = None
-        self._zeros_size = -1
+        self._zeros: MemoryBlock | None = None
+        self._zeros_size = 0
         self._summarize()
         self._look_at_parameters(arrays)
 
-    def find(self, arrays: Sequence[Any], grads: Sequence[Any], missing: list[int]) -> None:
+    def find(self, arrays: Sequence[object], grads: Sequence[object], missing: list[int]) -> None:
         """`missing` has the positions of the gradients that are None, in order."""
         count, table = self._count, self.addresses
         self._look_at_parameters(arrays)
-        present: Any = range(count, 2 * count)
+        present: Sequence[int] = range(count, 2 * count)
         if missing:
             present = [i for i, g in enumerate(grads, count) if g is not None]
             grads = [g for g in grads if g is not None]
@@ -75,7 +75,7 @@ class Operands:
         if meet.any():
             self._refuse_sharing([*range(count), *(count + np.flatnonzero(meet))])
 
-    def view(self, index: int, array: Any) -> View:
+    def view(self, index: int, array: object) -> View:
         view, p = view_of(array, self._labels[index]), self._params[index % self._count]
         self._backend.require_here(view)
         is_parameter, allowed = index < self._count, [p.variable.dtype]
@@ -91,7 +91,7 @@ class Operands:
             _refuse_repeated_elements(view)
         return view
 
-    def _look_at_parameters(self, arrays: Sequence[Any]) -> None:
+    def _look_at_parameters(self, arrays: Sequence[object]) -> None:
         if (found := fingerprints(arrays, moving=False)) == self._of_parameters:
             return
         count, (addresses, columns) = self._count, found
@@ -104,7 +104,13 @@ class Operands:
         self._starts, self._reach = lows[order], np.maximum.accumulate(highs[order])
         self._of_parameters = found
 
-    def _look_again(self, indices: Any, arrays: Any, addresses: list[int], forms: Any) -> None:
+    def _look_again(
+        self,
+        indices: Iterable[int],
+        arrays: Sequence[object],
+        addresses: list[int],
+        forms: Iterable[object],
+    ) -> None:
         changes = {}
         for i, array, address, form in zip(indices, arrays, addresses, forms, strict=True):
             is_new = self._hides_devices and address not in self._known
@@ -133,7 +139,8 @@ class Operands:
         self._misalignments = np.array([SIZES[x.dtype] - 1 if x.high else 0 for x in self.views])
 
     def _zeros_for(self, absent: np.ndarray) -> int:
-        if (size := int((self._highs - self._lows)[absent].max())) > self._zeros_size:
+        size = int((self._highs - self._lows)[absent].max())
+        if self._zeros is None or size > self._zeros_size:
             with self._backend.memory.current():
                 self._zeros, self._zeros_size = self._backend.memory.allocate(size), size
         return self._zeros.address

@@ -74,5 +74,5 @@ def packed_state(stepper: Stepper) -> list[Entry]:
     return [entry_for(slot, held) for slot in step.store.slots.values()]
 
 
-def _held(view: View, keeping_it_alive: Any) -> View:
+def _held(view: View, keeping_it_alive: object) -> View:
     return view

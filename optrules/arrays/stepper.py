@@ -28,10 +28,10 @@ class Stepper:
 
     def __init__(
         self,
-        rule: Rule[Any],
+        rule: Rule[...],
         step: ArrayStep,
         params: list[Parameter],
-        arrays: list[Any],
+        arrays: Sequence[object],
         backend: Backend,
     ) -> None:
         self.step, self.params, self.backend, self._name = step, params, backend, repr(rule)
@@ -78,9 +78,9 @@ class Stepper:
 
     def run(
         self,
-        arrays: Sequence[Any],
-        grads: list[Any],
-        loss: Any,
+        arrays: Sequence[object],
+        grads: list[object],
+        loss: object,
         stream: int | None,
         given: Mapping[Tensor, float],
     ) -> None:
@@ -94,7 +94,8 @@ class Stepper:
         if missing:
             present = present.copy()
             present[self._positions[missing]] = False
-        values = {**dict.fromkeys(step.losses.values(), 0.0), **given}
+        values: dict[Tensor, float | np.ndarray] = dict.fromkeys(step.losses.values(), 0.0)
+        values.update(given)
         addresses, streams, held = self.addresses.copy(), {stream}, []
         if step.losses["host"] in step.indices:
             if isinstance(found := self._loss(loss), View):
@@ -103,7 +104,9 @@ class Stepper:
                 held += [loss] * found.unordered
             else:
                 values[step.losses["host"]] = found
-        data = self._followed.data({**values, step.arguments.present: present})
+        if step.arguments.present is not None:
+            values[step.arguments.present] = present
+        data = self._followed.data(values)
         operands.find(arrays, grads, missing)
         addresses[self._targets] = operands.addresses[self._sources]
         if operands.arrangement is not self._arrangement:
@@ -116,7 +119,7 @@ class Stepper:
             moved = [i for i in moved if grads[i] is not None]
         tell_autograd(arrays if len(moved) == len(arrays) else [arrays[i] for i in moved])
 
-    def _readable(self, grads: list[Any]) -> tuple[list[Any], list[int]]:
+    def _readable(self, grads: list[Any]) -> tuple[list[object], list[int]]:
         """The gradients as arrays, and the positions of those that are None."""
         kinds, backend = set(map(type, grads)), self.backend
         missing = [i for i, g in enumerate(grads) if g is None] if type(None) in kinds else []
@@ -157,7 +160,7 @@ def _program(
     return backend.program(flow, layouts)
 
 
-def tell_autograd(tensors: Sequence[Any]) -> None:
+def tell_autograd(tensors: Sequence[object]) -> None:
     """So that it refuses a backward pass through values that have since been overwritten."""
     if tensors:
         sys.modules["torch"].autograd.graph.increment_version(tensors)

@@ -5,12 +5,15 @@ import math
 import sys
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from optrules.cpu.cells import DATA_FIELD
 from optrules.graph import Shape
+
+if TYPE_CHECKING:
+    import torch
 
 SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 _CUDA_INTERFACE = "__cuda_array_interface__"
@@ -44,9 +47,13 @@ class View(NamedTuple):
         return [next(given) if n > 1 else 0 for n in self.shape]
 
 
-def torch_tensor() -> Any:
+class _NoTensor:
+    pass
+
+
+def torch_tensor() -> "type[torch.Tensor]":
     """The class, or one with no instances if torch has not been imported."""
-    return getattr(sys.modules.get("torch"), "Tensor", ())
+    return getattr(sys.modules.get("torch"), "Tensor", _NoTensor)
 
 
 def detached(array: Any) -> Any:
@@ -54,13 +61,13 @@ def detached(array: Any) -> Any:
     return array.detach() if hasattr(array, "requires_grad") else array
 
 
-def is_on_device(array: Any) -> bool:
+def is_on_device(array: object) -> bool:
     if isinstance(array, torch_tensor()) and not _is_dense(array):
         return False
     return hasattr(detached(array), _CUDA_INTERFACE)
 
 
-def _is_dense(tensor: Any) -> bool:
+def _is_dense(tensor: "torch.Tensor") -> bool:
     return str(tensor.layout) == "torch.strided"
 
 
@@ -114,7 +121,9 @@ def _on_host(array: Any, label: str) -> dict[str, Any]:
     }
 
 
-def fingerprints(arrays: Sequence[Any], moving: bool) -> tuple[list[int], list[list[Any]]]:
+def fingerprints(
+    arrays: Sequence[object], moving: bool
+) -> tuple[list[int], Sequence[Sequence[object]]]:
     """The arrays' addresses, and columns of values that change if anything else in a view does.
 
     Unless the arrays are `moving`, that holds only while they stay at their addresses. This runs
@@ -145,7 +154,7 @@ def fingerprints(arrays: Sequence[Any], moving: bool) -> tuple[list[int], list[l
     return ([x.pop("data")[0] for x in found], [found]) if all(found) else _unknown(arrays)
 
 
-def _unknown(arrays: Sequence[Any]) -> tuple[list[int], list[list[Any]]]:
+def _unknown(arrays: Sequence[object]) -> tuple[list[int], Sequence[Sequence[object]]]:
     """Fingerprints that match none, so that `view_of` is asked, and names the array at fault."""
     return [0] * len(arrays), [[object()] * len(arrays)]
 

@@ -3,7 +3,6 @@
 import numbers
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from optrules.solvers.lbfgs import lbfgs
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-3}
 
 
-def check_limits(tolerance: Any, max_steps: Any) -> None:
+def check_limits(tolerance: object, max_steps: object) -> None:
     if tolerance is not None and not (
         isinstance(tolerance, numbers.Real) and 0 < float(tolerance) < 1
     ):
@@ -36,7 +35,7 @@ def run(
     tolerance: float | None,
     max_steps: int,
     progressbar: bool,
-    callback: Callable[[Result], Any] | None = None,
+    callback: Callable[[Result], object] | None = None,
     searches: bool = True,
     has_minimum: bool = True,
     restate: Callable[[Point, int], Problem] | None = None,
@@ -75,5 +74,5 @@ def run(
         problem.show(watch.end if watch else problem.start)
 
 
-def _stops(answer: Any) -> bool:
+def _stops(answer: object) -> bool:
     return isinstance(answer, bool | np.bool_) and bool(answer)

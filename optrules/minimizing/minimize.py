@@ -1,12 +1,14 @@
 """`minimize`."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
@@ -17,7 +19,7 @@ from optrules.graph import Tensor
 from optrules.minimizing.convergence import ConvergenceWarning
 from optrules.minimizing.loop import check_limits, run
 from optrules.minimizing.on_arrays import solver_of, solver_points
-from optrules.minimizing.problem import Point, Problem, SharedProblem, SumOfSquares, flat
+from optrules.minimizing.problem import Compiled, Point, Problem, SharedProblem, SumOfSquares, flat
 from optrules.minimizing.restated import Envelope
 from optrules.minimizing.watch import Result
 from optrules.solvers.lbfgs import lbfgs
@@ -30,15 +32,15 @@ from optrules.wrappers.regularization import penalty
 
 def minimize(
     loss: Tensor,
-    params: Any,
+    params: Tensor | Iterable[Tensor] | Mapping[str, Tensor],
     rule: Any = lbfgs,
     *,
-    inputs: Mapping[Tensor, Any] | None = None,
+    inputs: Mapping[Tensor, ArrayLike] | None = None,
     tolerance: float | None = None,
     max_steps: int = 10_000,
-    callback: Callable[[Result], Any] | None = None,
+    callback: Callable[[Result], object] | None = None,
     progressbar: bool = True,
-    mode: Any = None,
+    mode: Mode | str | None = None,
 ) -> Result:
     """Step `rule` until it converges, and leave the best point in the parameters.
 
@@ -83,7 +85,7 @@ def minimize(
         points_from = partial(solver_points, base)
     else:
         step = whole.compiled(whole.loss_and_grads, updates=rule(loss, params))
-        points_from = partial(_compiled_points, step)
+        points_from = partial(_compiled_points, step, whole)
     # Every call has the same inputs, so `accumulate` leaves the loss as it is.
     changes = {x.definition for x in layers if x.definition.changes_loss}
     changes.discard(accumulate.definition)
@@ -123,12 +125,12 @@ def _runs_on_arrays(stack: Stack) -> bool:
     return all(x.definition.bounds for x in wrappers) and all(map(_is_number, numbers))
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
 def _compiled_points(
-    step: Callable[[], Any], problem: Any, here: Point, held: np.ndarray
+    step: Compiled, whole: SharedProblem, problem: Problem, here: Point, held: np.ndarray
 ) -> Iterator[Point]:
     """A call gives the loss where it steps from, so the parameters run one step ahead."""
     x = here.x
@@ -136,6 +138,6 @@ def _compiled_points(
         problem.show(x)
         loss, *grads = step()
         problem.evaluations += 1
-        point, x = Point(x, float(loss), flat(grads)), np.where(held, x, problem.current())
+        point, x = Point(x, float(loss), flat(grads)), np.where(held, x, whole.current())
         if calls or not point.is_finite:
             yield point

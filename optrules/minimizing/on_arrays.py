@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -46,7 +45,9 @@ class ArrayObjective:
         self.loss, self.gradient = np.dtype(problem.dtype).type(here.loss), here.gradient
 
     @staticmethod
-    def repeated(body: Callable[..., Any], most: int, **values: object) -> dict[str, object]:
+    def repeated(
+        body: Callable[..., tuple[dict[str, object], bool]], most: int, **values: object
+    ) -> dict[str, object]:
         for _ in range(most):
             values, stop = body(**values)
             if stop:

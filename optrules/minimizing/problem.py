@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pytensor
+from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
@@ -19,6 +20,9 @@ from optrules.stacks.parameters import Parameter
 NOISE = 256  # Times the loss's own rounding. Sums that cancel are that much less exact.
 _FEW_COLUMNS = 10  # Of a Jacobian. They cost less to compute than a gradient does to compile.
 _MOST_DIFFERENCES = 100
+
+Value = TypeVar("Value", float, np.ndarray)
+Compiled = Callable[..., list[np.ndarray]]
 
 
 class Point(NamedTuple):
@@ -80,7 +84,9 @@ class Problem:
         (low, high), x, g = self.bounds, point.x, point.gradient
         return ~((x <= low) & (g > 0) | (x >= high) & (g < 0) | (low == high))
 
-    def _slope(self, function: Callable[..., Any], x: np.ndarray, value: Any, entry: int) -> Any:
+    def _slope(
+        self, function: Callable[[np.ndarray], Value], x: np.ndarray, value: Value, entry: int
+    ) -> Value:
         """A central difference, or a one-sided one at a bound or the edge of the domain."""
         ends = []
         for length in np.array([-1, 1]) * self.eps ** (1 / 3) * (abs(x[entry]) or 1):
@@ -100,7 +106,12 @@ class SharedProblem(Problem):
     """A loss of shared variables, which it overwrites."""
 
     def __init__(
-        self, loss: Tensor, grads: list[Tensor], params: list[Parameter], inputs: Any, mode: Any
+        self,
+        loss: Tensor,
+        grads: list[Tensor],
+        params: list[Parameter],
+        inputs: object,
+        mode: Mode | str | None,
     ) -> None:
         self.loss, self._grads, self._params, self._mode = loss, grads, params, mode
         self._inputs = _checked_inputs(inputs)
@@ -133,10 +144,10 @@ class SharedProblem(Problem):
             overwrite(variable, part)
 
     def compiled(
-        self, outputs: list[Tensor], *more: Tensor, updates: Any = ()
-    ) -> Callable[..., Any]:
+        self, outputs: list[Tensor], *more: Tensor, updates: Mapping[Tensor, Tensor] | None = None
+    ) -> Compiled:
         """With the user's inputs given. Random draws stay the same from call to call."""
-        updates = dict(updates)
+        updates = dict(updates or {})
         for x in graph_inputs([*outputs, *updates.values()]):
             if getattr(x, "default_update", None) is not None:
                 updates.setdefault(x, x)
@@ -159,7 +170,7 @@ class SharedProblem(Problem):
         return [self.loss, *self._grads]
 
     @cached_property
-    def _loss_and_grads(self) -> Callable[..., Any]:
+    def _loss_and_grads(self) -> Compiled:
         return self.compiled(self.loss_and_grads)
 
     def moved_to(self, x: np.ndarray) -> np.ndarray:
@@ -239,11 +250,11 @@ class SumOfSquares(Problem):
         return self._multiple
 
 
-def flat(arrays: list[Any]) -> np.ndarray:
+def flat(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.ravel(x) for x in arrays], dtype="float64")
 
 
-def _checked_inputs(inputs: Any) -> dict[Tensor, Any]:
+def _checked_inputs(inputs: object) -> dict[Tensor, object]:
     if not isinstance(inputs, Mapping) or not all(isinstance(x, Variable) for x in inputs):
         raise TypeError(f"inputs must map symbolic variables to their values, not {inputs!r}.")
     values = {}

@@ -97,7 +97,7 @@ def _projection(
     options.pop("exclude", None)
     if options.get("only") is not None:
         options["only"] = tuple(variables)
-    rule: Any = Rule(layer.definition, options, sgd)
+    rule: Rule[...] = Rule(layer.definition, options, sgd)
     updates = rule([pt.zeros_like(x) for x in variables], variables, fused=False)
     function = whole.compiled([pt.concatenate([updates[x].ravel() for x in variables])])
 

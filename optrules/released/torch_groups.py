@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from optrules.calling.rules import Rule
 from optrules.stacks.parameters import Parameter
 
 FORMAT = "optrules_format"  # A key in each group. Format 1 lacked it, and gets it at a load.
@@ -10,14 +11,14 @@ FORMAT = "optrules_format"  # A key in each group. Format 1 lacked it, and gets 
 LR_IS_FACTOR = "lr_is_factor"
 
 
-def upgraded(rule: Any, saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def upgraded(rule: Rule[...], saved: Sequence[Mapping[str, object]]) -> list[dict[str, object]]:
     is_factor = type(rule.layers[-1].options.get("learning_rate")) not in (int, float)
     return [{**group, FORMAT: 1, **({LR_IS_FACTOR: True} if is_factor else {})} for group in saved]
 
 
-def unsplit(params: list[Parameter], saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Groups of the saved sizes. Format 1 did not split one among the parts of a partition."""
-    groups: list[dict[str, Any]] = []
+def unsplit(params: list[Parameter], saved: Sequence[Mapping[str, Any]]) -> list[dict[str, object]]:
+    """Groups of the saved sizes. Format 1 did not split one among the branches of a partition."""
+    groups: list[dict[str, object]] = []
     sizes = [len(group["params"]) for group in saved]
     for size in [*sizes[:-1], len(params)]:
         taken, params = params[:size], params[size:]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from optrules.records.entries import Entry
 from optrules.records.record import Record
@@ -12,7 +11,7 @@ from optrules.state.roles import Average
 
 
 @contextmanager
-def averaged(updates: Any) -> Iterator[None]:
+def averaged(updates: object) -> Iterator[None]:
     """Inside this block, the parameters are the averages that the rule keeps.
 
     They are the slots that are declared as an `Average`, and the outermost if there are several.

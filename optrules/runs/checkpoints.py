@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from filelock import FileLock
 from safetensors import SafetensorError
@@ -31,7 +31,13 @@ VERSION = 1
 _METADATA = "__metadata__"  # No entry can have this name.
 
 
-def save(path: str | os.PathLike[str], updates: Any, *, extra: Any = None) -> None:
+class _Metadata(NamedTuple):
+    extra: object
+    averaged: bool
+    checksums: dict[str, int]
+
+
+def save(path: str | os.PathLike[str], updates: object, *, extra: object = None) -> None:
     """Write the parameters and the optimizer's state to one file.
 
     Given a compiled function, it also writes the other shared variables that this updates, such as
@@ -64,7 +70,7 @@ def save(path: str | os.PathLike[str], updates: Any, *, extra: Any = None) -> No
         raise kind(f"Could not save {path}: {reason}. Any earlier file there is whole.") from error
 
 
-def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> LoadReport:
+def load(path: str | os.PathLike[str], updates: object, *, strict: bool = True) -> LoadReport:
     """Check a file from `save`, and then write it to the parameters and the optimizer's state.
 
     The rule must be the one that saved it, though its options may differ. With `strict=False`, any
@@ -82,10 +88,10 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
             files.append(stack.enter_context(opened(rank_path(path, rank))))
         holders = {name: file for file in files for name in file.forms}
         forms = {name: file.forms[name] for name, file in holders.items()}
-        optional = () if saved["checksums"] else once_left_out(entries)
-        match = matched(found, entries, forms, strict, str(path), saved["averaged"], optional)
+        optional = () if saved.checksums else once_left_out(entries)
+        match = matched(found, entries, forms, strict, str(path), saved.averaged, optional)
         wanted = dict.fromkeys(match.sources.values())
-        for file in files if saved["checksums"] else ():
+        for file in files if saved.checksums else ():
             _refuse_damage(file, [name for name in wanted if holders[name] is file])
 
         def fill(name: str, entry: Entry) -> None:
@@ -93,7 +99,7 @@ def load(path: str | os.PathLike[str], updates: Any, *, strict: bool = True) -> 
                 holders[name].read_into(name, array)
 
         restore(found, match, fill)
-    match.report.extra = saved["extra"]
+    match.report.extra = saved.extra
     return match.report
 
 
@@ -151,7 +157,7 @@ def _refuse_damage(file: TensorFile, names: list[str]) -> None:
         )
 
 
-def _description(record: Record) -> dict[str, Any]:
+def _description(record: Record) -> dict[str, object]:
     try:
         config = to_config(from_config(record.text))
     except ValueError:  # It holds a variable or a function.
@@ -164,21 +170,20 @@ def _description(record: Record) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if not hasattr(value, "tolist"):
         raise TypeError(f"extra must be what JSON can hold, but has {value!r}.")
     return value.tolist()
 
 
 def _checked_metadata(
-    path: Any, metadata: dict[str, str], found: list[Record], strict: bool
-) -> dict[str, Any]:
-    """The file's `extra`, `averaged` and `checksums`."""
+    path: str | os.PathLike[str], metadata: dict[str, str], found: list[Record], strict: bool
+) -> _Metadata:
     advice = "Pass strict=False to load the entries that fit."
     if "optrules.version" not in metadata:
         if strict:
             raise ValueError(f"{path} was not saved by optrules. {advice}")
-        return {"extra": None, "averaged": False, "checksums": {}}
+        return _Metadata(extra=None, averaged=False, checksums={})
     if (version := metadata["optrules.version"]) != str(VERSION):
         raise ValueError(
             f"{path} has format version {version}, and this optrules reads up to {VERSION}. "
@@ -186,11 +191,11 @@ def _checked_metadata(
         )
     try:
         saved = " and ".join(rule["outline"] for rule in json.loads(metadata["optrules.rules"]))
-        values = {
-            "extra": json.loads(metadata["optrules.extra"]),
-            "averaged": json.loads(metadata.get("optrules.averaged", "false")),
-            "checksums": dict(json.loads(metadata.get("optrules.checksums", "{}"))),
-        }
+        values = _Metadata(
+            extra=json.loads(metadata["optrules.extra"]),
+            averaged=json.loads(metadata.get("optrules.averaged", "false")),
+            checksums=dict(json.loads(metadata.get("optrules.checksums", "{}"))),
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} has damaged metadata: {error!r}.") from None
     if strict and saved != (ours := " and ".join(record.outline for record in found)):

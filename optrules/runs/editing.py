@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import pytensor.tensor as pt
@@ -10,12 +11,14 @@ from optrules.calling.arguments import read_arguments
 from optrules.calling.updates import Updates
 from optrules.graph import Tensor
 from optrules.graph.precision import as_given, as_update, settle, wide_literals
-from optrules.records.entries import Coded
+from optrules.records.entries import Entry, InVariable
 from optrules.runs.finding import records
 from optrules.stacks.parameters import labelled, shared_parameters
 
 
-def edit_state(updates: Any, owner: Any, loss_or_grads: Any, edit: Callable[..., None]) -> Updates:
+def edit_state(
+    updates: object, owner: Any, loss_or_grads: object, edit: Callable[..., None]
+) -> Updates:
     """Updates that run `edit(params, grads, state)` on the state that `owner` has in `updates`.
 
     `owner` is a rule or a wrapper, and `state` is as a wrapper's. `edit` assigns to slots that the
@@ -27,15 +30,18 @@ def edit_state(updates: Any, owner: Any, loss_or_grads: Any, edit: Callable[...,
         raise ValueError(f"This needs the updates that {owner.__name__} returned, after the loss.")
     new: Updates = OrderedDict()
     for record, layer in found:
-        entries: Any = {(x.slot, x.label): x for x in record.entries}
-        model = shared_parameters(labelled({x: entries[None, x].variable for x in record.labels}))
+        variables = {x.name: x.variables[0] for x in record.entries if x.slot is None}
+        model = shared_parameters(labelled(variables))
         trained = [p for p in model if p.label in layer.labels]
         grads = read_arguments(loss_or_grads, model, trained, None).grads
-        labels = {p.variable: p.label for p in trained}
-        written: dict[Any, Tensor] = {}
+        entries = record.within(layer.scope)
+        written: dict[InVariable, Tensor] = {}
+        of_params = {
+            p.variable: _Slots(layer.scope, p.label, entries, written, {}) for p in trained
+        }
+        state = _Slots(layer.scope, None, entries, written, of_params)
         with wide_literals():
-            state = _Saved(entries, written, layer.scope, None, labels)
-            edit(list(labels), [as_given(grads[p.position]) for p in trained], state)
+            edit(list(of_params), [as_given(grads[p.position]) for p in trained], state)
         for x, value in written.items():
             new[x.variable] = as_update(
                 x.variable, x.within(new.get(x.variable, x.variable), value)
@@ -43,30 +49,35 @@ def edit_state(updates: Any, owner: Any, loss_or_grads: Any, edit: Callable[...,
     return new
 
 
-class _Saved:
-    """Reads and assigns as `State` does, on entries that exist."""
+@dataclass
+class _Slots:
+    """The slots that a layer has for one parameter, or for the model, as attributes."""
 
-    def __init__(self, *where: Any) -> None:
-        vars(self)["_where"] = where
+    _scope: str
+    _label: str | None
+    _entries: list[Entry]
+    _written: dict[InVariable, Tensor]
+    _of_params: "dict[Tensor, _Slots]"
 
-    def __getitem__(self, p: Tensor) -> "_Saved":
-        entries, written, scope, _, labels = self._where
-        return _Saved(entries, written, scope, labels[p], {})
+    def __getitem__(self, p: Tensor) -> "_Slots":
+        return self._of_params[p]
 
     def __getattr__(self, name: str) -> Tensor:
-        entry, written = self._find(name)
-        return written[entry] if entry in written else as_given(entry.tensor)
+        entry = self._entry(name)
+        return self._written.get(entry, as_given(entry.tensor))
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        entry, written = self._find(name)
-        written[entry] = pt.broadcast_to(settle(pt.as_tensor(value)), entry.shape).astype(
-            entry.dtype
-        )
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self.__dataclass_fields__:
+            super().__setattr__(name, value)
+        else:
+            entry, tensor = self._entry(name), settle(pt.as_tensor(value))
+            self._written[entry] = pt.broadcast_to(tensor, entry.shape).astype(entry.dtype)
 
-    def _find(self, name: str) -> tuple[Any, dict[Any, Tensor]]:
-        entries, written, scope, label, _ = self._where
-        if (f"{scope}.{name}", label) not in entries:
-            raise AttributeError(f"The step of {scope} has no slot {name!r} here.")
-        if isinstance(entries[f"{scope}.{name}", label], Coded):
-            raise TypeError(f"{scope}.{name} is held in low precision, so it cannot be edited.")
-        return entries[f"{scope}.{name}", label], written
+    def _entry(self, name: str) -> InVariable:
+        slot = f"{self._scope}.{name}"
+        for entry in self._entries:
+            if entry.slot == slot and entry.label == self._label:
+                if not isinstance(entry, InVariable):
+                    raise TypeError(f"{slot} is held in low precision, so it cannot be edited.")
+                return entry
+        raise AttributeError(f"The step of {self._scope} has no slot {name!r} here.")

@@ -2,27 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from optrules.records.entries import Entry
 from optrules.records.record import Record
 
 
-def attached(variables: Iterable[Any]) -> list[Record]:
+def attached(variables: Iterable[object]) -> list[Record]:
     tags = (variable.tag for variable in variables if hasattr(variable, "tag"))
     found = {tag.optrules_record for tag in tags if hasattr(tag, "optrules_record")}
     return sorted(found, key=lambda record: (sorted(record.labels), record.made_at))
 
 
-def records(updates: Any) -> list[Record]:
+def records(updates: object) -> list[Record]:
     """One for each call of a rule that went into them, in the order of their parameters' names."""
     if hasattr(updates, "optrules_records"):  # An optimizer, or an approximation from `fit`.
         if not updates.optrules_records:
             raise TypeError("This approximation was last fitted with another library's rule.")
         return updates.optrules_records
-    if hasattr(updates, "refine") and updates.state:  # A PyMC inference that has been fitted.
-        updates = updates.state.step
-    variables: Any = (
+    if hasattr(updates, "refine") and (fitted := getattr(updates, "state", None)):
+        updates = fitted.step  # That of a PyMC inference.
+    variables: Iterable[object] = (
         updates if isinstance(updates, Mapping) else getattr(updates, "get_shared", tuple)()
     )
     held = set(variables)

@@ -7,7 +7,7 @@ from optrules.runs.finding import records
 from optrules.state.roles import Metric
 
 
-def metrics(updates: Any) -> dict[str, Any]:
+def metrics(updates: object) -> dict[str, Any]:
     """`step`, the number of steps taken, and `learning_rate`, the rate for the next.
 
     Each slot that a rule or wrapper declares as a `Metric` adds a key. Where two have one key, the

@@ -2,9 +2,8 @@
 
 import json
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -12,6 +11,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
 from optrules.calling.updates import Updates
+from optrules.graph import Tensor
 from optrules.graph.checks import is_finite
 from optrules.graph.precision import as_update
 from optrules.records.entries import Entry, InGenerator, InVariable
@@ -21,18 +21,19 @@ from optrules.runs.finding import records
 PREFIX = "model:"
 
 
-def guarded(updates: Mapping[Any, Any], others: Any) -> Updates:
+def guarded(
+    updates: Mapping[Tensor, Tensor],
+    others: Mapping[Tensor, Tensor] | Iterable[tuple[Tensor, Tensor]],
+) -> Updates:
     """Merge a rule's `updates` with `others`, which then stand still on a bad batch too.
 
     Use it for such things as batch norm's running statistics, with a rule that has `nan_guard`. A
     variable also keeps its value if the new one is not finite. Random generators always move on.
     """
-    flags: list[Any] = [
-        x for record in records(updates) for x in record.entries if x.flags_a_bad_batch
-    ]
+    flags = [x for record in records(updates) for x in record.entries if x.flags_a_bad_batch]
     if not flags:
         raise ValueError("These updates have no guard. Wrap the rule in one, such as nan_guard.")
-    good = pt.stack([updates[x.variable] <= 0 for x in flags]).all()
+    good = pt.stack([updates[x.variables[0]] <= 0 for x in flags]).all()
     merged = OrderedDict(updates)
     for variable, value in dict(others).items():
         if variable in updates:
@@ -44,7 +45,7 @@ def guarded(updates: Mapping[Any, Any], others: Any) -> Updates:
     return merged
 
 
-def model_entries(function: Any, found: list[Record]) -> dict[str, Entry]:
+def model_entries(function: object, found: list[Record]) -> dict[str, Entry]:
     """By name, or else by their order among those of their kind. Only a function has any."""
     inputs = getattr(getattr(function, "maker", None), "inputs", ())
     known = {x for record in found for entry in record.entries for x in entry.variables}

@@ -4,10 +4,10 @@ Each writes a file beside rank 0's, so that a save needs no message and never wa
 """
 
 import json
+import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from optrules.ranks.agreement import Ranks
 from optrules.records.entries import Entry
@@ -24,7 +24,7 @@ def own_entries(found: list[Record], entries: Mapping[str, Entry]) -> dict[str, 
     return {name: x for name, x in entries.items() if groups and x not in common}
 
 
-def rank_path(path: Any, rank: int) -> Path:
+def rank_path(path: str | os.PathLike[str], rank: int) -> Path:
     return Path(f"{Path(path).resolve()}.rank{rank}")
 
 
@@ -36,7 +36,9 @@ def stamp(found: list[Record]) -> str:
     return json.dumps({"size": widest.comm.size, "at": widest.position(), "in_a_cycle": in_a_cycle})
 
 
-def has_rank_files(path: Any, saved_stamp: str, found: list[Record], strict: bool) -> bool:
+def has_rank_files(
+    path: str | os.PathLike[str], saved_stamp: str, found: list[Record], strict: bool
+) -> bool:
     """Whether each rank has its file from the same save. All ranks come to the same answer."""
     saved, size = json.loads(saved_stamp), max(ranks.comm.size for ranks in _ranks(found))
     others = (rank_path(path, rank) for rank in range(1, size))

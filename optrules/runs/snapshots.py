@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from optrules.defining.kinds import Flag
 from optrules.graph import Shape
@@ -45,7 +46,7 @@ class _Averaged(dict[str, np.ndarray]):
     """A state dict whose parameters are averages."""
 
 
-def state_dict(updates: Any) -> dict[str, np.ndarray]:
+def state_dict(updates: object) -> dict[str, np.ndarray]:
     """Copies of the parameters and of the optimizer's state, one for each parameter and slot.
 
     A compiled function also gives the other shared variables that it updates.
@@ -56,7 +57,9 @@ def state_dict(updates: Any) -> dict[str, np.ndarray]:
     return _Averaged(state) if any(record.averaging for record in found) else state
 
 
-def load_state_dict(updates: Any, state: Mapping[str, Any], *, strict: bool = True) -> LoadReport:
+def load_state_dict(
+    updates: object, state: Mapping[str, ArrayLike], *, strict: bool = True
+) -> LoadReport:
     """Check all of `state`, and then write it to the parameters and the optimizer's state.
 
     With `strict=False`, it loads the entries whose name, shape and dtype match.
@@ -78,7 +81,7 @@ def load_state_dict(updates: Any, state: Mapping[str, Any], *, strict: bool = Tr
     return match.report
 
 
-def reset(updates: Any) -> None:
+def reset(updates: object) -> None:
     """Put the optimizer's state back to its start. The parameters stay as they are."""
     found = records(updates)
     require_idle(found, "reset")
@@ -87,13 +90,13 @@ def reset(updates: Any) -> None:
         record.restored = True
 
 
-def entries_of(updates: Any) -> dict[str, Entry]:
+def entries_of(updates: object) -> dict[str, Entry]:
     found = records(updates)
     own = getattr(updates, "optrules_entries", {})
     return named_entries(found) | model_entries(updates, found) | own
 
 
-def loading(updates: Any, names: Collection[str]) -> AbstractContextManager[Any]:
+def loading(updates: object, names: Collection[str]) -> AbstractContextManager[object]:
     """A torch optimizer first makes room for the entries of these names."""
     return getattr(updates, "optrules_loading", nullcontext)(names)
 

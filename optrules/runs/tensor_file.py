@@ -1,4 +1,8 @@
-"""Reads a safetensors file piece by piece, so that it can be checked without being held."""
+"""Reads a safetensors file piece by piece, so that it can be checked without being held.
+
+The library checks the header, but cannot read a piece in bounded memory: with "pread" each slice
+reads its whole tensor, and with "mmap" every page that was read stays in the process.
+"""
 
 import json
 import os
@@ -7,8 +11,9 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -26,7 +31,7 @@ _PIECE = 2**18  # Bytes. A piece is still in the cache when its checksum is take
 class TensorFile:
     """Get one from `opened`. `forms` has each entry's dtype and shape."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BufferedReader) -> None:
         self._file, self._lock = file, threading.Lock()
         self.name, self.size = file.name, os.fstat(file.fileno()).st_size
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -55,7 +60,7 @@ class TensorFile:
     def _read(self, position: int, room: np.ndarray) -> None:
         with self._lock:
             self._file.seek(position)
-            if self._file.readinto(room) != room.size:  # type: ignore[attr-defined]
+            if self._file.readinto(room) != room.size:
                 raise OSError(f"{self.name} was cut short while it was being read.")
 
 

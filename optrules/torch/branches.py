@@ -7,6 +7,7 @@ from typing import Any, get_args
 import numpy as np
 import torch
 
+from optrules.calling.rules import Rule
 from optrules.config.dialects import TORCH, Only, Option
 from optrules.defining.kinds import Flag, Kind, NonNegative
 from optrules.records.record import rate_by_step
@@ -54,10 +55,10 @@ class Branch:
         self.rate = self.own["learning_rate"] if self.has_one_rate else _peak(self.rule)
 
     @property
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, object]:
         """The plain options that torch has names for."""
         plain = {name for name, x in self.own.items() if type(x) in (int, float, bool)}
-        found = {"lr": self.rate}
+        found: dict[str, object] = {"lr": self.rate}
         for key in sorted(TORCH_KEYS - {"lr"}):
             meaning = self._meaning(key)
             if meaning is None or meaning is _BETA1 or meaning.meanings:
@@ -73,10 +74,10 @@ class Branch:
             found.pop("betas", None)
         return found
 
-    def takes(self, key: str, value: Any) -> bool:
+    def takes(self, key: str, value: object) -> bool:
         return self._meaning(key) is not None or (key in _NEUTRAL and value == _NEUTRAL[key])
 
-    def refuse_ambiguous(self, given: Mapping[str, Any]) -> None:
+    def refuse_ambiguous(self, given: Mapping[str, object]) -> None:
         if "lr" in given and not self.has_one_rate:
             raise ValueError(
                 f"{self.rule!r} has no single constant rate for lr to replace. Set the rate in the "
@@ -93,7 +94,7 @@ class Branch:
         meaning = self._meaning(key)
         return set(np.ravel(meaning.name).tolist()) if meaning else set()
 
-    def options(self, group: Mapping[str, Any], where: str) -> dict[str, Any]:
+    def options(self, group: Mapping[str, object], where: str) -> dict[str, Any]:
         """What a group's keys set, by our names. Those that this rule lacks are left out."""
         options: dict[str, Any] = {}
         if "eps" in group and self.own.get("epsilon_in_root") and group.get(FORMAT) != 1:
@@ -122,7 +123,7 @@ class Branch:
 
 
 def branches_of(stack: Stack) -> Iterator[tuple[Branch, Layer]]:
-    """Each innermost rule's part, with its layer."""
+    """Each innermost rule's branch, with its layer."""
 
     def within(each: Stack, outside: list[Layer]) -> Iterator[tuple[Branch, Layer]]:
         *wrappers, base = each.layers
@@ -149,7 +150,7 @@ def _negates(layer: Layer) -> bool:
     return is_scaling and layer.options.items() <= options.items()
 
 
-def _peak(rule: Any) -> float:
+def _peak(rule: Rule[...]) -> float:
     """The highest value of a rate that is not constant, or 1 if that is not known."""
     rate_at: Callable[[int], float | None] = rate_by_step(rule)
     steps = np.geomspace(1, 1e7, 100) - 1

@@ -1,9 +1,8 @@
 """Changes a stack so that torch's words mean in it what they mean in torch."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from optrules.calling.rules import Rule
+from optrules.calling.rules import Rule, Wrapper
 from optrules.stacks.parameters import Parameter
 from optrules.stacks.stack import Adjustment, Layer, Stack
 from optrules.toolkit import Inner, PerParameter, State, Tensor, wrapper
@@ -12,26 +11,26 @@ from optrules.torch.param_groups import GroupOptions
 from optrules.wrappers.scaling import scale_gradient
 
 
-def apply(stack: Stack, settings: Mapping[Parameter, GroupOptions]) -> None:
+def apply(stack: Stack, group_options: Mapping[Parameter, GroupOptions]) -> None:
     """Give a stack torch's conventions, and each parameter what its group sets."""
     for layer in stack.all_layers:
         is_open = layer.options.get("as_torch", False) is None
-        is_old = any(settings[p].is_old for p in layer.chosen)
+        is_old = any(group_options[p].is_old for p in layer.chosen)
         if is_open and not is_old and not _would_lose_rate(layer, stack):
-            options = layer.options | {"as_torch": True}
+            options = {**layer.options, "as_torch": True}
             layer.rule = Rule(layer.definition, options, layer.rule.inner)
-        if changed := [p for p in layer.chosen if _decay_wrapper(settings[p]) == layer.scope]:
-            option = decay_option(layer)
+        changed = [p for p in layer.chosen if _decay_wrapper(group_options[p]) == layer.scope]
+        if changed and (option := decay_option(layer)):
             rates = dict.fromkeys(layer.chosen, layer.options[option])
-            rates |= {p: settings[p].options["weight_decay"] for p in changed}
+            rates |= {p: group_options[p].options["weight_decay"] for p in changed}
             kind = _l2 if option == "l2" else _decoupled
             layer.rule, layer.numbers = kind(layer.rule.inner, {"*": 1}), {"rates": rates}
     for leaf in stack.leaves:
         base = leaf.layers[-1]
-        each = {x: Adjustment(x.rate_factor, x.options) for x in set(settings.values())}
-        base.adjustments = {p: each[settings[p]] for p in base.chosen}
-        leaf.layers[-1:-1] = _decays(base, settings)
-    if climbing := [p for p in stack.trained if "maximize" in settings[p].options]:
+        each = {x: Adjustment(x.rate_factor, x.options) for x in set(group_options.values())}
+        base.adjustments = {p: each[group_options[p]] for p in base.chosen}
+        leaf.layers[-1:-1] = _decays(base, group_options)
+    if climbing := [p for p in stack.trained if "maximize" in group_options[p].options]:
         for layer in (x for x in stack.all_layers if x.definition.needs_loss):
             raise ValueError(
                 f"{layer.scope} expects its loss to fall, so it cannot maximize. Negate the loss."
@@ -47,18 +46,18 @@ def _would_lose_rate(layer: Layer, stack: Stack) -> bool:
     return layer.definition.name == "rprop" and not is_constant
 
 
-def _decay_wrapper(settings: GroupOptions) -> str | None:
-    """The scope of the wrapper whose rate these settings change."""
-    layer = settings.part.decay
-    return layer.scope if layer and "weight_decay" in settings.options else None
+def _decay_wrapper(group_options: GroupOptions) -> str | None:
+    """The scope of the wrapper whose rate these options change."""
+    layer = group_options.branch.decay
+    return layer.scope if layer and "weight_decay" in group_options.options else None
 
 
-def _decays(base: Layer, settings: Mapping[Parameter, GroupOptions]) -> list[Layer]:
+def _decays(base: Layer, group_options: Mapping[Parameter, GroupOptions]) -> list[Layer]:
     """torch's `weight_decay`, for a rule that has none."""
-    rates: dict[Any, dict[Parameter, Any]] = {_l2: {}, _decoupled: {}}
+    rates: dict[Wrapper[...], dict[Parameter, Tensor]] = {_l2: {}, _decoupled: {}}
     for p in base.chosen:
-        part, options = settings[p].part, settings[p].options
-        if "weight_decay" in options and not (part.has_decay or part.decay):
+        branch, options = group_options[p].branch, group_options[p].options
+        if "weight_decay" in options and not (branch.has_decay or branch.decay):
             kind = _decoupled if options.get("decoupled_weight_decay") else _l2
             rates[kind][p] = options["weight_decay"]
     return [

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -23,16 +22,16 @@ class Engine:
 
     def __init__(
         self,
-        optimizer: Any,
-        rule: Rule[Any],
-        settings: Mapping[Parameter, GroupOptions],
+        optimizer: torch.optim.Optimizer,
+        rule: Rule[...],
+        group_options: Mapping[Parameter, GroupOptions],
         params: list[Parameter],
         frozen: Sequence[Parameter],
         of_model: Slots,
     ) -> None:
         stack = resolve(rule, params, frozen)
         self.record = record = record_of(rule, stack, [])
-        conventions.apply(stack, settings)
+        conventions.apply(stack, group_options)
         step, buffers = with_own_buffers(array_step(stack, params))
         self.tensors, self._frozen = [p.array for p in stack.trained], [p.array for p in frozen]
         self._home = self.tensors[0].device, self.tensors[0].dtype
@@ -43,19 +42,19 @@ class Engine:
         self._stepper.compile()
         record.add([*map(parameter_entry, params), *self.state.entries()], stack)
         for base in (leaf.layers[-1] for leaf in stack.leaves):
-            group, first = base.scope[: base.scope.rfind(".") + 1], settings[base.chosen[0]]
+            group, first = base.scope[: base.scope.rfind(".") + 1], group_options[base.chosen[0]]
             if record.rates[group] is not None:
                 rate = first.options.get("learning_rate", record.rates[group])
                 record.rates[group] = rate * first.rate_factor
         watch = shards.watch_for_zero(optimizer, rule, step.flow)
         self._stop_watching = weakref.finalize(self, watch.remove) if watch else lambda: None
 
-    def fits(self, state: Mapping[Any, Any]) -> bool:
+    def fits(self, state: Mapping[torch.Tensor, Slots]) -> bool:
         """`model.to(device)` keeps the parameters, but their state must follow them."""
         at_home = self._home == (self.tensors[0].device, self.tensors[0].dtype)
         return at_home and all(is_frozen(x, state) for x in self._frozen)
 
-    def step(self, loss: Any) -> None:
+    def step(self, loss: object) -> None:
         self._stop_watching()
         state, first, stream = self.state, self.tensors[0], None
         grads = [x.grad for x in self.tensors]
@@ -68,5 +67,5 @@ class Engine:
         self._stepper.run(self.tensors, grads, loss, stream, {})
 
 
-def is_frozen(tensor: torch.Tensor, state: Mapping[Any, Any]) -> bool:
+def is_frozen(tensor: torch.Tensor, state: Mapping[torch.Tensor, Slots]) -> bool:
     return not tensor.requires_grad and tensor.grad is None and not state.get(tensor)

@@ -1,9 +1,9 @@
 """`optrules.torch.Optimizer`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +20,9 @@ from optrules.torch.engine import Engine, is_frozen
 from optrules.torch.param_groups import Group, Grouping, keys_of, tensors_in
 from optrules.torch.tensor_state import Slots
 
+Owner: TypeAlias = torch.Tensor | str  # Of some state: a parameter, or `_WHOLE_MODEL`.
 _WHOLE_MODEL = "model"
+Loss = TypeVar("Loss")
 # Where `sgd`, `rmsprop`, `lars` and `rprop` keep their state without `as_torch`.
 _NOT_AS_TORCH = (".velocity", ".gain")
 
@@ -37,11 +39,11 @@ class Optimizer(torch.optim.Optimizer):
 
     param_groups: list[Group]
     defaults: Group
-    state: dict[Any, Slots]
+    state: dict[Owner, Slots]
     _given_defaults: Group
     _shown: Group
 
-    def __init__(self, rule: Rule[Any], params: Any, **defaults: Any) -> None:
+    def __init__(self, rule: Rule[...], params: Iterable[object], **defaults: object) -> None:
         self._start(printable(rule), defaults, [])
         known = keys_of(self._rule) | HINTS
         for key in defaults.keys() - known:
@@ -56,28 +58,31 @@ class Optimizer(torch.optim.Optimizer):
         with self._undone_on_error():
             changed = {k: x for k, x in self.defaults.items() if x is not self._shown.get(k)}
             self._given_defaults = self._given_defaults | changed
-            self.defaults = {}  # Each part of a partition has its own.
+            self.defaults = {}  # Each branch of a partition has its own.
             super().add_param_group(param_group)
             if self._is_made:
                 self._take_in(len(self.param_groups) - 1)
 
-    def step(self, closure: Callable[[], Any] | None = None, *, loss: Any = None) -> Any:
+    def step(
+        self, closure: Callable[[], Loss] | None = None, *, loss: object = None
+    ) -> Loss | None:
         """Step the parameters that have a gradient, and return what `closure` does.
 
         A rule that needs the loss takes it from `closure`, or else from `loss`.
         """
+        returned = None
         if closure is not None:
             with torch.enable_grad():
-                loss = closure()
+                loss = returned = closure()
         self._refuse_while_averaged("step")
         if engine := self._current():
             engine.step(loss)
-        return None if closure is None else loss
+        return returned
 
     def state_dict(self) -> dict[str, Any]:
         """torch's usual dict, with copies of the state by parameter number and under "model"."""
         self._refuse_while_averaged("be saved or copied")
-        copies: dict[Any, dict[str, torch.Tensor]] = defaultdict(dict)
+        copies: dict[Owner, Slots] = defaultdict(dict)
         for (owner, slot), entry in self._entries().items():
             if isinstance(owner, str) or self.state.get(owner):
                 copies[owner][slot] = torch.from_numpy(np.array(entry.read()))
@@ -100,7 +105,7 @@ class Optimizer(torch.optim.Optimizer):
             owners = dict(zip(tensors_in(saved), tensors_in(self.param_groups), strict=True))
             self._load({owners.get(key, key): x for key, x in state_dict["state"].items()}, is_old)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """For `copy.deepcopy` and pickle."""
         made = self._rule, self._given_defaults, self._order, self.state_dict()["state"]
         return super().__getstate__() | {"state": defaultdict(dict), "_made": made}
@@ -140,7 +145,7 @@ class Optimizer(torch.optim.Optimizer):
             self._expect(slots)
             yield
 
-    def _start(self, rule: Rule[Any], defaults: Group, order: list[torch.Tensor]) -> None:
+    def _start(self, rule: Rule[...], defaults: Group, order: list[torch.Tensor]) -> None:
         self._rule, self._given_defaults, self._order, self._is_made = rule, defaults, order, True
         self._shown = dict(getattr(self, "defaults", {}))  # To notice the user's changes to it.
         self._grouping: Grouping | None = None
@@ -153,7 +158,7 @@ class Optimizer(torch.optim.Optimizer):
             self._engine.record.refuse_while_averaged(action)
 
     def _take_in(self, first: int) -> None:
-        """Split the groups from `first` on among a partition's parts, and give them defaults."""
+        """Split the groups from `first` on among a partition's branches, and give them defaults."""
         grouping, groups = self._grouped(), self.param_groups[:first]
         for number, group in enumerate(self.param_groups[first:], first):
             own, *others = grouping.split(group, self._given_defaults, number)
@@ -161,8 +166,8 @@ class Optimizer(torch.optim.Optimizer):
             group.update(own)
             groups += [group, *others]
         self.param_groups[:] = groups
-        self.defaults = grouping.parts[0].defaults | self._given_defaults
-        if len(grouping.parts) > 1:  # A scheduler looks here for what to cycle in every group.
+        self.defaults = grouping.branches[0].defaults | self._given_defaults
+        if len(grouping.branches) > 1:  # A scheduler looks here for what to cycle in every group.
             self.defaults = {"lr": self.defaults["lr"], "momentum": None}
         self._shown = dict(self.defaults)
         self._current()
@@ -181,31 +186,31 @@ class Optimizer(torch.optim.Optimizer):
             self._engine = None
         grouping = self._grouped()
         if grouping.follow(self.param_groups) or self._engine is None:
-            self._engine, settings = None, grouping.by_parameter(self.param_groups)
-            frozen = [p for p in settings if is_frozen(p.array, self.state)]
+            self._engine, group_options = None, grouping.by_parameter(self.param_groups)
+            frozen = [p for p in group_options if is_frozen(p.array, self.state)]
             frozen = [p for p in frozen if p.array not in self._expected]
-            if len(frozen) == len(settings):
+            if len(frozen) == len(group_options):
                 return None
             params = grouping.params
-            self._engine = Engine(self, self._rule, settings, params, frozen, self._of_model)
+            self._engine = Engine(self, self._rule, group_options, params, frozen, self._of_model)
             self._of_model = self._engine.state.of_model
         self._engine.state.follow(self.state)
         return self._engine
 
-    def _entries(self) -> dict[tuple[Any, str], Entry]:
+    def _entries(self) -> dict[tuple[Owner, str], Entry]:
         """The state that is saved, by tensor and slot."""
         engine = self._current()
-        owners: dict[str | None, Any] = {p.label: p.array for p in self._grouped().params}
+        owners: dict[str | None, Owner] = {p.label: p.array for p in self._grouped().params}
         owners[None] = _WHOLE_MODEL
         entries = engine.record.entries if engine else []
         return {(owners[x.label], x.slot): x for x in entries if x.slot and x.saved}
 
-    def _expect(self, slots: Mapping[Any, Collection[str]]) -> None:
+    def _expect(self, slots: Mapping[Owner, Collection[str]]) -> None:
         """State that is about to be loaded decides which tensors have some, and in what form."""
         self._expected = {x for x in slots if torch.is_tensor(x)}
-        for group, parts in zip(self.param_groups, self._grouped().settings, strict=True):
+        for group, branches in zip(self.param_groups, self._grouped().group_options, strict=True):
             names = {name for x in group["params"] for name in slots.get(x, ())}
-            scopes = [part.scope for part in parts if "as_torch" in part.kinds]
+            scopes = [x.scope for x in branches if "as_torch" in x.kinds]
             if names and not any(name.endswith(".own_t") for name in names):
                 group[FORMAT] = 1
             if any(scope + slot in names for scope in scopes for slot in _NOT_AS_TORCH):
@@ -213,7 +218,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._engine and not self._expected <= set(self._engine.tensors):
             self._engine = None
 
-    def _load(self, state: Mapping[Any, Mapping[str, Any]], is_old: bool) -> None:
+    def _load(self, state: Mapping[Owner, Mapping[str, torch.Tensor]], is_old: bool) -> None:
         """`state` is by tensor, and the others are left with none. Format 1 had some for all."""
         self._expect(state)
         labels = {p.array: f"[{p.label}]" for p in self._grouped().params} | {_WHOLE_MODEL: ""}
@@ -259,5 +264,5 @@ class Optimizer(torch.optim.Optimizer):
             self._expected = ()
 
 
-def _array(value: Any) -> np.ndarray:
-    return value.detach().cpu().numpy() if torch.is_tensor(value) else np.asarray(value)
+def _array(value: object) -> np.ndarray:
+    return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)

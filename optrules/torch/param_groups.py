@@ -24,33 +24,33 @@ _DECAY = ("weight_decay", "decoupled_weight_decay")
 
 
 class GroupOptions:
-    """What one group sets for one part, with shared variables for the kernels to read.
+    """What one group sets for one branch, with shared variables for the kernels to read.
 
     `lr` becomes a factor on the rule's own rate, so that all its rates move together. Any other
     option stays the rule's own constant until the group gives it another value.
     """
 
-    def __init__(self, part: Branch) -> None:
-        self.part = part
+    def __init__(self, branch: Branch) -> None:
+        self.branch = branch
         self.rate_factor = pytensor.shared(1.0, "lr")
         self.options: dict[str, Any] = {}
         self.is_old = False  # Whether it goes on with a run from before `as_torch`.
 
-    def follow(self, values: Mapping[str, Any], where: str) -> bool:
+    def follow(self, values: Group, where: str) -> bool:
         """Take up a group's values. Returns whether they need other kernels."""
-        part, before, was_old = self.part, dict(self.options), self.is_old
+        branch, before, was_old = self.branch, dict(self.options), self.is_old
         self.is_old = values.get(FORMAT) == 1
-        rate, wanted = NUMBER.clean(values["lr"], f"lr in {where}"), part.options(values, where)
-        if not part.rate:
+        rate, wanted = NUMBER.clean(values["lr"], f"lr in {where}"), branch.options(values, where)
+        if not branch.rate:
             wanted["learning_rate"] = 1.0
-        self.rate_factor.set_value(rate if values.get(LR_IS_FACTOR) else rate / (part.rate or 1))
+        self.rate_factor.set_value(rate if values.get(LR_IS_FACTOR) else rate / (branch.rate or 1))
         for name in before.keys() - wanted.keys():
             del self.options[name]
         for name, value in wanted.items():
-            is_number = part.kinds[name].numeric and type(value) in (int, float)
+            is_number = branch.kinds[name].numeric and type(value) in (int, float)
             if is_number and hasattr(before.get(name), "set_value"):
                 before[name].set_value(float(value))
-            elif value == part.own.get(name, self):
+            elif value == branch.own.get(name, self):
                 self.options.pop(name, None)
             else:
                 self.options[name] = pytensor.shared(float(value), name) if is_number else value
@@ -63,7 +63,7 @@ class Grouping:
     Tensors are numbered in `order`, and then as they come, so that splitting a group moves none.
     """
 
-    def __init__(self, rule: Rule[Any], groups: list[Group], order: Iterable[torch.Tensor]) -> None:
+    def __init__(self, rule: Rule[...], groups: list[Group], order: Iterable[torch.Tensor]) -> None:
         self._rule, self._keys = rule, keys_of(rule)
         self._tensors, self._sizes = tensors_in(groups), [len(x["params"]) for x in groups]
         self._dtypes = [x.dtype for x in self._tensors]
@@ -77,9 +77,13 @@ class Grouping:
         self.params = _parameters({x: names[x] for x in (*order, *names) if x in names})
         stack = resolve(rule, self.params)
         self.trained = stack.trained
-        self._part_of = {p.array: part for part, base in branches_of(stack) for p in base.chosen}
-        self.parts = list(dict.fromkeys(self._part_of.values()))
-        self.settings = [{x: GroupOptions(x) for x in self._by_part(group)} for group in groups]
+        self._branch_of = {
+            p.array: branch for branch, base in branches_of(stack) for p in base.chosen
+        }
+        self.branches = list(dict.fromkeys(self._branch_of.values()))
+        self.group_options = [
+            {x: GroupOptions(x) for x in self._by_branch(group)} for group in groups
+        ]
         self._values: list[Group] = []
 
     def holds(self, groups: list[Group]) -> bool:
@@ -97,37 +101,39 @@ class Grouping:
             self._check(each, groups[number], number)
         changes = [
             x.follow(each, f"parameter group {number}")
-            for number, (each, settings) in enumerate(zip(values, self.settings, strict=True))
-            for x in settings.values()
+            for number, (each, group_options) in enumerate(
+                zip(values, self.group_options, strict=True)
+            )
+            for x in group_options.values()
         ]
         self._values = values
         return any(changes)
 
     def by_parameter(self, groups: list[Group]) -> dict[Parameter, GroupOptions]:
         of_group = {
-            x: each for g, each in zip(groups, self.settings, strict=True) for x in g["params"]
+            x: each for g, each in zip(groups, self.group_options, strict=True) for x in g["params"]
         }
-        return {p: of_group[p.array][self._part_of[p.array]] for p in self.trained}
+        return {p: of_group[p.array][self._branch_of[p.array]] for p in self.trained}
 
-    def read(self, group: Mapping[str, Any]) -> Group:
+    def read(self, group: Group) -> Group:
         """The values that can change a step. Other keys are the user's or a scheduler's notes."""
         return {key: _plain(x) for key, x in group.items() if key in self._keys}
 
     def split(self, group: Group, defaults: Group, number: int) -> list[Group]:
-        """A new group as one for each part that it has tensors in, with that part's defaults."""
+        """A new group as one for each branch that it has tensors in, with its defaults."""
         given, found = defaults | group, []
         self._check(values := self.read(given), given, number)
-        for part, places in self._by_part(given).items():
-            part.refuse_ambiguous(values)
-            own = {k: x for k, x in given.items() if k not in values or part.takes(k, values[k])}
+        for branch, places in self._by_branch(given).items():
+            branch.refuse_ambiguous(values)
+            own = {k: x for k, x in given.items() if k not in values or branch.takes(k, values[k])}
             for key in {"params", "param_names"} & own.keys():
                 own[key] = [given[key][i] for i in places]
             # An option may have several keys. The group's own replaces the others.
-            named = {name for key in self.read(group) for name in part.names_for(key)}
-            for key in [x for x in defaults if x not in group and named & part.names_for(x)]:
-                if part.names_for(key) <= named:
+            named = {name for key in self.read(group) for name in branch.names_for(key)}
+            for key in [x for x in defaults if x not in group and named & branch.names_for(x)]:
+                if branch.names_for(key) <= named:
                     del own[key]
-            found.append({**part.defaults, **own, FORMAT: 2})
+            found.append({**branch.defaults, **own, FORMAT: 2})
         return found
 
     def entries(self, groups: list[Group]) -> dict[str, Entry]:
@@ -140,46 +146,46 @@ class Grouping:
                     found[name] = _InGroup(name, None, "float64", np.shape(value), None, group, key)
         return found
 
-    def _by_part(self, group: Group) -> dict[Branch, list[int]]:
-        """Places in the group. A tensor that the rule freezes has no part, and joins another."""
-        parts = [self._part_of.get(x) for x in group["params"]]
-        found: dict[Branch, list[int]] = {x: [] for x in self.parts if x in parts}
-        found = found or {self.parts[0]: []}
-        for i, part in enumerate(parts):
-            found[part or next(iter(found))].append(i)
+    def _by_branch(self, group: Group) -> dict[Branch, list[int]]:
+        """Places in the group. A tensor that the rule freezes has no branch, and joins another."""
+        branches = [self._branch_of.get(x) for x in group["params"]]
+        found: dict[Branch, list[int]] = {x: [] for x in self.branches if x in branches}
+        found = found or {self.branches[0]: []}
+        for i, branch in enumerate(branches):
+            found[branch or next(iter(found))].append(i)
         return found
 
     def _check(self, values: Group, group: Group, number: int) -> None:
-        where, parts = f"parameter group {number}", self._by_part(group)
+        where, branches = f"parameter group {number}", self._by_branch(group)
         if "learning_rate" in values:
             raise ValueError(f"Call the rate lr in {where}, which is what schedulers set.")
         for key, value in values.items():
             if key not in (FORMAT, LR_IS_FACTOR) and not any(
-                part.takes(key, value) for part in parts
+                branch.takes(key, value) for branch in branches
             ):
                 raise ValueError(
                     f"{self._rule!r} has no option for {key!r}, which is {value!r} in {where}. "
                     "Choose a rule that has it, or use a wrapper with only= for those parameters."
                 )
-        for part in parts:
-            options, tensors = part.options(values, where), set(group["params"])
-            if not part.decay or not options.get("weight_decay"):
+        for branch in branches:
+            options, tensors = branch.options(values, where), set(group["params"])
+            if not branch.decay or not options.get("weight_decay"):
                 continue
-            changed = {x for x in _DECAY if options.get(x, part.own[x]) != part.own[x]}
-            is_spared = tensors and tensors.isdisjoint(p.array for p in part.decay.chosen)
+            changed = {x for x in _DECAY if options.get(x, branch.own[x]) != branch.own[x]}
+            is_spared = tensors and tensors.isdisjoint(p.array for p in branch.decay.chosen)
             if "decoupled_weight_decay" in changed or (changed and is_spared):
                 raise ValueError(
-                    f"{part.decay.scope} cannot give {where} the weight decay that it asks for. "
+                    f"{branch.decay.scope} cannot give {where} the weight decay that it asks for. "
                     "Leave that wrapper out, and set weight_decay in each group."
                 )
 
 
-def keys_of(rule: Rule[Any]) -> set[str]:
+def keys_of(rule: Rule[...]) -> set[str]:
     ours = (name for x in walk(rule) for name in x.definition.kinds)
     return {*TORCH_KEYS, FORMAT, LR_IS_FACTOR, *ours}
 
 
-def tensors_in(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
+def tensors_in(groups: Iterable[Group]) -> list[torch.Tensor]:
     return list(chain.from_iterable(group["params"] for group in groups))
 
 
@@ -208,7 +214,7 @@ class _InGroup(Entry):
             self.group[self.key] = type(old)(new) if isinstance(old, int) and new % 1 == 0 else new
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """torch allows a tensor for a number, and its schedulers then write to it in place."""
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))

@@ -1,16 +1,16 @@
 """Refuses a stack that would take one rank's shard of a model for the whole."""
 
-from typing import Any
-
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
+from optrules.calling.rules import Rule
 from optrules.plan.dataflow import REDUCTIONS, Dataflow
 
 _NEED_WHOLE_TENSORS = (*REDUCTIONS, "norm_root", "norm_unit", "call")
 
 
-def refuse_flattened(rule: Any, flow: Dataflow, tensors: list[torch.Tensor]) -> None:
+def refuse_flattened(rule: Rule[...], flow: Dataflow, tensors: list[torch.Tensor]) -> None:
     """FSDP1 gives each rank a slice of the parameters, laid end to end."""
     flattened = any(getattr(x, "_fsdp_flattened", False) for x in tensors)
     reduces = any(x.op in _NEED_WHOLE_TENSORS and x.owner is not None for x in flow.nodes)
@@ -21,7 +21,9 @@ def refuse_flattened(rule: Any, flow: Dataflow, tensors: list[torch.Tensor]) -> 
         )
 
 
-def watch_for_zero(optimizer: Any, rule: Any, flow: Dataflow) -> Any:
+def watch_for_zero(
+    optimizer: torch.optim.Optimizer, rule: Rule[...], flow: Dataflow
+) -> RemovableHandle | None:
     """Nothing tells an optimizer that ZeRO holds it, but ZeRO's own step can be seen.
 
     Returns a handle whose `remove` ends the watch, or None.
@@ -30,7 +32,7 @@ def watch_for_zero(optimizer: Any, rule: Any, flow: Dataflow) -> Any:
         return None
     watched, text = id(optimizer), repr(rule)
 
-    def refuse(outer: Any, *_: Any) -> None:
+    def refuse(outer: torch.optim.Optimizer, *_: object) -> None:
         is_zero = any(x.__name__ == "ZeroRedundancyOptimizer" for x in type(outer).__mro__)
         if is_zero and id(getattr(outer, "optim", None)) == watched:
             raise ValueError(

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 
 from optrules.arrays.array_step import ArrayStep
+from optrules.arrays.backend import MemoryBlock
 from optrules.arrays.stepper import Stepper
 from optrules.arrays.views import dense_layout
+from optrules.graph import Tensor
 from optrules.plan.variants import unpacked
 from optrules.records.entries import Entry, entry_for
 from optrules.stacks.parameters import Parameter
@@ -42,15 +44,15 @@ class TensorState:
         self,
         stepper: Stepper,
         buffers: Mapping[Cell, int],
-        shown: MutableMapping[Any, Slots],
+        shown: MutableMapping[torch.Tensor, Slots],
         of_model: Slots,
     ) -> None:
         self._stepper, self._buffers, self.shown = stepper, buffers, shown
         self._device, step = stepper.params[0].array.device, stepper.step
         self._cells: dict[Parameter | None, list[Cell]] = defaultdict(list)
-        self._packs: dict[Any, torch.Tensor] = {}
+        self._packs: dict[Tensor, torch.Tensor] = {}
         self._held: dict[Parameter | None, list[torch.Tensor]] = {}
-        self._zeros: Any = None
+        self._zeros: MemoryBlock | None = None
         views = dict(zip(stepper.params, stepper.operands.views, strict=False))
         for cell in step.store.cells:
             self._cells[cell.param].append(cell)
@@ -66,7 +68,7 @@ class TensorState:
         self.of_model = self._adopted(None, of_model)
         self._take_up()
 
-    def follow(self, shown: MutableMapping[Any, Slots]) -> None:
+    def follow(self, shown: MutableMapping[torch.Tensor, Slots]) -> None:
         """Notice whatever was added to `optimizer.state`, taken out or replaced."""
         self.shown, now = shown, _tensors_in(shown)
         if len(now) != len(self._tensors) or not all(map(is_, now, self._tensors)):
@@ -185,7 +187,7 @@ def parameter_entry(p: Parameter) -> Entry:
     return InTensor(None, p.label, dtype, p.shape, None, lambda _: p.array)
 
 
-def _tensors_in(shown: Mapping[Any, Slots]) -> list[torch.Tensor]:
+def _tensors_in(shown: Mapping[torch.Tensor, Slots]) -> list[torch.Tensor]:
     return list(chain.from_iterable(map(dict.values, shown.values())))
 
 

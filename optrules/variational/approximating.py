@@ -1,31 +1,36 @@
 """`approximate`: a Gaussian posterior with nothing to tune, and a verdict on it."""
 
 import math
-import sys
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from optrules.defining.kinds import Integer
 from optrules.minimizing.convergence import ConvergenceWarning, Progress, is_interrupt
 from optrules.variational.ascent import Ascent
-from optrules.variational.density import Density, continuous_model, first_point
+from optrules.variational.bambi_models import BambiModel, is_bambi
+from optrules.variational.density import Density, InitialValues, continuous_model, first_point
 from optrules.variational.verdict import Verdict, judge
+
+if TYPE_CHECKING:
+    import arviz
+    import pymc as pm
 
 _ALL_DENSE, _MOST_DENSE = 300, 100
 
 
 def approximate(
-    model: Any = None,
+    model: "pm.Model | None" = None,
     *,
     draws: int = 1000,
-    random_seed: Any = None,
+    random_seed: int | np.random.Generator | None = None,
     progressbar: bool = True,
-    initvals: dict[Any, Any] | None = None,
+    initvals: InitialValues | None = None,
     rank: int | None = None,
-    compile_kwargs: dict[str, Any] | None = None,
-) -> Any:
+    compile_kwargs: Mapping[str, object] | None = None,
+) -> "arviz.InferenceData":
     """Fit a Gaussian with correlations to a PyMC model's posterior, in its unconstrained space.
 
     It needs no learning rate or number of steps. If the fit is not to be trusted, it gives a
@@ -49,11 +54,9 @@ def approximate(
     """
     draws = Integer(1).clean(draws, "draws")
     rank = None if rank is None else Integer(0).clean(rank, "rank")
-    bambi_model: Any = getattr(sys.modules.get("bambi"), "Model", ())
-    if is_bambi := isinstance(model, bambi_model):
-        model.build()
-        backend, model = model.backend, model.backend.model
-    model, rng = continuous_model(model, "approximate"), np.random.default_rng(random_seed)
+    bambi = BambiModel(model) if is_bambi(model) else None
+    model = continuous_model(bambi.inner if bambi else model, "approximate")
+    rng = np.random.default_rng(random_seed)
     density = Density(model, first_point(model, initvals, rng), compile_kwargs=compile_kwargs)
     if density.is_random:
         raise ValueError(
@@ -80,16 +83,20 @@ def approximate(
     with np.errstate(all="ignore"):
         values = density.variables(q.points(rng.standard_normal((draws, q.mean.size))))
     # netCDF has no bool.
-    figures: dict[str, Any] = {"converged": int(ascent.converged), "reliable": int(reliable)}
+    figures: dict[str, float] = {"converged": int(ascent.converged), "reliable": int(reliable)}
     figures |= {"gradient_evaluations": used, "check_evaluations": density.evaluations - used}
     figures |= {"elbo": verdict.elbo, "pareto_k": verdict.pareto_k}
-    if not is_bambi:
+    if bambi is None:
         return as_posterior(model, values, figures)
-    # Bambi centres the predictors, and has no public way to undo that in the intercept.
-    return backend._clean_results(as_posterior(model, values, figures), True, False)
+    bambi.uncentre_intercepts(values)
+    data = as_posterior(model, bambi.reported(values), figures)
+    bambi.arrange(data)
+    return data
 
 
-def as_posterior(model: Any, values: dict[str, np.ndarray], attrs: dict[str, Any]) -> Any:
+def as_posterior(
+    model: "pm.Model", values: dict[str, np.ndarray], attrs: dict[str, float]
+) -> "arviz.InferenceData":
     """PyMC takes a dict of draws only as a prior. It then adds the dims and the data."""
     import pymc as pm
 

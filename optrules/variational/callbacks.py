@@ -1,17 +1,26 @@
 """What `fit` does after each of PyMC's steps: count, save, and see whether it has settled."""
 
 import numbers
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pytensor.tensor.random.type import RandomType
 
+from optrules.graph import Tensor
 from optrules.records.entries import overwrite
 from optrules.runs.checkpoints import load, save
 from optrules.runs.metrics import metrics
 from optrules.runs.snapshots import load_state_dict, state_dict
 from optrules.variational.fingerprint import Fingerprint
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+
+Callback = Callable[["pm.Approximation", np.ndarray, int], object]
 
 
 class Settling:
@@ -19,7 +28,7 @@ class Settling:
 
     _WINDOW = 500
 
-    def __init__(self, tolerance: float, approx: Any) -> None:
+    def __init__(self, tolerance: float, approx: "pm.Approximation") -> None:
         if not isinstance(tolerance, numbers.Real) or not tolerance > 0:
             raise ValueError(f"tolerance must be a number of nats above 0, not {tolerance!r}.")
         # With minibatches, PyMC divides its loss by the number of batches in the data.
@@ -27,7 +36,7 @@ class Settling:
         self._tolerance: float = float(tolerance / batches)
         self._totals: list[np.ndarray] = []
 
-    def __call__(self, approx: Any, losses: np.ndarray, _: int) -> None:
+    def __call__(self, approx: "pm.Approximation", losses: np.ndarray, _: int) -> None:
         values = [np.array(p.get_value(borrow=True), "float64") for p in approx.params]
         is_first = len(losses) % self._WINDOW == 1
         self._totals = values if is_first else list(map(np.add, self._totals, values))
@@ -46,14 +55,19 @@ class Checkpointing:
     """The callback that counts calls across resumed runs, runs the user's, and saves."""
 
     def __init__(
-        self, inference: Any, path: Any, every: int, callbacks: list[Any], replacements: Any
+        self,
+        inference: "pm.Inference",
+        path: str | os.PathLike[str] | None,
+        every: int,
+        callbacks: list[Callback],
+        replacements: Mapping[Tensor, Tensor] | None,
     ) -> None:
         self.inference, self.path, self.every, self.callbacks = inference, path, every, callbacks
         self.calls = 0
         if path is not None:
             self._fingerprint = Fingerprint(inference.approx, replacements or {})
 
-    def __call__(self, approx: Any, losses: Any, _: int) -> None:
+    def __call__(self, approx: "pm.Approximation", losses: np.ndarray, _: int) -> None:
         self.calls += 1
         if self.calls % self.every == 0:
             self.save()

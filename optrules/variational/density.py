@@ -1,13 +1,15 @@
 """A PyMC model as functions of one flat vector, in its unconstrained space."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
+from pytensor.compile import Function
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.replace import graph_replace
@@ -16,12 +18,22 @@ from pytensor.tensor.random.type import RandomType
 
 from optrules.graph import Tensor
 
+if TYPE_CHECKING:
+    import pymc as pm
+
+
+InitialValues = Mapping[str, ArrayLike] | Mapping[Tensor, ArrayLike]
+
 
 class Density:
     """`point` has a value for each of the model's value variables, in the vector's order."""
 
     def __init__(
-        self, model: Any, point: dict[str, Any], jacobian: bool = True, compile_kwargs: Any = None
+        self,
+        model: "pm.Model",
+        point: dict[str, np.ndarray],
+        jacobian: bool = True,
+        compile_kwargs: Mapping[str, object] | None = None,
     ) -> None:
         self.model, self.evaluations = model, 0
         self.shapes = {name: np.shape(x) for name, x in point.items()}
@@ -87,7 +99,7 @@ class Density:
         )
 
     @cached_property
-    def _compiled(self) -> Any:
+    def _compiled(self) -> Function:
         from pymc.pytensorf import compile, rewrite_pregrad
 
         logp, inputs = rewrite_pregrad(self._logp), self._value_variables
@@ -98,11 +110,11 @@ class Density:
         )
 
     @cached_property
-    def _expansion(self) -> tuple[list[str], Any]:
+    def _expansion(self) -> tuple[list[str], Function]:
         outputs = self.model.unobserved_value_vars
         return [x.name for x in outputs], self._in_python(outputs)
 
-    def _in_python(self, outputs: Sequence[Tensor]) -> Any:
+    def _in_python(self, outputs: Sequence[Tensor]) -> Function:
         """For what is evaluated too seldom to repay compiling."""
         from pymc.pytensorf import compile
 
@@ -132,7 +144,7 @@ def _plain(x: Any) -> Tensor:
     return x if isinstance(x, pt.TensorVariable) else x.values
 
 
-def continuous_model(model: Any, caller: str) -> Any:
+def continuous_model(model: "pm.Model | None", caller: str) -> "pm.Model":
     import pymc as pm
 
     model = pm.modelcontext(model)
@@ -146,7 +158,9 @@ def continuous_model(model: Any, caller: str) -> Any:
     return model
 
 
-def first_point(model: Any, initvals: Any, rng: np.random.Generator) -> dict[str, Any]:
+def first_point(
+    model: "pm.Model", initvals: InitialValues | None, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
     from pymc.initial_point import make_initial_point_fn
 
     with pytensor.config.change_flags(cxx=""):

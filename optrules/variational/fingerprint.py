@@ -1,7 +1,7 @@
 """Figures by which a fit's checkpoint knows the model and the data that it was for."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pytensor
@@ -9,9 +9,12 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
-from scipy.sparse import issparse
+from scipy.sparse import issparse, spmatrix
 
 from optrules.graph import Tensor
+
+if TYPE_CHECKING:
+    import pymc as pm
 
 Figures = dict[str, list[float] | None]
 
@@ -23,7 +26,7 @@ class Fingerprint:
     the rows that one minibatch leaves out.
     """
 
-    def __init__(self, approx: Any, replacements: Mapping[Any, Any]) -> None:
+    def __init__(self, approx: "pm.Approximation", replacements: Mapping[Tensor, Tensor]) -> None:
         from pymc.pytensorf import compile
 
         model, rng = approx.model, np.random.default_rng(0)
@@ -68,5 +71,6 @@ def _data_size(logp: Tensor) -> float:
     return total
 
 
-def _magnitude(values: Any) -> float:
-    return float(np.nansum(abs(values.data if issparse(values) else values), dtype="float64"))
+def _magnitude(values: np.ndarray | spmatrix) -> float:
+    stored = np.asarray(values.data if issparse(values) else values)
+    return float(np.nansum(abs(stored), dtype="float64"))

@@ -1,7 +1,8 @@
 """The verdict on one of PyMC's own approximations, for `fit`."""
 
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,11 +11,16 @@ from optrules.variational.density import Density
 from optrules.variational.gaussian import Gaussian
 from optrules.variational.verdict import judge
 
+if TYPE_CHECKING:
+    import pymc as pm
+
 
 class Judge:
     """It knows the mean-field and full-rank families, with one group for the whole model."""
 
-    def __init__(self, approx: Any, compile_kwargs: Any) -> None:
+    def __init__(
+        self, approx: "pm.Approximation", compile_kwargs: Mapping[str, object] | None
+    ) -> None:
         from pymc.model.transform.basic import remove_minibatched_nodes
 
         self._approx, (self._group,) = approx, approx.groups
@@ -27,7 +33,9 @@ class Judge:
             )
 
     @classmethod
-    def of(cls, approx: Any, compile_kwargs: Any) -> "Judge | None":
+    def of(
+        cls, approx: "pm.Approximation", compile_kwargs: Mapping[str, object] | None
+    ) -> "Judge | None":
         names = [set(group.shared_params or ()) for group in approx.groups]
         if names not in ([{"mu", "rho"}], [{"mu", "L_tril"}]):
             return None
@@ -48,7 +56,7 @@ class Judge:
             value = self._density(q.points(np.vstack([half, -half])))[0].mean() + q.entropy
         return float(np.nan_to_num(value, nan=-np.inf))
 
-    def figures(self, progressbar: bool) -> dict[str, Any]:
+    def figures(self, progressbar: bool) -> dict[str, float]:
         """What `metrics` shows. It warns if the fit is not to be trusted."""
         q = self._gaussian()
         with Progress(progressbar) as progress:

@@ -1,9 +1,9 @@
 """`find_map`."""
 
-import sys
 import warnings
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,7 +12,11 @@ from optrules.minimizing.loop import check_limits, run
 from optrules.minimizing.on_arrays import solver_points
 from optrules.minimizing.problem import NOISE, Point, Problem, no_bounds
 from optrules.solvers.lbfgs import lbfgs
-from optrules.variational.density import Density, continuous_model, first_point
+from optrules.variational.bambi_models import BambiModel, is_bambi
+from optrules.variational.density import Density, InitialValues, continuous_model, first_point
+
+if TYPE_CHECKING:
+    import pymc as pm
 
 _NO_MODE = (
     " The density still rises as {names} nears the edge of its support, so the model may have no "
@@ -22,15 +26,15 @@ _FAR = 5  # In the unconstrained space, where that is a factor of 150 in a scale
 
 
 def find_map(
-    model: Any = None,
+    model: "pm.Model | None" = None,
     *,
-    initvals: Any = None,
+    initvals: InitialValues | None = None,
     include_transformed: bool = True,
     tolerance: float | None = None,
     max_steps: int = 10_000,
-    random_seed: Any = None,
+    random_seed: int | np.random.Generator | None = None,
     progressbar: bool = True,
-    compile_kwargs: dict[str, Any] | None = None,
+    compile_kwargs: Mapping[str, object] | None = None,
 ) -> dict[str, np.ndarray]:
     """The mode of a PyMC model's posterior density, as `pm.find_MAP` returns it.
 
@@ -48,13 +52,8 @@ def find_map(
         compile_kwargs: Passed to `pytensor.function`, such as `{"mode": "JAX"}`.
     """
     check_limits(tolerance, max_steps)
-    bambi_model = None
-    bambi_class: Any = getattr(sys.modules.get("bambi"), "Model", ())
-    if isinstance(model, bambi_class):
-        if not model.built:
-            model.build()
-        bambi_model, model = model, model.backend.model
-    model = continuous_model(model, "find_map")
+    bambi = BambiModel(model) if is_bambi(model) else None
+    model = continuous_model(bambi.inner if bambi else model, "find_map")
     point = first_point(model, initvals, np.random.default_rng(random_seed))
     density = Density(model, point, jacobian=False, compile_kwargs=compile_kwargs)
     if density.is_random:
@@ -77,25 +76,9 @@ def find_map(
         text = f"find_map did not converge. {result.message}{advice}"
         warnings.warn(text, ConvergenceWarning, stacklevel=2)
     values = density.variables(best[None], transformed=include_transformed)
-    mode = {name: x[0, ...] for name, x in values.items()}
-    if bambi_model is not None and bambi_model.center_predictors:
-        _uncentre_intercepts(bambi_model, mode)
-    return mode
-
-
-def _uncentre_intercepts(bambi_model: Any, mode: dict[str, np.ndarray]) -> None:
-    """Bambi's PyMC model has the intercepts of centred predictors."""
-    is_recent = hasattr(bambi_model, "conditional_parameters")
-    parts = (
-        bambi_model.conditional_parameters if is_recent else bambi_model.distributional_components
-    )
-    for component in parts.values():
-        if term := component.intercept_term:
-            intercept = mode[term.alias or term.name]
-            for term in component.common_terms.values():
-                means = np.ravel(term.data.mean(axis=0))
-                slopes = mode[term.alias or term.name].reshape(len(means), -1)
-                intercept -= (means @ slopes).reshape(intercept.shape)
+    if bambi:
+        bambi.uncentre_intercepts(values)
+    return {name: x[0, ...] for name, x in values.items()}
 
 
 class _NegativeLogDensity(Problem):

@@ -4,7 +4,6 @@ Importance ratios cannot be the judge: they look even where the fit has no draws
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -121,7 +120,9 @@ def _hmc(
     return np.concatenate(kept), leaps <= _MOST_LEAPS and np.mean(acceptance) > 0.5
 
 
-def _faults(fitted: dict[str, Any], better: dict[str, Any], count: float) -> list[str]:
+def _faults(
+    fitted: dict[str, np.ndarray], better: dict[str, np.ndarray], count: float
+) -> list[str]:
     """The three worst variables, against `count` effective draws that are nearer the posterior."""
     limit, found = _noise_limit(sum(x[0].size for x in fitted.values())), []
     for name in (name for name, x in fitted.items() if x.dtype.kind == "f" and x.size):

@@ -238,3 +238,19 @@ def test_bambi_predicts_from_the_result():
     predicted = model.predict(found, data=pandas.DataFrame({"x": [0.0, 10]}), inplace=False)
     groups = [x for x in ("predictions", "posterior") if hasattr(predicted, x)]
     assert_close(predicted[groups[0]]["mu"].values.mean(axis=(0, 1)), np.array([5, 25]), 0.05)
+
+
+def test_a_bambi_result_is_laid_out_as_its_own_fit_and_keeps_edits():
+    bambi, pandas = pytest.importorskip("bambi"), pytest.importorskip("pandas")
+    x, group = np.linspace(0, 9, 42), np.tile(list("abc"), 14)
+    rows = pandas.DataFrame({"x": x, "g": group, "y": 5 + 2 * x + np.sin(9 * x)})
+    model = bambi.Model("y ~ x + (1|g)", rows)
+    model.build()
+    with model.backend.model as inner:
+        pm.Deterministic("twice", 2 * inner["x"])
+    with warnings.catch_warnings(action="ignore", category=optrules.ConvergenceWarning):
+        posterior = approximate(model, **QUICK).posterior
+    assert set(posterior.data_vars) == {"Intercept", "x", "sigma", "1|g", "1|g_sigma", "twice"}
+    assert posterior["1|g"].dims == ("chain", "draw", "g__factor_dim")
+    assert posterior.attrs["modeling_interface"] == "bambi"
+    assert_close(posterior["Intercept"].values.mean(), 5, 0.2)

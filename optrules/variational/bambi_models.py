@@ -1,0 +1,59 @@
+"""What stands between a Bambi model and the PyMC model inside it."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import arviz
+    import pymc as pm
+
+
+def is_bambi(model: object) -> bool:
+    return isinstance(model, getattr(sys.modules.get("bambi"), "Model", ()))
+
+
+class BambiModel:
+    """`inner` is the PyMC model. One that is already built is used as it is."""
+
+    def __init__(self, model: Any) -> None:
+        if not model.built:
+            model.build()
+        self._model = model
+        self.inner: pm.Model = model.backend.model
+
+    def uncentre_intercepts(self, draws: dict[str, np.ndarray]) -> None:
+        """The PyMC model has the intercepts of centred predictors."""
+        model = self._model
+        if not model.center_predictors:
+            return
+        is_recent = hasattr(model, "conditional_parameters")
+        components = model.conditional_parameters if is_recent else model.distributional_components
+        for component in components.values():
+            if term := component.intercept_term:
+                intercept = draws[term.alias or term.name]
+                for term in component.common_terms.values():
+                    means = np.ravel(term.data.mean(axis=0))
+                    slopes = draws[term.alias or term.name].reshape(len(intercept), len(means), -1)
+                    intercept -= (means @ slopes).reshape(intercept.shape)
+
+    def reported(self, draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Bambi's `fit` leaves out offsets, and the likelihood's parameters for each row."""
+        deterministics = {x.name for x in self.inner.deterministics}
+        for_each_row = deterministics.intersection(self._model.family.likelihood.params)
+        return {
+            name: x
+            for name, x in draws.items()
+            if name not in for_each_row and not name.endswith("_offset")
+        }
+
+    def arrange(self, data: "arviz.InferenceData") -> None:
+        """Give a result the marks of Bambi's own, and its order of dimensions."""
+        version = sys.modules["bambi"].__version__
+        for group in data.children:
+            data[group].attrs.update(modeling_interface="bambi", modeling_interface_version=version)
+        posterior = data["posterior"].to_dataset()
+        dims = [x for x in self.inner.coords if x in posterior.dims]
+        dims.sort(key=lambda name: name.endswith("__factor_dim"))
+        data["posterior"] = posterior.transpose("chain", "draw", *dims, ...)
