@@ -18,7 +18,6 @@ from optrules.config.reading import from_config
 from optrules.defining.kinds import Integer
 from optrules.defining.presets import as_rule
 from optrules.defining.spelling import suggestion
-from optrules.graph import Tensor
 from optrules.minimizing.convergence import ConvergenceWarning
 from optrules.records.entries import overwrite
 from optrules.runs.finding import attached
@@ -85,9 +84,12 @@ def fit(
             raise ValueError("tolerance needs the ELBO, which score=False and SVGD do not give.")
         callbacks.append(Settling(tolerance, inference.approx))
     run = Checkpointing(inference, checkpoint, every, callbacks, options.get("more_replacements"))
-    _compile_step(inference, from_config(rule), run, **options)
-    if not isinstance(method, str):
-        inference.objective.step_function = partial(_noted_step_function, inference.objective)
+    inference.objective.step_function = partial(_noted_step_function, inference.objective)
+    inference.objective.updates = _with_rule(inference.objective, from_config(rule))
+    try:
+        inference.fit(0, callbacks=[run], progressbar=False, **options)  # Only compiles.
+    finally:
+        del inference.objective.updates
     run.resume()
     approx, extends = inference.approx, 0 < run.calls < n
     judge = Judge.of(approx, options.get("compile_kwargs")) if n and (verdict or extends) else None
@@ -135,68 +137,35 @@ def _inference(
     return getattr(pm, _METHODS[name])(model=pm.modelcontext(model), **settings)
 
 
-def _compile_step(
-    inference: "pm.Inference",
-    rule: Rule[...],
-    callback: Callback,
-    *,
-    score: bool | None = None,
-    compile_kwargs: Mapping[str, object] | None = None,
-    backend: str | None = None,
-    include_transformed: bool = False,
-    progressbar_theme: object = None,
-    **options: object,
-) -> None:
-    """Leave the inference as its `fit` of no steps would, so that `refine` runs the rule."""
-    import pymc as pm
-
-    approx = inference.approx
-    if isinstance(inference, pm.ASVGD):
-        options.setdefault("obj_n_mc", 500)  # As its own `fit` does.
-    if backend is not None:
-        compile_kwargs = pm.pytensorf.resolve_backend_compile_kwargs(backend, compile_kwargs)
-    updates, loss = _updates_and_loss(inference.objective, rule, options)
-    score = loss is not None and (score is None or score)
-    step = pm.pytensorf.compile(
-        [],
-        loss if score else [],
-        updates=updates,
-        random_seed=approx.rng.randint(2**30, dtype=np.int64),
-        **(compile_kwargs or {}),
-    )
-    inference.state = pm.variational.inference.State(0, step, [callback], score)
-    approx.optrules_records = attached(step.get_shared())
-    for group in approx.groups:
-        group.include_transformed = include_transformed
-
-
-def _updates_and_loss(
-    objective: "ObjectiveFunction", rule: Rule[...], options: Mapping[str, object]
-) -> tuple[dict[Tensor, Tensor], Tensor | None]:
-    """PyMC shows its loss only once the optimizer has returned, so the rule is called after."""
-    from pymc.pytensorf import collect_default_updates, reseed_rngs
-
-    asked: list[list[Tensor]] = []
-
-    def note(grads: list[Tensor], params: list[Tensor]) -> dict[Tensor, Tensor]:
-        asked.extend([grads, params])
-        return {}
-
-    updates = objective.updates(obj_optimizer=note, **options)
-    (grads, params), loss = asked, updates.loss
-    ours = rule(grads, params, loss=loss)
-    # PyMC renews only the draws that its score uses, so with no score they would never change.
-    draws = collect_default_updates(grads)
-    reseed_rngs(list(draws), objective.approx.rng.randint(2**30))
-    updates.update({x: value for x, value in (ours | draws).items() if x not in updates})
-    guarded = any(isinstance(x, Rule) and x.definition.guards for x in walk(rule))
-    if guarded and loss is not None:  # PyMC stops at NaN, even if the step was skipped.
-        loss = pt.switch(pt.isnan(loss), np.inf, loss)
-    return updates, loss
-
-
 def _noted_step_function(objective: "ObjectiveFunction", **options: object) -> Function:
-    """It stays on a user's inference, so that the approximation follows its later, plain fits."""
+    """It stays on the inference, so that the approximation also follows its later, plain fits."""
     step = type(objective).step_function(objective, **options)
     objective.approx.optrules_records = attached(step.get_shared())
     return step
+
+
+def _with_rule(objective: "ObjectiveFunction", rule: Rule[...]) -> Callable[..., Any]:
+    """PyMC shows its loss only once the optimizer has returned, so the rule is called after."""
+    from pymc.pytensorf import collect_default_updates, reseed_rngs
+
+    build = objective.updates
+
+    def updates(**options: Any) -> Any:
+        asked: list[Any] = []
+
+        def note(*grads_and_params: Any) -> dict[Any, Any]:
+            asked.extend(grads_and_params)
+            return {}
+
+        result = build(**options | {"obj_optimizer": note})
+        ours = rule(*asked, loss=result.loss)
+        # PyMC renews only the draws that its score uses, so with no score they would never change.
+        draws = collect_default_updates(asked[0])
+        reseed_rngs(list(draws), objective.approx.rng.randint(2**30))
+        result.update({x: value for x, value in (ours | draws).items() if x not in result})
+        guarded = any(isinstance(x, Rule) and x.definition.guards for x in walk(rule))
+        if guarded and result.loss is not None:  # PyMC stops at NaN, even if the step was skipped.
+            result.loss = pt.switch(pt.isnan(result.loss), np.inf, result.loss)
+        return result
+
+    return updates
