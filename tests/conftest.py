@@ -2,12 +2,11 @@ import gc
 import os
 import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
-import precompiled
 import pytensor
 import pytest
-import tiers
 from hypothesis import HealthCheck, settings
 
 import optrules
@@ -28,15 +27,11 @@ os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--hardware", action="store_true", help="run tests/gpu on a real GPU")
-    parser.addoption("--size", choices=["fast", "ci", "all"], default="all", help="see tiers.py")
-    parser.addoption("--oldest", action="store_true", help="only what the oldest stack adds")
 
 
-def pytest_collection_modifyitems(config, items):
-    size, oldest = config.getoption("size"), config.getoption("oldest")
-    kept = {x for x in items if tiers.is_run(x.nodeid.removeprefix("tests/"), size, oldest)}
-    config.hook.pytest_deselected(items=[x for x in items if x not in kept])
-    items[:] = [x for x in items if x in kept]
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_torch") and not find_spec("torch"):
+        pytest.skip("torch is not installed")
 
 
 def pytest_configure(config):
@@ -88,24 +83,12 @@ def native_jax(monkeypatch):
     monkeypatch.setattr("optrules.fusion.in_jax.SMALL_NODES", 0)
 
 
-@pytest.fixture(scope="session")
-def _quick_cxx(tmp_path_factory):
-    if Path(pytensor.config.cxx).name == "g++":
-        pytensor.config.gcc__cxxflags += " -g0"
-        precompiled.build(folder := tmp_path_factory.mktemp("headers"))
-        # The flags are part of the cache's key, so they hold no path.
-        paths = [str(folder), os.environ.get("CPLUS_INCLUDE_PATH")]
-        os.environ["CPLUS_INCLUDE_PATH"] = os.pathsep.join(filter(None, paths))
-        pytensor.config.gcc__cxxflags += f" -include {precompiled.NAME}"
-
-
 @pytest.fixture(autouse=True)
 def _no_cxx_unless_asked_for(request, monkeypatch):
     """From a cold cache, g++ would spend minutes on folding constants and on loops' bodies."""
     asked = "CVM" in request.node.name or request.node.get_closest_marker("uses_cxx")
     is_the_default = pytensor.__version__.startswith("2.")
     if asked or is_the_default:
-        request.getfixturevalue("_quick_cxx")
         yield
         return
     monkeypatch.setenv("PYTENSOR_FLAGS", "cxx=", prepend=",")  # For other interpreters.

@@ -13,6 +13,7 @@ from trajectories import GRADIENTS, START, final
 import optrules
 from optrules import compat
 
+pytestmark = [pytest.mark.fast, pytest.mark.oldest]
 theirs = pytest.importorskip("pymc.variational.updates")
 NAMES = [
     name

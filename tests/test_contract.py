@@ -18,6 +18,7 @@ from catalogue import (
     PARTLY_FUSED,
     PUBLIC,
     REEVALUATING,
+    VARIED,
     build,
     example,
     sample,
@@ -38,11 +39,13 @@ from harness import (
     fused_steps,
     mixed,
     normal,
+    slow_unless,
 )
 from on_arrays import ArrayRun, sliced, transposed, whole
 
 import optrules
 
+pytestmark = pytest.mark.oldest
 NOT_IN_TORCH = ["gradient_noise", "low_precision", "sparse_rows", "soap"]
 
 
@@ -50,6 +53,12 @@ NOT_IN_TORCH = ["gradient_noise", "low_precision", "sparse_rows", "soap"]
 def definition(request):
     """Its scope makes each rule's tests run together."""
     return request.param
+
+
+def in_ci_for(*names):
+    """Leaves the other rules to `scripts/test all`."""
+    cases = [slow_unless(x.name in names, x, id=x.name) for x in DEFINITIONS]
+    return pytest.mark.parametrize("definition", cases, indirect=True, scope="module")
 
 
 @pytest.fixture
@@ -88,6 +97,7 @@ def numeric_options(definition):
     return [name for name, kind in definition.kinds.items() if kind.numeric]
 
 
+@pytest.mark.fast
 def test_is_exported_and_documented(definition):
     public = PUBLIC[definition.name]
     assert (definition.name in optrules.names()) == (definition.role == "rule")
@@ -99,6 +109,7 @@ def test_is_exported_and_documented(definition):
         assert f"{name}={shown[name].default!r}" in page or definition.role == "partition"
 
 
+@pytest.mark.fast
 def test_updates_start_with_the_parameters_and_state_has_unique_names(definition, rule):
     for fused in (True, False):
         params = list(map(pytensor.shared, mixed(0), ["w", "w", None, "b", None, None]))
@@ -111,7 +122,7 @@ def test_updates_start_with_the_parameters_and_state_has_unique_names(definition
         assert len(set(names)) == len(names)
 
 
-@pytest.mark.parametrize("floatX", ["float32", "float64"])
+@pytest.mark.parametrize("floatX", [pytest.param("float32", marks=pytest.mark.fast), "float64"])
 def test_fused_equals_plain_and_keeps_dtypes(definition, restarted, floatX):
     fused, plain = (restarted(fused=x, floatX=floatX) for x in (True, False))
     assert len(fused_steps(fused.function)) == 1 or definition.name in PARTLY_FUSED + REEVALUATING
@@ -140,8 +151,7 @@ def test_floatx_does_not_change_float64_results(restarted):
     assert_close(*results, 0)
 
 
-@pytest.mark.parametrize("mode", ["FAST_COMPILE", "FAST_RUN", JAX, TORCH])
-def test_modes_agree(definition, rule, restarted, mode):
+def assert_mode_agrees(definition, rule, restarted, mode):
     if mode == "PYTORCH" and (definition.searches or definition.name in NOT_IN_TORCH):
         pytest.skip("PyTorch mode lacks the Ops")
     if (mode, definition.name) == ("JAX", "gradient_noise"):
@@ -164,7 +174,25 @@ def test_modes_agree(definition, rule, restarted, mode):
     assert_same_steps(finish(restarted(make).in_mode(mode), make), wanted, make(0))
 
 
-@pytest.mark.parametrize("mode", [NUMBA, C])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "FAST_COMPILE",
+        JAX,
+        pytest.param("PYTORCH", marks=[*TORCH.marks, pytest.mark.slow_on_oldest]),
+    ],
+)
+def test_modes_agree(definition, rule, restarted, mode):
+    assert_mode_agrees(definition, rule, restarted, mode)
+
+
+@in_ci_for(*VARIED)
+@pytest.mark.slow_on_oldest
+def test_fast_run_agrees(definition, rule, restarted):
+    assert_mode_agrees(definition, rule, restarted, "FAST_RUN")
+
+
+@pytest.mark.parametrize("mode", [pytest.param(NUMBA, marks=pytest.mark.slow), C])
 def test_both_compilers_run_a_stack(mode):
     """FAST_RUN is only one of them, and which depends on PyTensor's version."""
     rule = optrules.from_config("clip(nan_guard(gradient_noise(max_norm(adam, 1), seed=0)))")
@@ -173,6 +201,8 @@ def test_both_compilers_run_a_stack(mode):
     )
 
 
+@in_ci_for(*VARIED, "lbfgs", "sparse_rows")
+@pytest.mark.slow_on_oldest
 def test_lowers_a_loss(definition):
     w, b = params = sample()
     rates = dict.fromkeys(["adadelta", "adamdelta", "adasecant", "prodigy", "lars"], 1)
@@ -194,6 +224,7 @@ def test_lowers_a_loss(definition):
     assert loss.eval(mode=QUICK) < 0.05 * first
 
 
+@pytest.mark.fast
 def test_a_call_is_pure(definition, rule):
     p, q = params = sample()
     rule = Late.resolve(rule, params)
@@ -207,6 +238,8 @@ def test_a_call_is_pure(definition, rule):
     assert (p.get_value() == 1).all()
 
 
+@in_ci_for(*VARIED, "lbfgs", "sparse_rows")
+@pytest.mark.slow_on_oldest
 def test_evaluating_an_update_moves_nothing(restarted):
     run = restarted()
     before, update = run.bits(), run.updates[run.params[0]]
@@ -231,6 +264,7 @@ def test_a_skipped_step_keeps_every_bit(definition, fused):
         finish(run, steps=3)
 
 
+@pytest.mark.fast
 def test_state_can_be_copied_reset_and_restored(restarted):
     run = restarted()
     start = optrules.state_dict(run.updates)
@@ -245,11 +279,14 @@ def test_state_can_be_copied_reset_and_restored(restarted):
     assert_close(finish(run), ended, 0)
 
 
+@pytest.mark.slow_on_oldest
 def test_zero_gradients_stay_finite(restarted):
     values = finish(restarted(), lambda seed: [0 * x for x in mixed(0)])
     assert all(np.isfinite(x).all() for x in values)
 
 
+@in_ci_for(*VARIED, "lbfgs", "sparse_rows")
+@pytest.mark.slow_on_oldest
 def test_every_numeric_option_can_be_shared_symbolic_or_scheduled(definition):
     numbers = {name: example(definition).options[name] for name in numeric_options(definition)}
     numbers = {
@@ -270,6 +307,7 @@ def test_every_numeric_option_can_be_shared_symbolic_or_scheduled(definition):
 
 
 @pytest.mark.parametrize("value", [-1, float("nan"), "fast", [0.1], True, pt.dvector()])
+@pytest.mark.fast
 def test_every_numeric_option_is_checked(definition, value):
     for name in numeric_options(definition):
         if value == -1 and (
@@ -280,6 +318,7 @@ def test_every_numeric_option_is_checked(definition, value):
             example(definition, **{name: value})
 
 
+@pytest.mark.fast
 def test_an_unknown_option_suggests_the_nearest(definition):
     if not definition.kinds:
         pytest.skip("it has none")
@@ -289,6 +328,7 @@ def test_an_unknown_option_suggests_the_nearest(definition):
         example(definition, **{name[:-1]: 0.5})
 
 
+@pytest.mark.fast
 def test_is_a_value(definition):
     rule = example(definition)(learning_rate=0.125)
     assert rule != example(definition)
@@ -327,6 +367,7 @@ def test_a_wrong_shape_at_run_time_is_named_and_changes_nothing(definition, rest
     assert run.bits() == before
 
 
+@in_ci_for(*VARIED)
 def test_jax_mode_agrees_when_it_calls_the_kernels(definition, restarted, native_jax):
     if definition.name == "gradient_noise" or definition.searches:
         pytest.skip("JAX draws other noise, and a search has little in its kernels")
@@ -335,6 +376,7 @@ def test_jax_mode_agrees_when_it_calls_the_kernels(definition, restarted, native
     assert_same_steps(finish(run, two_mixed), wanted, two_mixed(0))
 
 
+@pytest.mark.slow_on_oldest
 def test_optimizer_agrees_in_any_layout_and_shares_checkpoints(
     definition, rule, restarted, tmp_path
 ):
@@ -356,6 +398,8 @@ def test_optimizer_agrees_in_any_layout_and_shares_checkpoints(
     assert_same_steps(finish(arrays), finish(function), wanted)
 
 
+@in_ci_for(*VARIED)
+@pytest.mark.slow_on_oldest
 def test_optimizer_keeps_every_bit_for_a_missing_or_bad_gradient(definition):
     if definition.name in NOT_ON_ARRAYS:
         pytest.skip("only a PyTensor function can run it")
@@ -373,6 +417,8 @@ def test_optimizer_keeps_every_bit_for_a_missing_or_bad_gradient(definition):
     assert run.bits(leaving_out=counters) == before
 
 
+@in_ci_for(*VARIED, "lbfgs", "sparse_rows")
+@pytest.mark.slow_on_oldest
 def test_steps_stay_close_in_low_precision(definition, restarted):
     exact = finish(restarted(doubles), doubles)
     rounded = finish(Run(build(definition, optrules.low_precision), *doubles(0)), doubles)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, get_origin
 
 import pytest
-from harness import python
+from harness import needs_torch, python
 
 import optrules
 
@@ -15,12 +15,15 @@ PAGES = {
     page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
 CODE = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}
+RUNNABLE = [
+    pytest.param(name, marks=[needs_torch] * ("import torch" in "".join(blocks)))
+    for name, blocks in sorted(CODE.items())
+    if blocks and name != "gpu.md"
+]
 
 
-@pytest.mark.parametrize("page", sorted(name for name in CODE if CODE[name] and name != "gpu.md"))
+@pytest.mark.parametrize("page", RUNNABLE)
 def test_code_blocks_run(page, tmp_path, run_script):
-    if page == "arrays.md":
-        pytest.importorskip("torch")
     script = tmp_path / "page.py"
     script.write_text("\n".join([*CODE[page], "print('done')"]), "utf-8")
     if page == "README.md":

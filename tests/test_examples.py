@@ -35,6 +35,7 @@ def test_digits_takes_an_expression(run_script):
     assert accuracy(printed) > 90
 
 
+@pytest.mark.slow
 def test_digits_ends_with_the_same_bits_after_being_killed(tmp_path):
     def command(name):
         return [DIGITS, "--config", EXAMPLES / "digits.yaml", "--checkpoint", tmp_path / name]
@@ -117,6 +118,7 @@ def test_the_recurrent_model_needs_its_clip(example):
     assert numbers(r"(\S+) at the end", printed)[0] < 2.6
 
 
+@pytest.mark.slow
 def test_embeddings_learn(example):
     assert (
         numbers(r"(\S+) at the end", example("embeddings", "--steps", "300"))[0] < 3.2
@@ -133,6 +135,7 @@ def test_the_curve_fit_matches_nist_and_then_its_bound(example):
     assert (free, bounded) == ("699.642", "680")
 
 
+@pytest.mark.slow
 def test_finetune_learns_and_resumes(tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     try:

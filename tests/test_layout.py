@@ -33,6 +33,7 @@ def imports(file):
     return {x for x in found if x.startswith("optrules")}
 
 
+@pytest.mark.fast
 def test_imports_point_one_way():
     assert sorted(FOLDERS) == sorted(x.parent.name for x in PACKAGE.glob("*/__init__.py"))
     for level, folder in enumerate(ENGINE):
@@ -42,6 +43,7 @@ def test_imports_point_one_way():
             assert used <= {*ENGINE[level:], "pickling"}, file
 
 
+@pytest.mark.fast
 def test_no_two_classes_or_files_share_a_name():
     files = [x for x in PACKAGE.rglob("*.py") if x.name != "__init__.py"]
     classes = [x.name.lstrip("_") for f in files for x in nodes(f) if isinstance(x, ast.ClassDef)]
@@ -57,6 +59,7 @@ def test_importing_sets_up_no_old_names():
 
 
 @pytest.mark.parametrize("module", sorted(MODULES))
+@pytest.mark.fast
 def test_built_in_rules_use_only_what_a_users_can(module):
     file = ROOT / f"{module.replace('.', '/')}.py"
     assert imports(file) <= MODULES | {"optrules.toolkit"}
@@ -67,6 +70,7 @@ def test_built_in_rules_use_only_what_a_users_can(module):
             assert ast.unparse(node.value) == "self", ast.unparse(node)
 
 
+@pytest.mark.fast
 def test_the_engine_knows_no_rule_wrapper_or_slot_by_name():
     names = {x.name for x in DEFINITIONS} - {"partition", "clip"}  # "clip" is also an operation.
     names |= {"average", "weight", "bad_gradients", "grad_norm", "skipped", "in_a_row", "scale"}

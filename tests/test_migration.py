@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import assert_close
+from harness import assert_close, needs_torch
 from trajectories import final, with_optax, with_torch
 
 import optrules
 
+pytestmark = pytest.mark.oldest
 PAGE = (Path(__file__).parent.parent / "docs" / "migration.md").read_text("utf-8")
 CELLS = [
     (name, library, cell.strip(" `").replace("the same", ""))
@@ -22,7 +23,10 @@ def test_the_table_is_read():
     assert len(CELLS) == 20
 
 
-@pytest.mark.parametrize(("name", "library", "options"), CELLS)
+@pytest.mark.parametrize(
+    ("name", "library", "options"),
+    [pytest.param(*x, marks=[needs_torch] * (x[1] == "torch")) for x in CELLS],
+)
 def test_the_defaults_that_differ(name, library, options):
     peer, rule = pytest.importorskip(library), optrules.from_config(f"{name}({options})")
     if library == "pymc":

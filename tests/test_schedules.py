@@ -12,6 +12,7 @@ from harness import PATHS, Run, assert_close
 import optrules
 from optrules import from_config, schedules, sgd, to_config
 
+pytestmark = pytest.mark.fast
 HALF = 0.5**0.5
 # Each with its values at k = 0, 1, 2 and so on, worked out from its formula.
 TABLE = {

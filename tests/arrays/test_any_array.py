@@ -17,6 +17,7 @@ import optrules
 from optrules import Optimizer, adam, clip, max_norm, nan_guard, sgd
 from optrules.cpu import program
 
+pytestmark = pytest.mark.fast
 SGD = sgd(learning_rate=0.1)
 LAYOUTS = st.lists(st.sampled_from([whole, shifted, sliced, transposed]), min_size=1, max_size=2)
 

@@ -12,6 +12,8 @@ import optrules
 from optrules import adam, clip, from_config, max_norm, momentum, nan_guard, rmsprop, sgd, to_config
 from optrules.schedules import cosine
 
+pytestmark = pytest.mark.fast
+
 
 def test_a_saved_pickle_still_opens():
     rule = pickle.loads((RELEASED / "rule.pickle").read_bytes())

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from optrules import Rule, adam, clip, from_config, load_config, nan_guard, sgd
 from optrules.schedules import cosine
 
+pytestmark = pytest.mark.fast
 RULE = clip(nan_guard(adam(learning_rate=1e-3, beta1=0.8, beta2=0.9, epsilon=1e-6)), 10)
 FILES = {
     "yaml": """# Réglages

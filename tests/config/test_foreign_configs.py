@@ -78,6 +78,7 @@ EVERY_KEY |= {"maximize": True}
 
 @pytest.mark.parametrize("given", [{}, EVERY_KEY, EVERY_KEY | {"decoupled_weight_decay": True}])
 @pytest.mark.parametrize("name", sorted(TORCH.keys() - {"Muon"}))  # test_torch.py has that.
+@pytest.mark.needs_torch
 def test_torchs_classes_take_torchs_steps(name, given):
     options = {key: value for key, value in given.items() if key in TORCH[name].keys}
     rule = from_config({"_target_": f"torch.optim.{name}", **options})
@@ -87,9 +88,10 @@ def test_torchs_classes_take_torchs_steps(name, given):
 
 
 @pytest.mark.parametrize("name", TORCH)
+@pytest.mark.needs_torch
 def test_torchs_saved_defaults_are_all_read(name):
     torch = pytest.importorskip("torch")
-    defaults = getattr(torch.optim, name)([torch.zeros(1)]).defaults
+    defaults = getattr(torch.optim, name)([torch.zeros(1, 1)]).defaults
     assert from_config({"type": name, **defaults}) == from_config({"class_path": name})
 
 

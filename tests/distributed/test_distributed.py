@@ -39,6 +39,7 @@ def test_ranks_match_one_process_and_resume_each_others_checkpoint(tmp_path):
     check(None, tmp_path, *everywhere, "resume")
 
 
+@pytest.mark.slow
 def test_compiled_modes(tmp_path):
     pytest.importorskip("jax")
     check(2, tmp_path, "compiled_modes")
@@ -54,7 +55,8 @@ def test_one_ranks_exception_ends_the_job(tmp_path, failure):
 
 def test_the_example():
     script = ROOT / "examples" / "data_parallel.py"
-    done = launch(2, script, "--epochs", 10, PYTENSOR_FLAGS="mode=FAST_COMPILE,cxx=")
+    flags = os.environ.get("PYTENSOR_FLAGS", "") + ",mode=FAST_COMPILE,cxx="
+    done = launch(2, script, "--epochs", 10, PYTENSOR_FLAGS=flags)
     assert float(re.search(r"2 ranks.* ([\d.]+)%", done.stdout)[1]) > 95
 
 

@@ -146,7 +146,8 @@ run.step([np.nan, 1])
 print(*run.step([3e19, 4e19]))
 print(*harness.Run(optrules.adam, np.zeros(1, "float32"), mode="JAX", fused={fused}).step([1]))
 """
-    printed = python("-c", script, env=os.environ | {"PYTENSOR_FLAGS": "floatX=float32"})
+    flags = os.environ.get("PYTENSOR_FLAGS", "") + ",floatX=float32"
+    printed = python("-c", script, env=os.environ | {"PYTENSOR_FLAGS": flags})
     assert_close(np.array(printed.split(), float), [0.94, 0.92, -1e-3], 1e-6)
 
 

@@ -5,9 +5,9 @@ import pytensor.tensor as pt
 import pytest
 import reference
 import reference_wrappers
-from catalogue import PRINTABLE, build, guarded
+from catalogue import PRINTABLE, VARIED, build, guarded
 from formulas import FUSABLE, assert_every_operation_matches, from_formula
-from harness import Run, assert_close, assert_same_steps, normal
+from harness import Run, assert_close, assert_same_steps, normal, slow_unless
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from on_arrays import shifted, sliced, transposed, whole
@@ -35,7 +35,8 @@ def assert_same(actual, wanted, start, rtol=1e-5):
 
 @pytest.mark.parametrize(
     ("definition", "stacked"),
-    [(x, False) for x in PRINTABLE if x.role == "rule"] + [(x, True) for x in PRINTABLE],
+    [slow_unless(x.name == "adam", x, False) for x in PRINTABLE if x.role == "rule"]
+    + [slow_unless(x.name in VARIED or i % 4 == 0, x, True) for i, x in enumerate(PRINTABLE)],
     ids=lambda x: getattr(x, "name", "stacked" if x else "bare"),
 )
 def test_every_rule_matches_the_plain_graph(definition, stacked):

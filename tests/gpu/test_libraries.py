@@ -12,6 +12,7 @@ from optrules.arrays.views import fingerprints
 SGD = sgd(learning_rate=0.1)
 
 
+@pytest.mark.needs_torch
 def test_a_torch_tensor_that_changes_in_place_is_noticed():
     torch = pytest.importorskip("torch")
     x = torch.nn.Parameter(torch.ones(4, 4))
@@ -32,6 +33,7 @@ def test_pycuda(hardware):
     assert_close(p.get(), start - 0.1 * g)
 
 
+@pytest.mark.needs_torch
 def test_torch_trains_as_with_its_own_adam(hardware):
     torch = pytest.importorskip("torch")
     models = []
@@ -85,6 +87,7 @@ def test_out_of_memory(hardware):
 @pytest.mark.parametrize(
     "name", ["low_precision(adamw)", "muon", "soap", "gradient_noise(adam, seed=0)"]
 )
+@pytest.mark.needs_torch
 def test_the_torch_class_follows_its_model_to_the_gpu(hardware, name):
     torch = pytest.importorskip("torch")
     ends = []

@@ -56,6 +56,7 @@ def assert_compiles_without_spills(folder, rules, *targets):
 
 @needs_nvcc
 @pytest.mark.parametrize("part", range(3))
+@pytest.mark.slow
 def test_nvcc_compiles_every_rule(part, tmp_path):
     rules = [example(definition) for definition in PRINTABLE[part::3]]
     both_from_one_pass = "-gencode=arch=compute_75,code=[sm_75,sm_90]"

@@ -58,6 +58,9 @@ NOT_ON_ARRAYS = ["decorrelate", "simplex", "sparse_rows", *REEVALUATING]
 PRINTABLE = [x for x in DEFINITIONS if x.name not in PARTLY_FUSED + REEVALUATING]
 # The base rules that work from gradients alone.
 FIRST_ORDER = [name for name in optrules.names() if name not in REEVALUATING]
+# CI runs the costliest checks on these alone. They differ in their state, passes and reductions.
+VARIED = ["adam", "adafactor", "prodigy", "muon", "accumulate", "clip", "nan_guard", "plateau"]
+VARIED += ["max_norm", "partition", "gradient_noise", "low_precision", "data_parallel"]
 
 
 def _inputs(w):

@@ -21,7 +21,7 @@ RELEASED = ROOT / "tests" / "released"
 SHAPES = [(3, 4), (4,), (), (0, 2), (1,), (2, 1, 3)]
 
 needs_jax = pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
-needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="torch is not installed")
+needs_torch = pytest.mark.needs_torch  # scripts/test selects by it, and conftest.py skips by it.
 needs_c = pytest.mark.skipif(not pytensor.config.cxx, reason="there is no C++ compiler")
 
 NUMBA, C, PYTHON = "NUMBA", pytest.param("CVM", marks=needs_c), "FAST_COMPILE"
@@ -35,6 +35,11 @@ PATHS = [
     *(pytest.param({"fused": x}, id="fused" if x else "plain") for x in (True, False)),
     pytest.param({"mode": "JAX"}, marks=needs_jax, id="jax"),
 ]
+
+
+def slow_unless(in_ci, *values, id=None):
+    """A case of a parametrized test."""
+    return pytest.param(*values, id=id, marks=() if in_ci else pytest.mark.slow)
 
 
 class Late:

@@ -7,7 +7,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from harness import JAX, PYTHON, ROOT, assert_close, normal
+from harness import JAX, PYTHON, ROOT, assert_close, normal, slow_unless
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import lsq_linear
@@ -19,6 +19,7 @@ sys.path.append(str(ROOT / "benchmarks"))
 import nist
 
 pytestmark = [
+    pytest.mark.oldest,
     pytest.mark.filterwarnings("error::optrules.ConvergenceWarning"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
@@ -53,6 +54,7 @@ def test_non_negative_least_squares(solve, solver):
     assert_close(w.get_value(), np.array([0.8, 0, 0.6]), 1e-7)
 
 
+@pytest.mark.slow_on_oldest
 def test_a_steep_start(solve, solver):
     x, w = np.linspace(0, 30, 16), shared(np.ones(2))
     r = pt.exp(w[0] + w[1] * x) - np.exp(0.5 + 0.1 * x)
@@ -95,7 +97,10 @@ def test_updates_take_the_very_steps_that_minimize_takes(solver, mode):
     assert_close(end(lambda *args: by_updates(*args, 2, mode)), wanted, 1e-9)
 
 
-@pytest.mark.parametrize("name", nist.PROBLEMS)
+@pytest.mark.parametrize(
+    "name", [slow_unless(x not in ("Bennett5", "ENSO", "MGH17"), x) for x in nist.PROBLEMS]
+)
+@pytest.mark.slow_on_oldest
 def test_six_digits_on_nists_regressions_in_any_units(name):
     count = len(nist.PROBLEMS[name]["certified"])
     units = shared(np.ones(count))
@@ -110,6 +115,7 @@ def test_six_digits_on_nists_regressions_in_any_units(name):
 
 @pytest.mark.parametrize("name", ["Hahn1", "MGH17", "Nelson", "Roszman1", "Eckerle4", "BoxBOD"])
 @pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.slow_on_oldest
 def test_lbfgs_is_right_or_says_that_it_is_not(name, start):
     b, r = nist.graph(name, start)
     with warnings.catch_warnings(action="ignore"):
@@ -140,6 +146,8 @@ def test_lbfgs_is_right_or_says_that_it_is_not(name, start):
         (lambda w: pt.where(w > 1, w**2, 100 + w**2).sum(), [2, 3], "stalled"),
     ],
 )
+@pytest.mark.slow_on_oldest
+@pytest.mark.fast
 def test_the_reason_is_honest_in_any_units(formula, start, reason, unit, size):
     w = shared(unit * np.array(start, float), "w")
     with warnings.catch_warnings(record=True, action="always", category=ConvergenceWarning) as seen:

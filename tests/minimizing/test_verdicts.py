@@ -12,6 +12,7 @@ from optrules.schedules import cosine
 from optrules.toolkit import Objective, rule
 
 pytestmark = [
+    pytest.mark.oldest,
     pytest.mark.filterwarnings("error::optrules.ConvergenceWarning"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]

@@ -10,9 +10,11 @@ from functools import cache
 import numpy as np
 import pytest
 import recording
-from harness import RELEASED, fused_steps, python
+from harness import RELEASED, fused_steps, python, slow_unless
 
 import optrules
+
+pytestmark = pytest.mark.oldest
 
 # The steps of these were wrong in that release, so only the loading of a checkpoint is checked.
 CORRECTED = {"1819164": ("soap", "sparse_rows"), "c614725": ("sparse_rows",)}
@@ -32,11 +34,18 @@ def files(release):
 
 # PyTensor's own pickles open only in the version that made them.
 VERSION = recording.PYTENSOR if f"{recording.PYTENSOR}/runs.json" in files("1819164") else "3.4"
+# The archives hold much the same runs, so in CI they take turns.
 every_run = pytest.mark.parametrize(
     ("release", "stem", "text"),
     [
-        pytest.param(release, f"{VERSION}/{number}", run[0], id=f"{release}-{run}")
-        for release in CORRECTED
+        slow_unless(
+            number % len(CORRECTED) == turn,
+            release,
+            f"{VERSION}/{number}",
+            run[0],
+            id=f"{release}-{run}",
+        )
+        for turn, release in enumerate(CORRECTED)
         for number, run in enumerate(json.loads(files(release)[f"{VERSION}/runs.json"]))
     ],
 )
@@ -58,6 +67,7 @@ def assert_goes_on(step, recorded, exact):
 
 
 @every_run
+@pytest.mark.slow_on_oldest
 def test_a_checkpoint_resumes(release, stem, text, tmp_path):
     (tmp_path / "run").write_bytes(files(release)[f"{stem}.safetensors"])
     step = recording.compiled(text)
@@ -74,6 +84,7 @@ def test_a_compiled_function_goes_on(release, stem, text):
 
 @pytest.mark.parametrize("form", ["pt", "pickle", "safetensors"])
 @pytest.mark.parametrize("number", range(len(recording.IN_TORCH)), ids=recording.IN_TORCH)
+@pytest.mark.needs_torch
 def test_a_torch_run_goes_on(number, form, tmp_path):
     torch = pytest.importorskip("torch")
     saved = files("c614725")[f"torch/{number}.{form}"]

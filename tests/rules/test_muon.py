@@ -8,6 +8,8 @@ from harness import Run, assert_close, needs_torch, normal
 
 from optrules import muon, scale_rate
 
+pytestmark = pytest.mark.oldest
+
 
 def moved(rule, g):
     return Run(rule, 0 * g).step(g)

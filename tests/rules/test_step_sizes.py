@@ -65,7 +65,15 @@ def test_soap_keeps_its_second_moments_when_its_basis_changes():
 
 @pytest.mark.parametrize("start", [50, 5e4])
 @pytest.mark.parametrize(
-    "text", ["prodigy", "advi(500)", "lbfgs", "line_search(sgd)", "adasecant", "rprop"]
+    "text",
+    [
+        "prodigy",
+        "advi(500)",
+        "lbfgs",
+        pytest.param("line_search(sgd)", marks=pytest.mark.slow),
+        "adasecant",
+        "rprop",
+    ],
 )
 def test_a_rule_that_finds_its_own_rate_leaves_a_large_float32_start(text, start):
     w, b = pytensor.shared(np.float32(start)), pytensor.shared(np.float32(0))

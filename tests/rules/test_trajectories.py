@@ -5,15 +5,18 @@ import pytest
 import reference
 from catalogue import FIRST_ORDER
 from harness import assert_close, loss_of
-from trajectories import BOTH, GRADIENTS, OPTIONS, START, final, with_optax, with_torch
+from trajectories import GRADIENTS, OPTIONS, START, final, with_optax, with_torch
 
 import optrules
 from optrules import adadelta, adam, clip, momentum, nan_guard, rmsprop, sgd
 from optrules.schedules import cosine
 
+pytestmark = pytest.mark.oldest
 
-@pytest.mark.parametrize("fused", BOTH)
+
+@pytest.mark.parametrize("fused", [pytest.param(True, marks=pytest.mark.fast), False])
 @pytest.mark.parametrize(("name", "options"), OPTIONS)
+@pytest.mark.slow_on_oldest
 def test_against_numpy(name, options, fused):
     if name == "soap":  # A first gradient that is not square leaves some eigenvectors open.
         options = {"max_size": 3, "every": 4}
@@ -24,6 +27,7 @@ def test_against_numpy(name, options, fused):
 
 
 @pytest.mark.parametrize("name", sorted(set(FIRST_ORDER) - {"adasecant"}))
+@pytest.mark.fast
 def test_float32_steps_keep_their_digits(name):
     start, gradients = [np.zeros(50, "float32")], [[np.ones(50)]] * 5
     wanted = reference.trajectory(getattr(reference, name)(), start, gradients, [51] * 5)
@@ -67,6 +71,7 @@ def test_against_optax(rule):
 
 
 @pytest.mark.parametrize("name", ["NAdam", "Rprop", "RAdam"])
+@pytest.mark.needs_torch
 def test_against_torch(name):
     # torch holds NAdam's product in float32.
     assert_close(final(optrules.get(name)), with_torch(name), 1e-7)

@@ -16,7 +16,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from catalogue import DEFINITIONS, build
+from catalogue import DEFINITIONS, VARIED, build
 from harness import (
     IN_PLACE,
     NUMBA,
@@ -141,8 +141,8 @@ def resumable(definition):
     return Run(build(definition, around), *mixed(0))
 
 
-def resume(folder):
-    for definition in DEFINITIONS:
+def resume(folder, names):
+    for definition in (x for x in DEFINITIONS if x.name in names):
         run = resumable(definition)
         load(Path(folder) / definition.name, run.function)
         finish(run, steps=7)
@@ -152,9 +152,12 @@ def resume(folder):
     print(run.step(-1))
 
 
-def test_every_rule_resumes_bit_for_bit_in_a_new_process_and_mid_accumulation(tmp_path):
+@pytest.mark.parametrize(
+    "varied", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["varied", "the rest"]
+)
+def test_every_rule_resumes_bit_for_bit_in_a_new_process_and_mid_accumulation(tmp_path, varied):
     wanted = {}
-    for definition in DEFINITIONS:
+    for definition in (x for x in DEFINITIONS if (x.name in VARIED) == varied):
         run = resumable(definition)
         finish(run, steps=11)
         save(tmp_path / definition.name, run.updates)
@@ -162,7 +165,8 @@ def test_every_rule_resumes_bit_for_bit_in_a_new_process_and_mid_accumulation(tm
         wanted[definition.name] = bits(state_dict(run.updates))
     run = Run(ADAM, 1)
     run.step(1), save(tmp_path / "case", run.updates)
-    printed = python("-c", f"import test_checkpoints as t; t.resume({str(tmp_path)!r})", cwd=HERE)
+    script = f"import test_checkpoints as t; t.resume({str(tmp_path)!r}, {list(wanted)})"
+    printed = python("-c", script, cwd=HERE)
     assert_close(float(printed), 0.905263, 1e-6)
     for name, state in wanted.items():
         assert bits(load_file(tmp_path / name)) == state, name

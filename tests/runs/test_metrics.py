@@ -9,6 +9,8 @@ from harness import PATHS, Run
 import optrules
 from optrules import accumulate, adam, clip, metrics, nan_guard, partition, sgd
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture(params=PATHS)
 def path(request):

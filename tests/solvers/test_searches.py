@@ -215,7 +215,11 @@ def test_every_evaluation_sees_the_same_draws(name):
 
 @pytest.mark.parametrize(
     ("dtype", "mode"),
-    [("float64", PYTHON), ("float32", PYTHON), pytest.param("float64", "JAX", marks=JAX.marks)],
+    [
+        ("float64", PYTHON),
+        ("float32", PYTHON),
+        pytest.param("float64", "JAX", marks=[*JAX.marks, pytest.mark.slow]),
+    ],
 )
 def test_natural_gradient_matches_the_closed_form(dtype, mode):
     root, slope = normal(0, [(12, 12), (12,)])

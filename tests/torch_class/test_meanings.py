@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import optrules
 from optrules import adam, adamw, muon, partition, sgd, weight_decay
 
+pytestmark = pytest.mark.needs_torch
 torch = pytest.importorskip("torch")
 Optimizer, schedulers = optrules.torch.Optimizer, torch.optim.lr_scheduler
 
@@ -199,6 +200,7 @@ def test_a_checkpoint_keeps_the_schedulers_rate(tmp_path):
     assert new.param_groups[0]["lr"] == 0.00125
 
 
+@pytest.mark.slow_on_oldest
 def test_a_shard_is_not_taken_for_the_whole(tmp_path):
     (tmp_path / "ranks.py").write_text(f"""
 import functools, pytest, torch, optrules, optrules.torch

@@ -10,6 +10,7 @@ from harness import ROOT, Run, assert_close, assert_same_steps, normal, python
 import optrules
 from optrules import adam, adamw, clip, nan_guard, sgd
 
+pytestmark = pytest.mark.needs_torch
 torch = pytest.importorskip("torch")
 Optimizer, schedulers = optrules.torch.Optimizer, torch.optim.lr_scheduler
 
@@ -241,6 +242,7 @@ def test_what_would_be_ignored_is_refused():
         Optimizer(adam, [torch.ones(3, device="meta", requires_grad=True)])
 
 
+@pytest.mark.slow_on_oldest
 def test_distributed_data_parallel(tmp_path):
     (tmp_path / "ranks.py").write_text(f"""
 import torch, optrules.torch
@@ -300,6 +302,7 @@ def test_hugging_faces_trainer_trains_and_resumes(tmp_path):
     assert_close(again, ours, 0)
 
 
+@pytest.mark.slow_on_oldest
 def test_the_example_trains_past_a_broken_image(run_script):
     printed = run_script(ROOT / "examples/torch_digits.py")
     assert "epoch  15  bad steps skipped so far: 15" in printed

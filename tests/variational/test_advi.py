@@ -10,6 +10,8 @@ from harness import Run, assert_close
 import optrules
 from optrules import advi, from_config
 
+pytestmark = [pytest.mark.oldest, pytest.mark.slow_on_oldest]
+
 
 def fitted(rule, mean, sd, steps=10_000):
     """Matrices, so that each entry is a problem of its own."""

@@ -19,13 +19,20 @@ pm = pytest.importorskip("pymc")
 sys.path.append(str(ROOT / "benchmarks"))
 from real_models import POSTERIORS, build, compare, group_effects  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error::optrules.ConvergenceWarning")
+pytestmark = [pytest.mark.oldest, pytest.mark.filterwarnings("error::optrules.ConvergenceWarning")]
 # These models are too small to repay compiling.
 QUICK = {"progressbar": False, "random_seed": 0, "compile_kwargs": {"mode": "FAST_COMPILE"}}
 
 
 @pytest.mark.parametrize(
-    "name", ["eight_schools", "logearn_interaction", "mesquite", "kilpisjarvi", "diamonds"]
+    "name",
+    [
+        "kilpisjarvi",
+        *(
+            pytest.param(x, marks=pytest.mark.slow_on_oldest)
+            for x in ("eight_schools", "logearn_interaction", "mesquite", "diamonds")
+        ),
+    ],
 )
 def test_it_matches_the_reference_where_a_gaussian_can(name):
     posterior = approximate(build(name), **QUICK).posterior
@@ -36,12 +43,17 @@ def test_it_matches_the_reference_where_a_gaussian_can(name):
     assert posterior.attrs["gradient_evaluations"] <= 5000
 
 
-@pytest.mark.parametrize(("name", "worst"), [("gp_pois_regr", "rho|alpha"), ("slopes", "tau|rho")])
+@pytest.mark.parametrize(
+    ("name", "worst"),
+    [("gp_pois_regr", "rho|alpha"), pytest.param("slopes", "tau|rho", marks=pytest.mark.slow)],
+)
+@pytest.mark.slow_on_oldest
 def test_it_warns_where_no_gaussian_can(name, worst):
     with pytest.warns(ConvergenceWarning, match=f"The worst: .*({worst}).*pm.sample"):
         assert not approximate(build(name), **QUICK).posterior.attrs["reliable"]
 
 
+@pytest.mark.slow_on_oldest
 def test_even_importance_ratios_do_not_make_a_fit_reliable():
     with pm.Model(), pytest.warns(ConvergenceWarning, match="x"):
         pm.StudentT("x", nu=3)
@@ -60,6 +72,7 @@ class Normal:
 
 @settings(max_examples=25)
 @given(st.integers(1, 30), st.integers(0, 99), st.integers(0, 6))
+@pytest.mark.slow_on_oldest
 def test_a_gaussian_is_found_exactly_in_any_units(size, seed, decades):
     rng = np.random.default_rng(seed)
     units = 10 ** rng.uniform(-decades, decades, size)
@@ -74,6 +87,7 @@ def test_a_gaussian_is_found_exactly_in_any_units(size, seed, decades):
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
+@pytest.mark.slow_on_oldest
 def test_a_model_in_other_units(unit):
     data = POSTERIORS["mesquite"]["data"]
     x = np.column_stack([np.ones(46), data["diam1"], np.array(data["diam2"]) / unit])
@@ -110,6 +124,7 @@ def test_the_result_is_like_that_of_pm_sample():
     assert (again["gap"].values == posterior["gap"].values).all()
 
 
+@pytest.mark.slow_on_oldest
 def test_the_elbo_of_a_conjugate_model_is_its_evidence():
     with pm.Model():
         pm.Normal("y", pm.Normal("mu"), 1, observed=2.0)
@@ -119,12 +134,14 @@ def test_the_elbo_of_a_conjugate_model_is_its_evidence():
 
 
 @pytest.mark.parametrize("groups", [1000, 10_000])
+@pytest.mark.slow
 def test_correlated_coefficients_among_many_group_effects(groups):
     model, sd = group_effects(groups)
     posterior = approximate(model, progressbar=False, random_seed=0).posterior
     assert_close(posterior["beta"].values.std(axis=(0, 1)), sd, 0.2)
 
 
+@pytest.mark.slow_on_oldest
 def test_a_nan_density_shortens_the_step():
     with pm.Model():
         x = pm.Flat("x", initval=30.0)
@@ -149,6 +166,7 @@ def test_a_nan_density_shortens_the_step():
         ),
     ],
 )
+@pytest.mark.slow_on_oldest
 def test_a_model_that_it_cannot_fit_is_refused(define, message):
     with pm.Model():
         define()
@@ -157,6 +175,7 @@ def test_a_model_that_it_cannot_fit_is_refused(define, message):
 
 
 @pytest.mark.parametrize("kind", ["sum", "separated"])
+@pytest.mark.slow_on_oldest
 def test_a_less_plain_improper_posterior_is_not_passed(kind):
     with pm.Model(), pytest.raises((ValueError, ConvergenceWarning), match="improper"):
         if kind == "sum":
@@ -166,6 +185,7 @@ def test_a_less_plain_improper_posterior_is_not_passed(kind):
         approximate(**QUICK)
 
 
+@pytest.mark.slow_on_oldest
 def test_ctrl_c_returns_the_fit_so_far(monkeypatch):
     def interrupt(self):
         raise KeyboardInterrupt
@@ -194,24 +214,28 @@ def error_of_means(approx, name):
     )
 
 
+@pytest.mark.slow
 def test_full_rank_advi_works_past_22_unknowns():
     approx, messages = fitted("diamonds", method="fullrank_advi")
     assert error_of_means(approx, "diamonds") < 0.25
     assert not messages
 
 
+@pytest.mark.slow
 def test_a_fit_that_is_too_short_says_so():
     approx, messages = fitted("logearn_interaction", 2000, "fullrank_advi")
     assert error_of_means(approx, "logearn_interaction") < 0.25 or "not converged" in messages[0]
     assert optrules.metrics(approx)["reliable"] == (not messages)
 
 
+@pytest.mark.slow
 def test_mean_field_says_when_it_cannot_hold_the_posterior():
     approx, (message,) = fitted("kilpisjarvi")
     assert "Mean-field cannot hold this posterior" in message
     assert optrules.metrics(approx).keys() >= {"converged", "reliable", "elbo", "pareto_k"}
 
 
+@pytest.mark.slow
 def test_a_longer_fit_is_never_worse(tmp_path):
     elbos = [
         optrules.metrics(fitted("slopes", n, checkpoint=tmp_path / "fit")[0])["elbo"]
@@ -220,6 +244,7 @@ def test_a_longer_fit_is_never_worse(tmp_path):
     assert elbos[1] > elbos[0] - 1
 
 
+@pytest.mark.slow_on_oldest
 def test_fit_stops_when_the_elbo_has_settled():
     with pm.Model():
         pm.Normal("y", pm.Normal("mu"), 1, observed=np.linspace(1, 3, 10))

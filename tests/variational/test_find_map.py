@@ -14,13 +14,21 @@ pm = pytest.importorskip("pymc")
 sys.path.append(str(ROOT / "benchmarks"))
 from real_models import build  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::optrules.ConvergenceWarning", "ignore::FutureWarning"
-)
+pytestmark = [
+    pytest.mark.oldest,
+    pytest.mark.filterwarnings("error::optrules.ConvergenceWarning", "ignore::FutureWarning"),
+]
 QUICK = {"progressbar": False, "compile_kwargs": {"mode": "FAST_COMPILE"}}
 
 
-@pytest.mark.parametrize("name", ["logearn_interaction", "mesquite", "kilpisjarvi"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("logearn_interaction", marks=pytest.mark.slow_on_oldest),
+        pytest.param("mesquite", marks=pytest.mark.slow_on_oldest),
+        "kilpisjarvi",
+    ],
+)
 def test_it_is_like_pymcs_and_never_worse(name):
     with build(name) as model, pytensor.config.change_flags(mode="FAST_COMPILE"):
         ours, theirs = find_map(**QUICK), pm.find_MAP(progressbar=False)
@@ -43,6 +51,7 @@ def test_a_closed_form():
     assert_close(list(found.values()), [3, 1 / 3], 1e-7)
 
 
+@pytest.mark.slow_on_oldest
 def test_a_funnel_has_no_mode():
     with pm.Model():
         theta = pm.Normal("theta", pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5), shape=8)
@@ -52,6 +61,7 @@ def test_a_funnel_has_no_mode():
             assert find_map(**QUICK)["tau"] < 0.01
 
 
+@pytest.mark.slow_on_oldest
 def test_it_leaves_a_saddle_in_a_large_model():
     y = 3 * np.outer(np.sin(np.arange(180)), np.cos(np.arange(20))) + 1
     with pm.Model():
@@ -63,6 +73,7 @@ def test_it_leaves_a_saddle_in_a_large_model():
     assert abs(logp + 3585) < 1
 
 
+@pytest.mark.slow_on_oldest
 def test_a_mode_on_a_kink():
     y = np.array([3, 0.5, -0.2, -4])
     with pm.Model():
@@ -70,6 +81,7 @@ def test_a_mode_on_a_kink():
         assert_close(find_map(**QUICK)["w"], np.array([2.0, 0, 0, -3]), 1e-6, 1e-6)
 
 
+@pytest.mark.slow_on_oldest
 def test_a_mode_on_the_edge_of_the_support():
     with pm.Model():
         pm.Binomial("y", 12, pm.Uniform("p"), observed=0)

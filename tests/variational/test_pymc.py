@@ -14,6 +14,7 @@ pm = pytest.importorskip("pymc")
 sys.path.append(str(ROOT / "benchmarks"))
 from posteriors import PROBLEMS  # noqa: E402
 
+pytestmark = pytest.mark.oldest
 DATA = np.linspace(1, 3, 10)
 QUIET = {"progressbar": False, "random_seed": 0}
 SHORT = QUIET | {"compile_kwargs": {"mode": "FAST_COMPILE"}}
@@ -35,9 +36,9 @@ def assert_near_the_posterior(approx, slack=0.1):
     ("name", "steps"),
     [
         ("diabetes", 2000),
-        ("diabetes, raw inputs", 10_000),
-        ("diabetes, minibatches of 32", 10_000),
-        ("diabetes, full rank", 10_000),
+        pytest.param("diabetes, raw inputs", 10_000, marks=pytest.mark.slow),
+        pytest.param("diabetes, minibatches of 32", 10_000, marks=pytest.mark.slow),
+        pytest.param("diabetes, full rank", 10_000, marks=pytest.mark.slow),
     ],
 )
 def test_advi_needs_no_tuning(name, steps):

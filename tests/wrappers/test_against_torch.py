@@ -6,6 +6,7 @@ from trajectories import GRADIENTS, START, final
 
 from optrules import accumulate, adam, averaged, cautious, swa
 
+pytestmark = pytest.mark.needs_torch
 torch = pytest.importorskip("torch")
 
 

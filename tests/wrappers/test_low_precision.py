@@ -10,6 +10,7 @@ import optrules
 from optrules import Optimizer, adam, low_precision, rule, sgd
 from optrules.graph.bfloat16 import nearest, widened
 
+pytestmark = pytest.mark.oldest
 EVERY_PATTERN = np.arange(2**16).astype("uint16")
 
 

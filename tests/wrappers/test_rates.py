@@ -9,6 +9,8 @@ from optrules import adam, adamw, from_config, partition, scale_rate, sgd, weigh
 from optrules.plan.stages import plan
 from optrules.schedules import linear
 
+pytestmark = pytest.mark.fast
+
 
 def test_it_equals_groups_with_scaled_schedules():
     def by_groups(make):

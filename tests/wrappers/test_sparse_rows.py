@@ -138,7 +138,7 @@ def test_tied_weights_step_as_under_the_dense_rule():
     assert_close(*ends)
 
 
-@pytest.mark.parametrize("mode", [NUMBA, C])
+@pytest.mark.parametrize("mode", [NUMBA, pytest.param("CVM", marks=[*C.marks, pytest.mark.slow])])
 def test_nothing_as_large_as_the_table_is_built(mode):
     start, rows = np.ones((100_000, 8), "float32"), pt.lvector()
     table, w = pytensor.shared(start), pytensor.shared(start[0])

@@ -82,6 +82,7 @@ def compare(rule, model, shapes, dtypes, spoiled=False, paths=BOTH):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS, ids=str)
+@pytest.mark.fast
 def test_each_wrapper(wrapper):
     rule, model = both_of(bare("sgd", {"learning_rate": 0.1, "momentum": 0.5}), [wrapper])
     compare(rule, model, SHAPES, ["float64"] * 6, paths=[True])

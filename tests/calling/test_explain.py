@@ -7,6 +7,8 @@ from harness import Late
 import optrules
 from optrules import explain, from_config
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.mark.parametrize(
     ("text", "passes", "moved", "state"),

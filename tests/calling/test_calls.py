@@ -13,6 +13,8 @@ import optrules
 from optrules import adam, clip, max_norm, momentum, nan_guard, rmsprop, sgd
 from optrules.schedules import cosine
 
+pytestmark = pytest.mark.fast
+
 
 def shared(name="w", dtype="float64"):
     return pytensor.shared(np.ones(2, dtype), name)
