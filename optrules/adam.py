@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 from optrules.toolkit import Fraction, NonNegative, State, Tensor, root, rule, total_weight
 
 
-@rule
+@rule(any_shape=True)
 def adam(
     p: Tensor,
     g: Tensor,
@@ -45,7 +45,7 @@ def adam(
     return -rate * m / root(v, epsilon, epsilon_in_root, weight)
 
 
-@rule(extends=adam)
+@rule(extends=adam, any_shape=True)
 def adamw(
     p: Tensor,
     g: Tensor,

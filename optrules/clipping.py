@@ -21,7 +21,7 @@ from optrules.toolkit import (
 )
 
 
-@wrapper(alike=True, ignores_zeros=True)
+@wrapper(alike=True, any_shape=True, ignores_zeros=True)
 def clip(
     inner: Inner,
     params: list[Tensor],
@@ -62,7 +62,7 @@ def clip_each(
     return inner(list(map(clipped, params, grads)))
 
 
-@wrapper(alike=True, ignores_zeros=True)
+@wrapper(alike=True, any_shape=True, ignores_zeros=True)
 def clip_value(
     inner: Inner,
     params: list[Tensor],

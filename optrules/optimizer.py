@@ -30,7 +30,7 @@ class Optimizer:
 
     `params` is an array, an iterable of arrays, or a mapping from names to them. They are NumPy
     arrays, torch tensors or shared variables, which run on the CPU, or else device arrays, which
-    run on their GPU. They may be float32, float64 or bfloat16, in any layout.
+    run on their GPU. They may be float32, float64, bfloat16 or float16, in any layout.
 
     `save`, `load`, `metrics` and `averaged` take it as they take updates.
     """

@@ -5,7 +5,7 @@ import pytensor.tensor as pt
 from optrules.toolkit import Fraction, NonNegative, State, Tensor, descent, root, rule
 
 
-@rule
+@rule(any_shape=True)
 def rmsprop(
     p: Tensor,
     g: Tensor,

@@ -3,7 +3,7 @@
 from optrules.toolkit import Fraction, NonNegative, State, Tensor, descent, rule
 
 
-@rule
+@rule(any_shape=True)
 def sgd(
     p: Tensor,
     g: Tensor,

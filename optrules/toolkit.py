@@ -43,6 +43,7 @@ from optrules.rows.mixing import require_whole
 from optrules.runs.editing import edit_state
 from optrules.state.access import State, count_to
 from optrules.state.bfloat16_codec import Bfloat16
+from optrules.state.block_codec import EightBits
 from optrules.state.codecs import Codec
 from optrules.state.roles import Average, Metric
 from optrules.state.slots import conformed
@@ -59,6 +60,7 @@ __all__ = [
     "Codec",
     "Count",
     "Declarations",
+    "EightBits",
     "Fraction",
     "Inner",
     "Kind",

@@ -424,3 +424,17 @@ def test_steps_stay_close_in_low_precision(definition, restarted):
     rounded = finish(Run(build(definition, optrules.low_precision), *doubles(0)), doubles)
     for a, b, x in zip(rounded, exact, doubles(0), strict=True):
         assert np.linalg.norm(a - b) <= 0.02 * np.linalg.norm(b - x)
+
+
+def test_steps_stay_close_in_8_bits(definition):
+    def large(seed):
+        return normal(seed, [(3, 50), (50,)])
+
+    narrow = build(definition, lambda rule: optrules.low_precision(rule, bits=8))
+    if definition.name == "sparse_rows":
+        with pytest.raises(ValueError, match="only some rows"):
+            Run(narrow, *large(0))
+        return
+    exact, rounded = (finish(Run(x, *large(0)), large) for x in (build(definition), narrow))
+    for a, b, x in zip(rounded, exact, large(0), strict=True):
+        assert np.linalg.norm(a - b) <= 0.2 * np.linalg.norm(b - x)

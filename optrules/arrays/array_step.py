@@ -54,7 +54,7 @@ class ArrayStep:
         """The dataflow with these buffers in 16 bits."""
         if not formats:
             return self.flow
-        counts = {p.position: self.place(slot.cells[""]) for p, slot in self.store.counts.items()}
+        counts = {p.position: self.place(slot.cell) for p, slot in self.store.counts.items()}
         return in_16_bits(self.flow, formats, counts)
 
     @cached_property

@@ -8,7 +8,12 @@ from optrules.arrays.views import view_of
 from optrules.graph import Shape
 from optrules.stacks.parameters import Parameter, labelled, shared_parameters
 
-_COMPUTED_IN = {"float64": "float64", "float32": "float32", "bfloat16": "float32"}
+_COMPUTED_IN = {
+    "float64": "float64",
+    "float32": "float32",
+    "bfloat16": "float32",
+    "float16": "float32",
+}
 
 
 def read_parameters(params: object) -> tuple[list[Parameter], list[object]]:
@@ -26,7 +31,7 @@ def read_parameters(params: object) -> tuple[list[Parameter], list[object]]:
         view = view_of(array, f"Parameter {label}")
         if view.dtype not in _COMPUTED_IN:
             raise TypeError(
-                f"Parameter {label} has dtype {view.dtype}. Use float32, float64 or bfloat16."
+                f"Parameter {label} has dtype {view.dtype}. Use a float of 16, 32 or 64 bits."
             )
         parameters.append(standing_for(array, position, name, label, view.shape, view.dtype))
     return parameters, [array for _, _, array in found]

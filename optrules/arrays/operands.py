@@ -80,7 +80,7 @@ class Operands:
         self._backend.require_here(view)
         is_parameter, allowed = index < self._count, [p.variable.dtype]
         if allowed == ["float32"]:
-            allowed += ["bfloat16"] if is_parameter else ["bfloat16", "float16"]
+            allowed += ["bfloat16", "float16"]
         if view.dtype not in allowed:
             raise TypeError(f"{view.label} has dtype {view.dtype}. Convert it to {allowed[0]}.")
         if view.shape != p.shape:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,8 @@ from optrules.arrays.host_inputs import size_of
 from optrules.arrays.stepper import Stepper
 from optrules.arrays.views import View, dense_layout
 from optrules.graph.bfloat16 import nearest, widened
-from optrules.records.entries import Entry, entry_for
-from optrules.state.slots import Cell
+from optrules.records.entries import Entry, fields_of
+from optrules.state.slots import Slot
 
 
 @dataclass(eq=False)
@@ -30,7 +29,7 @@ class InMemory(Entry):
     def read(self) -> np.ndarray:
         view = self.find()
         value = self._within(view, self._span(view))
-        return np.asarray(widened(value) if view.dtype == "bfloat16" else value, order="C")
+        return np.asarray(widened(value) if view.dtype == "bfloat16" else value, self.dtype, "C")
 
     def write(self, value: np.ndarray) -> None:
         view = self.find()
@@ -58,7 +57,8 @@ def packed_state(stepper: Stepper) -> list[Entry]:
         blocks = {step.indices[x]: memory.allocate(size_of(step.buffer(x))) for x in variables}
     stepper.addresses[list(blocks)] = [block.address for block in blocks.values()]
 
-    def held(cell: Cell, fields: dict[str, Any]) -> Entry:
+    def held(slot: Slot) -> Entry:
+        cell, fields = slot.cell, fields_of(slot)
         (buffer, offset, dtype, _), start, layout = step.place(cell), cell.start, None
         if cell.param and start.shape == cell.param.shape:
             layout = dense_layout(stepper.operands.views[cell.param.position], start.itemsize)
@@ -71,7 +71,7 @@ def packed_state(stepper: Stepper) -> list[Entry]:
             entry.restart()
         return entry
 
-    return [entry_for(slot, held) for slot in step.store.slots.values()]
+    return list(map(held, step.store.slots.values()))
 
 
 def _held(view: View, keeping_it_alive: object) -> View:

@@ -23,7 +23,7 @@ from optrules.stacks.parameters import Parameter
 class Stepper:
     """It is given the arrays of `params`, which include all that the step trains.
 
-    Whoever holds the state puts its buffers in `addresses` and `layouts`, and then calls `compile`.
+    Whoever holds the state puts its buffers in `addresses` and `layouts`.
     """
 
     def __init__(
@@ -42,13 +42,14 @@ class Stepper:
                     f"{self._name} depends on the symbolic input {x}, which has no value here. "
                     "Use a number, a shared variable or a schedule."
                 )
+        self._arrangement: Arrangement | None = None
         self.operands = Operands(params, arrays, backend)
         self.addresses = np.ones(len(step.flow.buffers), "int64")
         self.layouts: dict[tuple[int, int], tuple[int, ...]] = {}
         # Which of the parameters and gradients the rule reads, and as which buffers.
         tensors = [p.variable for p in params] + [step.arguments.grads[p.position] for p in params]
         read = {i: step.indices[x] for i, x in enumerate(tensors) if x in step.indices}
-        self._sources, self._targets = np.array(list(read.items())).T
+        self._sources, self._targets = np.array(list(read.items()), "int64").reshape(-1, 2).T
         self._program = lru_cache(4)(partial(_program, backend, step, read, self.layouts))
         self._positions = np.array([p.position for p in params])
         self._all_present = np.ones(len(step.arguments.params), bool)
@@ -83,12 +84,13 @@ class Stepper:
         loss: object,
         stream: int | None,
         given: Mapping[Tensor, float],
+        even_if_absent: bool = False,
     ) -> None:
         """A gradient may be None. `given` has values for some of the rule's shared variables."""
         backend, operands, step = self.backend, self.operands, self.step
         backend.check(wait=False)
         grads, missing = self._readable(grads)
-        if len(missing) == len(grads):
+        if len(missing) == len(grads) and not even_if_absent:
             return
         present = self._all_present
         if missing:

@@ -15,6 +15,7 @@ from optrules.defining.definition import AnyRule
 from optrules.defining.presets import as_rule
 from optrules.fusion.fuse import fuse, left_out
 from optrules.fusion.op import FusedStep
+from optrules.graph.blocks import size_of_blocks
 from optrules.plan.stages import plan
 from optrules.stacks.parameters import Arguments, labelled, shared_parameters
 from optrules.stacks.stack import resolve, walk
@@ -77,7 +78,10 @@ def explain(rule: AnyRule, params: object = None) -> Explanation:
             for loop in (x for x in loops if any(x.shape[-len(s) :] == s for s in shapes if s)):
                 uses = [x.args[0] for x in loop.kernel.instructions if x.op == "load"]
                 uses += [x.operand for x in loop.kernel.outputs]
-                places = [loop.operands[j] for j in uses]
+                places = [loop.operands[j] for j in uses if j not in loop.coded]
+                moved[node, number] += (len(uses) - len(places)) * size_of_blocks(
+                    math.prod(loop.shape)
+                )
                 moved[node, number] += sum(_bytes(x.shape, x.dtype) for x in places if x.shape)
 
     elements = max(1, sum(math.prod(p.shape) for p in stack.trained))

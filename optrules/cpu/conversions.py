@@ -29,14 +29,7 @@ def _from_float16(builder: ir.IRBuilder, position: ir.Value, half: ir.Value) -> 
 def _to_bfloat16(
     builder: ir.IRBuilder, position: ir.Value, value: ir.Value, count: ir.Value, salt: ir.Value
 ) -> ir.Value:
-    def spread(x: ir.Value, offset: ir.Value) -> ir.Value:
-        return builder.add(builder.mul(x, _BITS(SPREAD)), offset)
-
-    def mixed(x: ir.Value) -> ir.Value:
-        return builder.mul(builder.xor(x, builder.lshr(x, _BITS(15))), _BITS(MIX))
-
-    key = mixed(mixed(spread(count, salt)))
-    noise = builder.lshr(mixed(spread(builder.trunc(position, _BITS), key)), _BITS(16))
+    noise = _noise(builder, position, count, salt, 16)
     fits = builder.fcmp_ordered("<", Operations(builder, "float32")("abs", value), _FLOAT(LARGEST))
     bits = builder.bitcast(value, _BITS)
     kept = builder.lshr(builder.select(fits, builder.add(bits, noise), bits), _BITS(16))
@@ -44,8 +37,42 @@ def _to_bfloat16(
     return builder.trunc(builder.select(is_nan, _BITS(NAN), kept), _HALF)
 
 
+def _to_float16(
+    builder: ir.IRBuilder, position: ir.Value, value: ir.Value, count: ir.Value, salt: ir.Value
+) -> ir.Value:
+    noise, bits = _noise(builder, position, count, salt, 13), builder.bitcast(value, _BITS)
+    size, floats = builder.and_(bits, _BITS(2**31 - 1)), Operations(builder, "float32")
+    normal = builder.sub(builder.lshr(builder.add(size, noise), _BITS(13)), _BITS(112 << 10))
+    normal = Operations(builder, "int32")("minimum", normal, _BITS(0x7C00))
+    # Below 2^-14, the steps between values are all 2^-24.
+    scaled = floats.cast(builder.fmul(floats("abs", value), _FLOAT(2**37)), "int32")
+    tiny = builder.lshr(builder.add(scaled, noise), _BITS(13))
+    half = builder.select(builder.icmp_signed("<", size, _BITS(113 << 23)), tiny, normal)
+    half = builder.select(floats("isnan", value), _BITS(0x7E00), half)
+    return builder.trunc(builder.or_(half, builder.lshr(builder.xor(bits, size), _BITS(16))), _HALF)
+
+
+def mixed(
+    builder: ir.IRBuilder, x: ir.Value, constant: Callable[[int], ir.Value] = _BITS
+) -> ir.Value:
+    return builder.mul(builder.xor(x, builder.lshr(x, constant(15))), constant(MIX))
+
+
+def noise_key(builder: ir.IRBuilder, count: ir.Value, salt: ir.Value) -> ir.Value:
+    return mixed(builder, mixed(builder, builder.add(builder.mul(count, _BITS(SPREAD)), salt)))
+
+
+def _noise(
+    builder: ir.IRBuilder, position: ir.Value, count: ir.Value, salt: ir.Value, bits: int
+) -> ir.Value:
+    spread = builder.mul(builder.trunc(position, _BITS), _BITS(SPREAD))
+    hashed = mixed(builder, builder.add(spread, noise_key(builder, count, salt)))
+    return builder.lshr(hashed, _BITS(32 - bits))
+
+
 CONVERSIONS: dict[str, Callable[..., ir.Value]] = {
     "from_bfloat16": _from_bfloat16,
     "from_float16": _from_float16,
     "to_bfloat16": _to_bfloat16,
+    "to_float16": _to_float16,
 }

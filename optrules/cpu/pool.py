@@ -7,12 +7,13 @@ the system has yet to schedule. So a core that is busy with something else costs
 from functools import cache
 
 import numpy as np
-from numba import int64, uint8
+from numba import int32, int64, uint8
 
 from optrules.cpu import system
 from optrules.cpu.compiling import NativeFunction, c_function, internal
 from optrules.cpu.intrinsics import call, exchange, fetch_add, pointer, record, stack_words
-from optrules.cpu.tables import HELPER, JOB, LOOP, OPERAND, POOL, TASK
+from optrules.cpu.tables import CHUNK, CODED, HELPER, JOB, LOOP, OPERAND, POOL, STAGED, TASK
+from optrules.graph.blocks import BLOCK
 
 _UNFINISHED, _USERS, _CLAIMS = 0, 8, JOB.itemsize
 _CLAIMED, _READY, _HELPER_SIZE = 8, 16, HELPER.itemsize
@@ -125,21 +126,63 @@ def _leave(job: int) -> None:
 
 @internal
 def _run_task(task: np.record, buffers: int, room: int) -> None:
-    """Call the kernel on each of the task's runs along the innermost axis."""
+    loop, bases = record(task.loop, LOOP, 0), pointer(buffers, int64)
+    if loop.gate and not pointer(_address(buffers, loop.gate, int64(0)), uint8)[0]:
+        return
+    if not loop.coded_count:
+        _run_range(task, buffers, room, task.start, task.stop, int64(0))
+        return
+    table = stack_words(6)
+    floats = stack_words(loop.coded_count * CHUNK // 2 + 8) + 63 & -64
+    words = pointer(table, int64)
+    for start in range(task.start, task.stop, CHUNK):
+        count = min(CHUNK, task.stop - start)
+        blocks = (count + BLOCK - 1) // BLOCK
+        for is_after in range(2):
+            if is_after:
+                _run_range(task, buffers, room, start, start + count, floats - 4 * start)
+            for i in range(loop.coded_count):
+                coded = record(loop.coded, CODED, i)
+                codes = bases[coded.buffer] + coded.offset
+                words[0], words[1] = codes + start, codes + coded.headers + 2 * (start // BLOCK)
+                words[2], words[5] = floats + 4 * CHUNK * i, start
+                if not is_after and coded.decode:
+                    call(coded.decode, table, blocks)
+                if (
+                    is_after
+                    and coded.encode
+                    and pointer(_address(buffers, coded.seeds, int64(2)), uint8)[0]
+                ):
+                    for padding in range(count, blocks * BLOCK):
+                        pointer(words[2], int32)[padding] = 0
+                    words[3], words[4] = (
+                        _address(buffers, coded.seeds, int64(0)),
+                        _address(buffers, coded.seeds, int64(1)),
+                    )
+                    call(coded.encode, table, blocks)
+
+
+@internal
+def _address(buffers: int, operands: int, index: int) -> int:
+    operand = record(operands, OPERAND, index)
+    return pointer(buffers, int64)[operand.buffer] + operand.offset
+
+
+@internal
+def _run_range(
+    task: np.record, buffers: int, room: int, position: int, stop: int, staged: int
+) -> None:
+    """Call the kernel on each run along the innermost axis, from `position` up to `stop`."""
     loop = record(task.loop, LOOP, 0)
     bases, addresses = pointer(buffers, int64), pointer(room, int64)
     lengths, strides = pointer(loop.lengths, int64), pointer(loop.strides, int64)
     width = loop.operand_count
-    if loop.gate:
-        gate = record(loop.gate, OPERAND, 0)
-        if not pointer(bases[gate.buffer] + gate.offset, uint8)[0]:
-            return
-    position = task.start
-    while position < task.stop:
+    while position < stop:
         addresses[width] = position
         for j in range(width):
             operand = record(loop.operands, OPERAND, j)
-            addresses[j] = bases[operand.buffer] + operand.offset + task.part * operand.part_stride
+            base = staged if operand.buffer == STAGED else bases[operand.buffer]
+            addresses[j] = base + operand.offset + task.part * operand.part_stride
         rest, axis, column = position, 0, 0
         while rest:
             rest, index = divmod(rest, lengths[axis])
@@ -148,6 +191,6 @@ def _run_task(task: np.record, buffers: int, room: int) -> None:
             if axis == 0:
                 column = index
             axis += 1
-        count = min(lengths[0] - column, task.stop - position)
+        count = min(lengths[0] - column, stop - position)
         call(loop.kernel, room, count)
         position += count

@@ -13,15 +13,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from optrules.cpu import driver, tables, threads
+from optrules.cpu.block_kernels import compiled_decoder, compiled_encoder
 from optrules.cpu.host_arrays import NumPy
 from optrules.cpu.kernels import compiled_kernel
 from optrules.cpu.pool import compiled_helper_main
 from optrules.cpu.tasks import Split, split, unsplit
+from optrules.graph.blocks import BLOCK
 from optrules.graph.checks import shape_message
 from optrules.plan.dataflow import Buffer, Dataflow, Requirement
 from optrules.plan.library import Library
 from optrules.plan.loops import Layouts, axes
-from optrules.plan.stages import ArrayCall, plan
+from optrules.plan.stages import ArrayCall, Loop, plan
 
 # Two tasks each, so that small models never pay to wake a thread.
 _ELEMENTS_PER_THREAD = 2**17
@@ -90,14 +92,29 @@ class Program:
             (place.buffer, place.offset, part_stride)
             for place, part_stride in zip(loop.operands, tasks.part_strides, strict=True)
         ]
+        for i, j in enumerate(loop.coded):
+            operands[j] = tables.STAGED, 4 * tables.CHUNK * i, 0
         return self._record(
             tables.LOOP,
+            coded=self._table([self._coded(loop, j) for j in loop.coded], tables.CODED),
+            coded_count=len(loop.coded),
             kernel=compiled_kernel(loop.kernel, tuple(map(operator.floordiv, strides[0], sizes))),
             operands=self._table(operands, tables.OPERAND),
             operand_count=len(operands),
             lengths=self._table(lengths),
             strides=self._table(strides),
             gate=self._table([(*loop.gate[:2], 0)], tables.OPERAND) if loop.gate else 0,
+        )
+
+    def _coded(self, loop: Loop, operand: int) -> tuple[int, ...]:
+        seeds = [(*x[:2], 0) for each in loop.encoded if each.operand == operand for x in each[1:]]
+        size = math.prod(loop.shape)
+        return (
+            *loop.operands[operand][:2],
+            size + -size % BLOCK,
+            compiled_decoder() if operand in loop.decoded else 0,
+            compiled_encoder() if seeds else 0,
+            self._table(seeds, tables.OPERAND),
         )
 
     def _table(self, rows: Sequence[object], dtype: DTypeLike = "int64") -> int:

@@ -17,8 +17,12 @@ STAGE = _record("tasks task_count most_threads calls")
 TASK = _record("loop start stop part")
 # `lengths` are the loop's axes, innermost first. `strides` has a row of operands for each.
 # `gate` is 0, or else the OPERAND of a boolean without which it is skipped.
-LOOP = _record("kernel operands operand_count lengths strides gate")
+LOOP = _record("kernel operands operand_count lengths strides gate coded coded_count")
 OPERAND = _record("buffer offset part_stride")
+# An array of 8-bit blocks. The kernel finds a CHUNK of its floats at a time in the buffer STAGED.
+# `decode` and `encode` are functions, or 0. `seeds` has the OPERANDs of a `plan.stages.Encoded`.
+CODED = _record("buffer offset headers decode encode seeds")
+STAGED, CHUNK = -3, 1024
 
 POOL = _record("limit helpers")
 # `job` is an atomic mailbox, and `wake` is released when it stops being empty. The caller that

@@ -69,7 +69,7 @@ def lay_out(flow: Dataflow, layouts: Layouts) -> Grid:
     calls: dict[int, list[ArrayCall]] = defaultdict(list)
     for loops, following in zip(planned.stages, planned.calls, strict=True):
         stage, gathers = [], []
-        for piece in chain.from_iterable(map(_by_reduced_axes, loops)):
+        for piece in map(_with_codes, chain.from_iterable(map(_by_reduced_axes, loops))):
             work = _work(piece, _ELEMENTS_PER_THREAD)
             loop, part_strides, more = in_parts(piece, work.tiling.parts, planned.workspace)
             stage.append(work._replace(loop=loop, part_strides=part_strides))
@@ -105,6 +105,14 @@ def _by_reduced_axes(loop: Loop) -> list[Loop]:
     ]
 
 
+def _with_codes(loop: Loop) -> Loop:
+    """A coded operand is walked as its bytes. Each encoded one's seeds follow the operands."""
+    places = [
+        x._replace(dtype="int8") if j in loop.coded else x for j, x in enumerate(loop.operands)
+    ]
+    return loop._replace(operands=(*places, *(x for each in loop.encoded for x in each[1:])))
+
+
 def _work(loop: Loop, per_thread: int | None) -> _Work:
     """With no limit `per_thread`, a row is not cut into parts."""
     operand, _, reduction = loop.kernel.outputs[0]
@@ -123,7 +131,8 @@ def _work(loop: Loop, per_thread: int | None) -> _Work:
 
 
 def _function(loop: Loop) -> DeviceFunction:
-    return DeviceFunction(loop.kernel, tuple(bool(place.shape) for place in loop.operands))
+    moving = tuple(bool(place.shape) for place in loop.operands)
+    return DeviceFunction(loop.kernel, moving, loop.decoded, tuple(x.operand for x in loop.encoded))
 
 
 def _record(work: _Work, layouts: Layouts) -> list[int]:

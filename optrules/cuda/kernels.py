@@ -18,7 +18,7 @@ _EXPRESSIONS = {
     **{name: f"{function}({{all}})" for name, function in IN_LIBM.items()},
     **{name: f"{name}({{all}})" for name in ["sign", "maximum", "minimum"]},
     **{name: f"{name}({{all}})" for name in ["from_bfloat16", "from_float16"]},
-    "to_bfloat16": "to_bfloat16({all}, first + i)",
+    **{name: f"{name}({{all}}, first + i)" for name in ["to_bfloat16", "to_float16"]},
     "sigmoid": "1 / (1 + exp(-{0}))",
     "cast": "{0}",
     "neg": "-{0}",
@@ -56,10 +56,15 @@ stage_{}(const Word* tables, const Word* loop_of_block, const Word* buffers)"""
 
 
 class DeviceFunction(NamedTuple):
-    """A kernel, and which of its operands move with the element. The others are scalars."""
+    """A kernel, and which of its operands move with the element. The others are scalars.
+
+    The last operands are three seeds for each that is `encoded`.
+    """
 
     kernel: Kernel
     moving: tuple[bool, ...]
+    decoded: tuple[int, ...] = ()
+    encoded: tuple[int, ...] = ()
 
 
 def module_source(stages: Sequence[Sequence[DeviceFunction]]) -> str:
@@ -91,7 +96,7 @@ def _scalar_body(kernel: Kernel) -> list[str]:
 
 
 def _array_body(function: DeviceFunction) -> list[str]:
-    kernel, moving = function
+    kernel, moving, decoded, encoded = function
     before, loads, element, stores, after = (list[str]() for _ in range(5))
     scalars = before if len(moving) <= _OPERANDS_IN_REGISTERS else element
     arrays: dict[int, str] = {}
@@ -101,8 +106,10 @@ def _array_body(function: DeviceFunction) -> list[str]:
             continue
         element.append(_definition(kernel, index, True))
         if op == "load":
-            arrays[args[0]] = dtype
-            loads.append(f"auto in{args[0]} = x{args[0]}.pack<W>();")
+            j = args[0]
+            arrays[j] = "int8" if j in decoded else dtype
+            pack = f"from_blocks<W>(x{j})" if j in decoded else f"x{j}.pack<W>()"
+            loads.append(f"auto in{j} = {pack};")
     for operand, value, reduction in kernel.outputs:
         dtype, name = kernel.instructions[value].dtype, _type(kernel, value)
         if reduction:
@@ -111,6 +118,10 @@ def _array_body(function: DeviceFunction) -> list[str]:
             element.append(f"{total} = {_applied(fold, [total, f'v{value}'])};")
             combine = f"[]({name} a, {name} b) {{ return {_applied(fold, 'ab')}; }}"
             after.append(f"reduce(task, {operand}, {total}, {combine});")
+        elif operand in encoded:
+            arrays[operand] = "int8"
+            before.append(f"Pack<float, 4> held{operand} = {{}};")
+            element.append(f"put(held{operand}, W == 4 ? i : first % 4, v{value});")
         else:
             arrays[operand] = dtype
             loads.append(f"Pack<{name}, W> out{operand};")
@@ -131,6 +142,13 @@ def _array_body(function: DeviceFunction) -> list[str]:
         *stores,
     ]
     walk = _block(f"task.walk<{width}, {unroll}>([&](auto width, Word first)", body).rstrip()
+    if encoded:
+        first_seed = len(moving) - 3 * len(encoded)
+        calls = [
+            f"to_blocks(x{j}, held{j}, first, {first_seed + 3 * n});" for n, j in enumerate(encoded)
+        ]
+        walk = _block("task.walk_blocks([&](auto width, Word first)", body).rstrip()
+        walk += _block(", [&](Word first)", calls).rstrip()
     walk += "".join(f", x{j}" for j in arrays) + ");"
     return [*before, *walk.splitlines(), *after]
 

@@ -110,6 +110,30 @@ struct Task {
       body(Width<1>(), column);
     }
   }
+
+  // As `walk` over a single row, but each thread takes four neighbouring elements at a time, so a
+  // warp has a block of 128. All threads then call `finish` together, even those with no element.
+  template <typename Body, typename Finish, typename... Arrays>
+  DEVICE void walk_blocks(Body body, Finish finish, Arrays&... arrays) const {
+    const Word start = part * loop->chunk;
+    const Word end = start + loop->chunk < loop->columns ? start + loop->chunk : loop->columns;
+    const bool packs = loop->contiguous && (arrays.template aligned<4>() && ...);
+#pragma unroll 1
+    for (Word base = start; base < end; base += 4 * THREADS) {
+      const Word first = base + 4 * threadIdx.x;
+      if (packs && first + 4 <= end) {
+        (arrays.move_to(first), ...);
+        body(Width<4>(), first);
+      } else {
+#pragma unroll 1
+        for (Word column = first; column < first + 4 && column < end; ++column) {
+          seek(column, arrays...);
+          body(Width<1>(), column);
+        }
+      }
+      finish(first);
+    }
+  }
 };
 
 template <typename T>
@@ -210,10 +234,84 @@ DEVICE float from_float16(unsigned short half) {
 
 DEVICE unsigned mixed(unsigned x) { return (x ^ x >> 15) * 0xBB67AE85u; }
 
+DEVICE unsigned noise_bits(unsigned count, unsigned salt, unsigned position) {
+  return mixed(position * 0x9E3779B9u + mixed(mixed(count * 0x9E3779B9u + salt)));
+}
+
 DEVICE short to_bfloat16(float value, unsigned count, unsigned salt, unsigned position) {
-  const unsigned key = mixed(mixed(count * 0x9E3779B9u + salt));
-  const unsigned noise = fabs(value) < 0x1.fep127f ? mixed(position * 0x9E3779B9u + key) >> 16 : 0;
+  const unsigned noise = fabs(value) < 0x1.fep127f ? noise_bits(count, salt, position) >> 16 : 0;
   return value != value ? 0x7FC0 : (same_bits<unsigned>(value) + noise) >> 16;
+}
+
+DEVICE short to_float16(float value, unsigned count, unsigned salt, unsigned position) {
+  const unsigned noise = noise_bits(count, salt, position) >> 19, bits = same_bits<unsigned>(value);
+  const unsigned size = bits & 0x7FFFFFFF;
+  const unsigned half = size < 113 << 23 ? (unsigned(fabs(value) * 0x1p37f) + noise) >> 13
+                                         : minimum(((size + noise) >> 13) - (112 << 10), 0x7C00u);
+  return (value != value ? 0x7E00 : half) | (bits ^ size) >> 16;
+}
+
+// Blocks of 128 floats in 8 bits. graph/blocks.py has the format.
+using Codes = Array<signed char>;
+
+DEVICE Word padded_size(const Task& task) { return (task.loop->rows * task.loop->columns + 127) & -128; }
+
+DEVICE unsigned short& header_at(const Codes& codes, Word position) {
+  const Word headers = codes.task.starts[codes.operand] + padded_size(codes.task);
+  return global<unsigned short>(headers + position / 128 * 2);
+}
+
+template <int W>
+DEVICE Pack<float, W> from_blocks(const Codes& codes) {
+  const unsigned header = header_at(codes, codes.offset);
+  Pack<signed char, W> held = codes.pack<W>();
+  Pack<float, W> values;
+#pragma unroll
+  for (int i = 0; i < W; ++i) {
+    const unsigned code = held[i] & 255, sign = code & (header & 1) << 7;
+    values[i] = same_bits<float>((code == sign ? 0 : ((header >> 1) + code - sign) << 20) | sign << 24);
+  }
+  return values;
+}
+
+// An index that is known only at run time would move the pack out of registers.
+DEVICE void put(Pack<float, 4>& pack, int index, float value) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pack[i] = i == index ? value : pack[i];
+}
+
+DEVICE unsigned warp_max(unsigned x) {
+#pragma unroll
+  for (int gap = 16; gap > 0; gap /= 2) x = maximum(x, __shfl_xor_sync(~0u, x, gap));
+  return x;
+}
+
+// `seeds` is the first of the operands that hold the step count, the salt and the condition.
+DEVICE void to_blocks(Codes& codes, Pack<float, 4>& values, Word first, int seeds) {
+  const Task& task = codes.task;
+  if (!task.scalar<bool>(seeds + 2)) return;
+  unsigned bits[4], largest = 0, has_signs = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    bits[i] = first + i < task.loop->columns ? same_bits<unsigned>(values[i]) : 0;
+    largest = maximum(largest, bits[i] & 0x7FFFFFFF), has_signs |= bits[i] > 0x80000000;
+  }
+  largest = minimum(warp_max(largest), 0x7F7u << 20), has_signs = warp_max(has_signs);
+  if (first >= padded_size(task)) return;
+  const int scale = maximum(int((largest + 0xFFFFF) >> 20) - (has_signs ? 127 : 255), 0);
+  const unsigned lowest = (scale + 1) << 20, count = task.scalar<int>(seeds);
+  Pack<signed char, 4> held;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const unsigned size = minimum(bits[i] & 0x7FFFFFFF, 0x7F7u << 20);
+    const unsigned noise = noise_bits(count, task.scalar<int>(seeds + 1), first + i) >> 12;
+    const float chance = has_signs ? noise * 0x1p-20f * same_bits<float>(lowest) : 0;
+    const unsigned code = size < lowest ? size > same_bits<unsigned>(chance) : ((size + noise) >> 20) - scale;
+    held[i] = code | (has_signs && code ? bits[i] >> 24 & 128 : 0);
+  }
+  codes.move_to(first);
+  codes.pack<4>() = held;
+  if (first % 128 == 0) header_at(codes, first) = 2 * scale + has_signs;
 }
 
 // Words travel to the device as a kernel's argument, because a copy from the host may wait.

@@ -59,6 +59,10 @@ class Declarations(TypedDict, total=False):
             however many there are, and combines them only by `norm` or by reducing a `pt.stack`
             of one scalar from each. Only two of each kind are then traced, which is much faster
             for a large model.
+        any_shape: It never looks at a tensor's lengths, so two traced tensors can also stand for
+            those of other shapes. That is faster for a model with many shapes.
+        by_parameter: Options of a joint rule that may differ between parameters, as under
+            `scale_rate` or in torch's groups. One that does differ arrives as a list.
         runs_first: Above 0 if the wrapper makes the gradient anew. It then runs outside all others,
             wherever it stands, and the highest is outermost.
         freezes: The parameters that the wrapper selects are taken out of the whole stack.
@@ -78,6 +82,8 @@ class Declarations(TypedDict, total=False):
     default_rule: "Configured"
     ignores_zeros: bool
     alike: bool
+    any_shape: bool
+    by_parameter: tuple[str, ...]
     runs_first: int
     freezes: bool
     guards: str
@@ -101,7 +107,8 @@ class Supplied:
 class Definition:
     # See `Declarations`.
     joint = ignores_zeros = freezes = searches = changes_loss = projects = one_process = False
-    alike = eager = False
+    alike = any_shape = eager = False
+    by_parameter: tuple[str, ...] = ()
     bounds: tuple[float | str, ...] = ()
     runs_first = 0
     extends: "Configured | None" = None

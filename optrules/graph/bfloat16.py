@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from pytensor.graph.basic import Apply
 
-from optrules.graph import Tensor
+from optrules.graph import Shape, Tensor
 from optrules.graph.portable import JaxArray, NumPyOp
 
 # Odd, with well-mixed bits: the fractions of the golden ratio and of √3. See also prelude.cuh.
@@ -38,19 +38,31 @@ def _truncated(xp: ModuleType, value: np.ndarray, added: np.ndarray) -> np.ndarr
     return xp.where(xp.isnan(value), np.uint32(NAN), kept).astype("int16")
 
 
+def noise_bits(xp: ModuleType, size: int, count: np.ndarray, salt: np.ndarray) -> np.ndarray:
+    """A uint32 for each position. The high bits are the best."""
+
+    def mixed(x: np.ndarray) -> np.ndarray:
+        return (x ^ x >> 15) * np.uint32(MIX)
+
+    count, salt = (xp.reshape(x, 1).astype("uint32") for x in (count, salt))
+    key = mixed(mixed(count * np.uint32(SPREAD) + salt))
+    return mixed(xp.arange(size, dtype="uint32") * np.uint32(SPREAD) + key)
+
+
 class Conversion(NumPyOp):
     """`name` is that of the kernels' operation."""
 
-    __props__ = ()
+    __props__: tuple[str, ...] = ()
     name: str
     dtype: str
     convert: Callable[..., np.ndarray]  # Takes NumPy or `jax.numpy`, and then the inputs.
 
-    def make_node(self, value: Tensor, *others: Tensor) -> Apply:
-        return Apply(self, [value, *others], [pt.tensor(dtype=self.dtype, shape=value.type.shape)])
+    def result_shape(self, given: Shape) -> Shape:
+        return given
 
-    def infer_shape(self, *args: list[tuple[Tensor, ...]]) -> list[tuple[Tensor, ...]]:
-        return args[-1][:1]  # What comes before the shapes differs between PyTensor versions.
+    def make_node(self, value: Tensor, *others: Tensor) -> Apply:
+        result = pt.tensor(dtype=self.dtype, shape=self.result_shape(value.type.shape))
+        return Apply(self, [value, *others], [result])
 
     def in_numpy(self, *arrays: np.ndarray) -> np.ndarray:
         return np.asarray(self.convert(np, *map(np.asarray, arrays)), order="C")
@@ -76,14 +88,5 @@ class ToBfloat16(Conversion):
     def convert(
         xp: ModuleType, value: np.ndarray, count: np.ndarray, salt: np.ndarray
     ) -> np.ndarray:
-        def mixed(x: np.ndarray) -> np.ndarray:
-            return (x ^ x >> 15) * np.uint32(MIX)
-
-        count, salt = (xp.reshape(x, 1).astype("uint32") for x in (count, salt))
-        key = mixed(mixed(count * np.uint32(SPREAD) + salt))
-        positions = xp.arange(value.size, dtype="uint32")
-        noise = mixed(positions * np.uint32(SPREAD) + key) >> 16
+        noise = noise_bits(xp, value.size, count, salt) >> 16
         return _truncated(xp, value, noise.reshape(value.shape))
-
-
-CONVERSIONS = {op.name: op for op in (FromBfloat16(), ToBfloat16())}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from optrules.graph import Shape
 from optrules.plan.dataflow import REDUCTIONS, Buffer, Dataflow, Node, Place, Write
 
 _JOINING = ("stack", "norm_root", "norm_unit")
@@ -39,7 +40,7 @@ def _are_alike(flow: Dataflow, twins: Mapping[int, int]) -> bool:
     """A rule that counts its calls, say, gives like tensors different work."""
     paired, numbers, forms = {*twins, *twins.values()}, dict[object, int](), list[int]()
     for position, (op, args, dtype, shape, owner, detail) in enumerate(flow.nodes):
-        form = op, dtype, shape, op != "read" and detail, *(forms[x] for x in args)
+        form = op, dtype, len(shape), op != "read" and detail, *(forms[x] for x in args)
         forms.append(numbers.setdefault(form if owner in paired else position, len(numbers)))
     written = {x: [forms[w.value] for w in flow.writes if w.owner == x] for x in paired}
     return all(written[a] == written[b] for a, b in twins.items())
@@ -50,10 +51,12 @@ def widened(
     copies: Mapping[Any, Sequence[int]],
     moved: Callable[[Place, int], Place],
     buffers: list[Buffer],
+    shapes: Mapping[int, Shape],
 ) -> Dataflow:
     """`copies` has all the owners that each stands for, itself included.
 
     `moved(place, owner)` is where that owner has what its model has at `place`. It may add buffers.
+    An owner in `shapes` has that shape wherever its model has any.
     """
     nodes: list[Node] = []
     new: list[dict[int | None, int]] = []  # For each old node, its copies by owner.
@@ -72,7 +75,9 @@ def widened(
             for owner in copies[model]:
                 own = moved(detail, owner) if op == "read" else detail
                 given = tuple(find(arg, owner) for arg in args)
-                made[owner] = add(Node(op, given, dtype, shape, owner, own))
+                made[owner] = add(
+                    Node(op, given, dtype, shape and shapes.get(owner, shape), owner, own)
+                )
         else:
             if op in _JOINING and model is None:
                 given = tuple(x for _, x in sorted(x for arg in args for x in new[arg].items()))

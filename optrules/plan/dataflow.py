@@ -67,6 +67,9 @@ class Node(NamedTuple):
     - "call": an `ArrayFunction`, and the full shapes of its arguments and then of its result.
     - "stack" (scalars into a vector), "reshape", "cast", elementwise: nothing.
     - "from_bfloat16", "from_float16", "to_bfloat16": nothing. See `optrules.graph.bfloat16`.
+    - "to_float16": nothing. It rounds as "to_bfloat16" does.
+    - "from_blocks", "to_blocks": nothing. See `optrules.graph.blocks`.
+    - "part": the offset in bytes at which the value lies within its argument.
     - A reduction: nothing. It runs over the axes on which its shape is 1, or over all if a scalar.
 
     `owner` numbers the parameter that the value belongs to. Model-wide values have none.

@@ -173,7 +173,7 @@ class _Lifter:
             shapes = tuple(x.type.shape for x in [*value.owner.inputs, value])
             return build.derive("call", args, dtype, shape, (op.array_function, shapes))
         if isinstance(op, Conversion):
-            return build.elementwise(op.name, dtype, *args)
+            return build.derive(op.name, args, dtype, shape)
         if isinstance(op, NormOp):
             name = ("norm_root", "norm_unit")[value.index]
             return build.derive(name, args, dtype, shape, op.axes if shape else None)

@@ -10,11 +10,14 @@ import pytensor.tensor as pt
 from pytensor.tensor.elemwise import Elemwise
 
 from optrules.graph import Shape, Tensor
-from optrules.graph.bfloat16 import CONVERSIONS
+from optrules.graph.bfloat16 import FromBfloat16, ToBfloat16
+from optrules.graph.blocks import FromBlocks, ToBlocks
 from optrules.graph.checks import checked
 from optrules.graph.norms import norm_op
 from optrules.plan.dataflow import REDUCTIONS, Dataflow, Node, Place
 from optrules.plan.lifting import Region
+
+_CONVERSIONS = {op.name: op for op in (FromBfloat16(), ToBfloat16(), ToBlocks())}
 
 
 def replay(flow: Dataflow, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -69,8 +72,10 @@ def _value(node: Node, args: list[Tensor], buffers: list[Tensor]) -> Tensor:
         args = [_reshaped(x, each) for x, each in zip(args, shapes, strict=True)]
         op = called.make_op(called, tuple(x.type for x in args), shape)
         return _reshaped(op(*args), node.shape)
-    if node.op in CONVERSIONS:
-        return CONVERSIONS[node.op](*args)
+    if node.op == FromBlocks.name:
+        return FromBlocks(node.shape)(*args)
+    if node.op in _CONVERSIONS:
+        return _CONVERSIONS[node.op](*args)
     if node.op == "stack":
         return pt.stack(args)
     if node.op == "cast":

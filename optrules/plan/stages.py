@@ -15,6 +15,7 @@ import numpy as np
 
 from optrules.graph import Shape
 from optrules.graph.array_functions import ArrayFunction
+from optrules.plan.coded import Encoder, with_blocks_as_floats
 from optrules.plan.dataflow import REDUCTIONS, Dataflow, Node, Place, postorder
 from optrules.plan.gates import Gates, without_gates
 from optrules.plan.one_pass_norms import with_norms_as_sums
@@ -48,11 +49,21 @@ class Kernel(NamedTuple):
     outputs: tuple[Output, ...]
 
 
+class Encoded(NamedTuple):
+    """An operand that is written as 8-bit blocks while `when` holds, and its rounding's seeds."""
+
+    operand: int
+    step: Place
+    salt: Place
+    when: Place
+
+
 class Loop(NamedTuple):
     """A kernel over `shape`, to which the operands broadcast.
 
     If it has a `gate`, it runs only while that boolean holds. A loop over like scalars has
-    `strides`, which give each operand's distance in bytes from one to the next.
+    `strides`, which give each operand's distance in bytes from one to the next. The kernel sees
+    float32 in the operands that are `decoded` or `encoded`, but memory holds 8-bit blocks.
     """
 
     kernel: Kernel
@@ -60,6 +71,12 @@ class Loop(NamedTuple):
     operands: tuple[Place, ...]
     gate: Place | None = None
     strides: tuple[int, ...] = ()
+    decoded: tuple[int, ...] = ()
+    encoded: tuple[Encoded, ...] = ()
+
+    @property
+    def coded(self) -> list[int]:
+        return sorted({*self.decoded, *(x.operand for x in self.encoded)})
 
 
 class ArrayCall(NamedTuple):
@@ -106,7 +123,8 @@ class Plan:
 
 
 def plan(flow: Dataflow) -> Plan:
-    return _Planner(*without_gates(with_norms_as_sums(flow))).plan()
+    flow, decoded, encoders = with_blocks_as_floats(with_norms_as_sums(flow))
+    return _Planner(*without_gates(flow), decoded, encoders).plan()
 
 
 # (passes over tensors so far, small stages since the last such pass)
@@ -124,8 +142,10 @@ class _Job(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, flow: Dataflow, gates: Gates) -> None:
-        self.flow, self.gates = flow, gates
+    def __init__(
+        self, flow: Dataflow, gates: Gates, decoded: set[Place], encoders: dict[Place, Encoder]
+    ) -> None:
+        self.flow, self.gates, self.decoded, self.encoders = flow, gates, decoded, encoders
         self.nodes = flow.nodes
         self.workspace = Workspace()
         self.jobs: dict[tuple[Time, int | None, Shape], list[_Job]] = defaultdict(list)
@@ -140,10 +160,20 @@ class _Planner:
         writes = sorted(self.flow.writes, key=lambda w: -1 if w.owner is None else w.owner)
         conditions = [requirement.condition for requirement in self.flow.requirements]
         roots = [*(w.value for w in writes), *conditions, *self.gates.values()]
+        roots += [node for each in self.encoders.values() for node in each[:4]]
         for position in postorder(roots, self._args):
             self._schedule(position)
         flags = [self._store(condition)[0] for condition in conditions]
         gates = {key: self._store(condition)[0] for key, condition in self.gates.items()}
+        seeds = {
+            x: [self._store(node)[0] for node in each[:3]] for x, each in self.encoders.items()
+        }
+        # A block that is not encoded must still reach another buffer.
+        carried = [
+            copy_loop(x.old, x.new)._replace(gate=self._store(x.otherwise)[0])
+            for x in self.encoders.values()
+            if x.old != x.new
+        ]
         for write in writes:
             self._usable(write.value, write.owner, write.place.shape)
             self.jobs[_END, write.owner, write.place.shape].append(_Job(write.value, write.place))
@@ -154,6 +184,10 @@ class _Planner:
                 gate = gates.get((owner, shape)) if time == _END else None
                 stages[time].append(self._loop(owner, shape, jobs)._replace(gate=gate))
         stages[_START] += self._snapshots(stages[_END])
+        stages[_END] += carried
+        if self.decoded or seeds:
+            for loops in stages.values():
+                loops[:] = [_with_coding(loop, self.decoded, seeds) for loop in loops]
         times = sorted({*stages, *self.calls})
         calls = [self.calls[time] for time in times]
         return Plan([_batched(stages[time]) for time in times], calls, self.workspace, flags)
@@ -190,9 +224,10 @@ class _Planner:
             self.stored[position] = node.detail, _START
         elif node.op == "constant":
             self.stored[position] = workspace.holding(node.detail, node.dtype, ()), _START
-        elif node.op == "reshape":
+        elif node.op in ("reshape", "part"):
             place, time = self._store(node.args[0])
-            self.stored[position] = place._replace(shape=node.shape), time
+            offset = place.offset + (node.detail or 0)
+            self.stored[position] = Place(place.buffer, offset, node.dtype, node.shape), time
         elif node.op == "stack":
             place = workspace.empty(node.dtype, node.shape)
             size = np.dtype(node.dtype).itemsize
@@ -229,7 +264,7 @@ class _Planner:
 
     def _is_inline(self, position: int, owner: int | None, shape: Shape) -> bool:
         node = self.nodes[position]
-        if node.op in ("read", "constant", "reshape", "stack", "call", *REDUCTIONS):
+        if node.op in ("read", "constant", "reshape", "part", "stack", "call", *REDUCTIONS):
             return False
         return node.shape == shape and (bool(shape) or node.owner == owner)
 
@@ -278,13 +313,22 @@ class _Planner:
         return Loop(Kernel(tuple(instructions), outputs), shape, tuple(operands))
 
 
+def _with_coding(loop: Loop, decoded: set[Place], seeds: dict[Place, list[Place]]) -> Loop:
+    places, loads = loop.operands, (x.args[0] for x in loop.kernel.instructions if x.op == "load")
+    written = [x.operand for x in loop.kernel.outputs if places[x.operand] in seeds]
+    return loop._replace(
+        decoded=tuple(j for j in loads if places[j] in decoded),
+        encoded=tuple(Encoded(j, *seeds[places[j]]) for j in written),
+    )
+
+
 def _batched(loops: list[Loop]) -> list[Loop]:
     """Make one loop of each long run of like scalar loops, such as the tensors' step counts."""
     found: list[Loop] = []
     runs: dict[Kernel, list[list[Loop]]] = defaultdict(list)
     for loop in loops:
         # Rounding draws its noise by position, which must stay 0.
-        if loop.shape or any(x.op == "to_bfloat16" for x in loop.kernel.instructions):
+        if loop.shape or any(x.op.startswith("to_") for x in loop.kernel.instructions):
             found.append(loop)
             continue
         run = runs[loop.kernel][-1] if runs[loop.kernel] else []

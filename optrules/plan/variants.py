@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optrules.plan.dataflow import Buffer, Builder, Dataflow, Node, Place, Write, rebuilt
+from optrules.plan.dataflow import Buffer, Builder, Dataflow, Node, Place, Write, postorder, rebuilt
 
 FAULT = Buffer("int32", (), "the fault")
 
@@ -83,8 +83,25 @@ def unpacked(flow: Dataflow, places: Sequence[Place]) -> Dataflow:
     )
 
 
+def only_writing(flow: Dataflow, writes: Sequence[Write]) -> tuple[Dataflow, list[int]]:
+    """What these writes need, and the old numbers of its buffers."""
+    needed = list(postorder([x.value for x in writes], lambda x: flow.nodes[x].args))
+    nodes, buffers = {old: new for new, old in enumerate(needed)}, dict[int, int]()
+
+    def moved(place: Place) -> Place:
+        return place._replace(buffer=buffers.setdefault(place.buffer, len(buffers)))
+
+    def renumbered(node: Node) -> Node:
+        detail = moved(node.detail) if node.op == "read" else node.detail
+        return node._replace(args=tuple(nodes[x] for x in node.args), detail=detail)
+
+    kept = tuple(renumbered(flow.nodes[x]) for x in needed)
+    written = tuple(Write(moved(x.place), nodes[x.value], x.owner) for x in writes)
+    return Dataflow(tuple(flow.buffers[x] for x in buffers), kept, written, ()), list(buffers)
+
+
 def in_16_bits(flow: Dataflow, formats: Mapping[int, str], counts: Mapping[Any, Place]) -> Dataflow:
-    """Hold these float32 buffers as "bfloat16" or, if they are only read, "float16".
+    """Hold these float32 buffers as "bfloat16" or "float16".
 
     `counts` has the place of each owner's step count, from which the rounding draws its noise.
     """
@@ -96,19 +113,19 @@ def in_16_bits(flow: Dataflow, formats: Mapping[int, str], counts: Mapping[Any, 
         bits = build.read(node.detail._replace(dtype="int16"), node.owner)
         return build.elementwise(f"from_{formats[node.detail.buffer]}", "float32", bits)
 
-    def rounded(value: int, old: int, count: int) -> int:
+    def rounded(value: int, old: int, count: int, form: str) -> int:
         op, args, *_ = build.nodes[value]
-        if op == "switch" and build.nodes[args[2]][:2] == ("from_bfloat16", (old,)):
+        if op == "switch" and build.nodes[args[2]][:2] == (f"from_{form}", (old,)):
             # It stays outermost, so that it can become a gate.
-            return build.elementwise(op, "int16", args[0], rounded(args[1], old, count), old)
-        return build.elementwise("to_bfloat16", "int16", value, count, build.constant(0, "int32"))
+            return build.elementwise(op, "int16", args[0], rounded(args[1], old, count, form), old)
+        return build.elementwise(f"to_{form}", "int16", value, count, build.constant(0, "int32"))
 
     flow, writes = rebuilt(flow, build, visit), []
     for place, value, owner in flow.writes:
         if place.buffer in formats:
             place = place._replace(dtype="int16")
             count = build.cast(build.read(counts[owner], owner), "int32")
-            value = rounded(value, build.read(place, owner), count)
+            value = rounded(value, build.read(place, owner), count, formats[place.buffer])
         writes.append(Write(place, value, owner))
     buffers = [b._replace(dtype="int16") if i in formats else b for i, b in enumerate(flow.buffers)]
     return Dataflow(tuple(buffers), tuple(build.nodes), tuple(writes), flow.requirements)

@@ -25,7 +25,7 @@ def require_together(
     state = {cell.region.variable for cell in traced.store.cells}
     ranks.trained = [x for x in written if x not in state]
     slots = traced.store.slots.values()
-    ranks.own_slots = {x.name for x in slots if any(cell.new in own for cell in x.cells.values())}
+    ranks.own_slots = {x.name for x in slots if x.cell.new in own}
     holders = {x.rpartition(".")[0] for x in ranks.own_slots} if ranks.identical else {layer.scope}
     ranks.cycle_slots = {f"{scope}.count" for scope in holders}  # As `count_to` names them.
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,9 +13,8 @@ from pytensor.compile.sharedvalue import SharedVariable
 from optrules.graph import Shape, Tensor
 from optrules.graph.checks import shape_message
 from optrules.pickling import Stored
-from optrules.state.codecs import EXACT, Codec
 from optrules.state.roles import Metric, SlotRole
-from optrules.state.slots import Cell, Slot
+from optrules.state.slots import Slot
 
 _GENERATOR_BYTES = 16384  # Room for the largest of NumPy's generators, as JSON.
 
@@ -37,6 +36,8 @@ class Entry(Stored):
     role: SlotRole | None = field(default=None, kw_only=True)
     scales_rate: bool = field(default=False, kw_only=True)
     flags_a_bad_batch: bool = field(default=False, kw_only=True)
+    codec: str = field(default="", kw_only=True)  # The name of that in which the value is held.
+    decoded_shape: Shape | None = field(default=None, kw_only=True)
 
     @property
     def saved(self) -> bool:
@@ -49,16 +50,9 @@ class Entry(Stored):
 
     @property
     def name(self) -> str:
-        return (
-            f"{self.slot}[{self.label}]"
-            if self.slot and self.label
-            else f"{self.slot or self.label}"
-        )
-
-    @property
-    def variables(self) -> list[Tensor]:
-        """The shared variables that hold it, if any do."""
-        return [self.variable] if hasattr(self, "variable") else []
+        if not (self.slot and self.label):
+            return f"{self.slot or self.label}"
+        return f"{self.slot}{self.codec and ':'}{self.codec}[{self.label}]"
 
     def restart(self) -> None:
         if self.start is not None:
@@ -131,29 +125,6 @@ class InVariable(Entry):
 
 
 @dataclass(eq=False)
-class Coded(Entry):
-    """Shows what a codec holds in other entries, its `cells`, as float32."""
-
-    codec: Codec
-    cells: dict[str, Entry]
-
-    @property
-    def variables(self) -> list[Tensor]:
-        return [x for cell in self.cells.values() for x in cell.variables]
-
-    def read(self) -> np.ndarray:
-        return self.codec.decoded({key: cell.read() for key, cell in self.cells.items()})
-
-    def write(self, value: np.ndarray) -> None:
-        for key, held in self.codec.encoded(np.broadcast_to(value, self.shape)).items():
-            self.cells[key].write(held)
-
-    def restart(self) -> None:
-        for cell in self.cells.values():
-            cell.restart()
-
-
-@dataclass(eq=False)
 class InGenerator(Entry):
     """The state of a shared random generator, as JSON that is padded with spaces."""
 
@@ -194,20 +165,19 @@ def _can_hold(live: object, dtype: str, shape: Shape) -> bool:
     return live.flags.writeable and (live.dtype, live.shape) == (dtype, shape)
 
 
-def entry_for(slot: Slot, held: Callable[[Cell, dict[str, Any]], Entry]) -> Entry:
-    """`held` makes the entry for one of its cells, from that entry's first fields."""
-    cells = {key: held(cell, _fields(cell)) for key, cell in slot.cells.items()}
-    entry = cells[""]
-    if (codec := slot.storage.codec) is not EXACT:
-        entry = Coded(**_fields(slot), codec=codec, cells=cells)
-        entry.dtype = "float32"
-    entry.role, entry.scales_rate = slot.role, slot.scales_rate
-    return entry
-
-
-def _fields(state: Slot | Cell) -> dict[str, Any]:
-    start, label = state.start, state.param and state.param.label
-    form = {"slot": state.name, "label": label, "dtype": start.dtype.name, "shape": start.shape}
+def fields_of(slot: Slot) -> dict[str, Any]:
+    """Those of the slot's `Entry`."""
+    start, codec = slot.cell.start, slot.cell.codec
     # One number, which pickle would otherwise write out in full.
     is_uniform = start.size and not any(start.strides)
-    return form | {"start": np.array(start.flat[0]) if is_uniform else start}
+    return {
+        "slot": slot.name,
+        "label": slot.param and slot.param.label,
+        "dtype": start.dtype.name,
+        "shape": start.shape,
+        "start": np.array(start.flat[0]) if is_uniform else start,
+        "role": slot.role,
+        "scales_rate": slot.scales_rate,
+        "codec": codec.name,
+        "decoded_shape": slot.start.shape,
+    }

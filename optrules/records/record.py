@@ -17,10 +17,9 @@ from optrules.graph import Scalar, Tensor
 from optrules.graph.precision import wide_literals
 from optrules.pickling import Stored
 from optrules.plan.dataflow import postorder
-from optrules.records.entries import Entry, InVariable, entry_for
+from optrules.records.entries import Entry, InVariable, fields_of
 from optrules.stacks.parameters import Parameter
 from optrules.stacks.stack import Stack, chain, members
-from optrules.state.slots import Cell
 from optrules.state.store import Store
 
 if TYPE_CHECKING:
@@ -112,11 +111,10 @@ def shared_entries(params: list[Parameter], store: Store | None) -> list[Entry]:
     found: list[Entry] = [
         InVariable(None, p.label, p.variable.dtype, p.shape, None, p.variable) for p in params
     ]
-
-    def held(cell: Cell, fields: dict[str, Any]) -> Entry:
-        return InVariable(**fields, variable=cell.region.variable, offset=cell.region.offset)
-
-    return found + [entry_for(slot, held) for slot in (store.slots.values() if store else ())]
+    for slot in store.slots.values() if store else ():
+        region = slot.cell.region
+        found.append(InVariable(**fields_of(slot), variable=region.variable, offset=region.offset))
+    return found
 
 
 def rate_by_step(base: object) -> Callable[[int], float | None]:

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Self
 
-from optrules.records.entries import Coded
+from optrules.records.entries import InVariable
 from optrules.records.record import LayerRecord, Record
-from optrules.state.bfloat16_codec import BFLOAT16
 from optrules.state.roles import Average, Metric
 
 # Release 1819164 knew these slots by name.
@@ -38,9 +37,11 @@ class OldLayerRecord(LayerRecord):
         return record
 
 
-class InBfloat16(Coded):
+class InBfloat16(InVariable):
+    """It showed another entry's bits as float32."""
+
     def __setstate__(self, fields: dict[str, object]) -> None:
-        vars(self).update(codec=BFLOAT16, cells={"": fields.pop("bits")}, **fields)
+        vars(self).update(vars(fields["bits"]), codec="bfloat16", decoded_shape=fields["shape"])
 
 
 def _add_roles(record: Record) -> None:

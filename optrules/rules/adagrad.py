@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 from optrules.toolkit import NonNegative, PositiveInt, State, Tensor, root, rule
 
 
-@rule
+@rule(any_shape=True)
 def adagrad(
     p: Tensor,
     g: Tensor,

@@ -5,7 +5,7 @@ import pytensor.tensor as pt
 from optrules.toolkit import Fraction, NonNegative, State, Tensor, rule, total_weight
 
 
-@rule
+@rule(any_shape=True)
 def adamax(
     p: Tensor,
     g: Tensor,

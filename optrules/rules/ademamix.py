@@ -3,7 +3,7 @@
 from optrules.toolkit import Fraction, NonNegative, State, Tensor, root, rule, total_weight
 
 
-@rule
+@rule(any_shape=True)
 def ademamix(
     p: Tensor,
     g: Tensor,

@@ -5,7 +5,7 @@ import pytensor.tensor as pt
 from optrules.toolkit import Fraction, NonNegative, State, Tensor, rule
 
 
-@rule
+@rule(any_shape=True)
 def lion(
     p: Tensor,
     g: Tensor,

@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 from optrules.toolkit import Fraction, NonNegative, State, Tensor, root, rule, total_weight
 
 
-@rule
+@rule(any_shape=True)
 def nadam(
     p: Tensor,
     g: Tensor,

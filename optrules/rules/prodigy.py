@@ -15,7 +15,7 @@ from optrules.toolkit import (
 )
 
 
-@rule(alike=True, joint=True)
+@rule(alike=True, joint=True, by_parameter=("learning_rate", "weight_decay"))
 def prodigy(
     params: list[Tensor],
     grads: list[Tensor],
@@ -44,16 +44,19 @@ def prodigy(
         Δ = −η·(m / (√v + d·ε) + weight_decay·θ), with the new d
 
     d is also kept above the rounding error of θ, so that it leaves a large float32 start. `metrics`
-    shows it.
+    shows it. Parameter groups share d, and may each have their own rate and weight decay.
     """
     beta3 = pt.sqrt(beta2) if beta3 is None else beta3
     state.declare(d=Metric())
     d = pt.switch(t > 1, state.d, estim_lr0)
     rates, progress, sizes, roundings = [], [], [], []
-    for p, g in zip(params, grads, strict=True):
+    factors, decays = (
+        x if isinstance(x, list) else [x] * len(params) for x in (learning_rate, weight_decay)
+    )
+    for p, g, factor in zip(params, grads, factors, strict=True):
         own = state[p]
         correction = pt.sqrt(total_weight(beta2, own.own_t)) / total_weight(beta1, own.own_t)
-        rates.append(rate := d * learning_rate * correction)
+        rates.append(rate := d * factor * correction)
         # As an array, so that `low_precision` leaves it exact.
         own.declare(start=np.broadcast_to(np.zeros((), p.dtype), own.shape_of_parameter))
         own.start = pt.switch(own.own_t > 1, own.start, p)
@@ -69,6 +72,6 @@ def prodigy(
     distance = pt.maximum(estim_lr_coef * state.r, pt.stack(roundings).sum())
     state.d = pt.maximum(d, distance / pt.switch(size > 0, size, 1))
     return [
-        -rate * (state[p].m / (pt.sqrt(state[p].v) + state.d * epsilon) + weight_decay * p)
-        for p, rate in zip(params, rates, strict=True)
+        -rate * (state[p].m / (pt.sqrt(state[p].v) + state.d * epsilon) + decay * p)
+        for p, rate, decay in zip(params, rates, decays, strict=True)
     ]

@@ -9,7 +9,7 @@ from optrules.toolkit import Fraction, NonNegative, Numeric, State, Tensor, root
 _AboveFour = Annotated[Any, Numeric("a number above 4", lambda x: x > 4)]
 
 
-@rule
+@rule(any_shape=True)
 def radam(
     p: Tensor,
     g: Tensor,

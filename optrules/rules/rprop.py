@@ -5,7 +5,7 @@ import pytensor.tensor as pt
 from optrules.toolkit import AtLeastOne, Fraction, Limit, NonNegative, State, Tensor, rule
 
 
-@rule
+@rule(any_shape=True)
 def rprop(
     p: Tensor,
     g: Tensor,

@@ -5,7 +5,7 @@ import pytensor.tensor as pt
 from optrules.toolkit import NonNegative, State, Tensor, rule
 
 
-@rule
+@rule(any_shape=True)
 def smorms3(
     p: Tensor,
     g: Tensor,

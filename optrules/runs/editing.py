@@ -30,7 +30,9 @@ def edit_state(
         raise ValueError(f"This needs the updates that {owner.__name__} returned, after the loss.")
     new: Updates = OrderedDict()
     for record, layer in found:
-        variables = {x.name: x.variables[0] for x in record.entries if x.slot is None}
+        variables = {
+            x.name: x.variable for x in record.entries if isinstance(x, InVariable) and not x.slot
+        }
         model = shared_parameters(labelled(variables))
         trained = [p for p in model if p.label in layer.labels]
         grads = read_arguments(loss_or_grads, model, trained, None).grads
@@ -77,7 +79,7 @@ class _Slots:
         slot = f"{self._scope}.{name}"
         for entry in self._entries:
             if entry.slot == slot and entry.label == self._label:
-                if not isinstance(entry, InVariable):
+                if entry.codec or not isinstance(entry, InVariable):
                     raise TypeError(f"{slot} is held in low precision, so it cannot be edited.")
                 return entry
         raise AttributeError(f"The step of {self._scope} has no slot {name!r} here.")

@@ -38,7 +38,7 @@ def records(updates: object) -> list[Record]:
         if (
             entry.slot is None
             and not isinstance(updates, Mapping)
-            and not held.issuperset(entry.variables)
+            and getattr(entry, "variable", None) not in held
         ):
             raise ValueError(
                 f"This function does not hold the parameter {entry.name} that its updates were "

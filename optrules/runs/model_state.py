@@ -33,7 +33,7 @@ def guarded(
     flags = [x for record in records(updates) for x in record.entries if x.flags_a_bad_batch]
     if not flags:
         raise ValueError("These updates have no guard. Wrap the rule in one, such as nan_guard.")
-    good = pt.stack([updates[x.variables[0]] <= 0 for x in flags]).all()
+    good = pt.stack([updates[x.variable] <= 0 for x in flags if isinstance(x, InVariable)]).all()
     merged = OrderedDict(updates)
     for variable, value in dict(others).items():
         if variable in updates:
@@ -48,7 +48,7 @@ def guarded(
 def model_entries(function: object, found: list[Record]) -> dict[str, Entry]:
     """By name, or else by their order among those of their kind. Only a function has any."""
     inputs = getattr(getattr(function, "maker", None), "inputs", ())
-    known = {x for record in found for entry in record.entries for x in entry.variables}
+    known = {getattr(x, "variable", None) for record in found for x in record.entries}
     updated = [
         (x.variable, cell)
         for x, cell in zip(inputs, getattr(function, "input_storage", ()), strict=False)

@@ -18,6 +18,7 @@ from optrules.released.records import is_newer
 from optrules.runs.finding import named_entries, records
 from optrules.runs.model_state import PREFIX, model_entries
 from optrules.runs.races import require_idle, undisturbed
+from optrules.runs.recoding import as_offered
 from optrules.stacks.stack import enclosing_clock
 
 GROUP = "group:"  # Starts the names of the options in a torch optimizer's parameter groups.
@@ -118,6 +119,7 @@ def matched(
             f"{source} was made inside `averaged`, so its parameters are the averages and training "
             "cannot resume from it. Pass strict=False to load them for evaluation."
         )
+    entries = as_offered(entries, forms)
     offered = with_own_counts(found, entries, forms)
     for name in entries.keys() - offered.keys():  # A group that was frozen joins the schedule.
         if (clock := enclosing_clock(name)) in offered and not strict:

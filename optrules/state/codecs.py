@@ -1,6 +1,6 @@
 """How a slot's value is held in memory."""
 
-from collections.abc import Mapping
+from typing import ClassVar
 
 import numpy as np
 
@@ -8,32 +8,34 @@ from optrules.graph import Shape, Tensor
 
 
 class Codec:
-    """Holds a value as one or more arrays, its cells. This one holds it as it is.
+    """Holds a value as one array of any form. This one holds it as it is.
 
-    Each mapping has the cells by suffix, which is added to the slot's name. `load` and `store` are
-    part of the step, and `decoded` and `encoded` do the same on the host, for checkpoints.
+    `load` and `store` are part of the step. `decoded` and `encoded` do the same on the host, to
+    load a checkpoint that has another codec. A checkpoint adds `name` to the slot's.
     """
 
-    def first_cells(self, start: np.ndarray) -> dict[str, np.ndarray]:
-        """As `encoded`, but a `start` that repeats one number must not be written out in full."""
-        return {"": start}
+    name = ""
+    by_name: ClassVar[dict[str, type["Codec"]]] = {}
 
-    def load(self, cells: Mapping[str, Tensor], shape: Shape) -> Tensor:
-        return cells[""]
+    def __init_subclass__(cls) -> None:
+        Codec.by_name[cls.name] = cls
 
-    def store(self, value: Tensor, t: Tensor, salt: int) -> dict[str, Tensor]:
-        """Any rounding draws its noise from the step count `t` and the slot's `salt`."""
-        return {"": value}
+    def first(self, start: np.ndarray) -> np.ndarray:
+        """As `encoded`, for a `start` that repeats one number. Zeros should take no memory."""
+        return start
 
-    def decoded(self, cells: Mapping[str, np.ndarray]) -> np.ndarray:
-        return cells[""]
+    def load(self, held: Tensor, shape: Shape) -> Tensor:
+        return held
 
-    def encoded(self, value: np.ndarray) -> dict[str, np.ndarray]:
-        return {"": value}
+    def store(self, value: Tensor, count: Tensor, salt: Tensor) -> Tensor:
+        """Any rounding draws its noise from the step count and the slot's salt, both int32."""
+        return value
 
-    def dtype_of(self, cell: np.ndarray) -> str:
-        """What a cell's bits are to a library that has more dtypes than NumPy."""
-        return cell.dtype.name
+    def decoded(self, held: np.ndarray, shape: Shape) -> np.ndarray:
+        return held
+
+    def encoded(self, value: np.ndarray) -> np.ndarray:
+        return value
 
 
 EXACT = Codec()

@@ -1,4 +1,4 @@
-"""A slot, which is one named piece of state, and the cells that hold it."""
+"""A slot, which is one named piece of state, and the cell that holds it."""
 
 import zlib
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Cell:
     name: str
     param: Parameter | None
     start: np.ndarray
-    dtype: str  # What its bits mean, which may be a dtype that NumPy lacks.
+    codec: Codec
     region: Region
     old: Tensor
     new: Tensor
@@ -51,15 +51,14 @@ class Slot:
     name: str
     param: Parameter | None
     start: np.ndarray
-    cells: dict[str, Cell]
-    storage: Storage
+    cell: Cell
+    rows: RowView | None
     role: SlotRole | None = None
     scales_rate: bool = False
 
     def __post_init__(self) -> None:
-        rows, codec = self.storage
-        self._held = {key: rows.of(x.old) if rows else x.old for key, x in self.cells.items()}
-        value = codec.load(self._held, self.start.shape)
+        self._held = self.rows.of(self.cell.old) if self.rows else self.cell.old
+        value = self.cell.codec.load(self._held, self.start.shape)
         self.old = self.new = as_given(value.astype(self.start.dtype.name))
 
     def assign(self, value: Value) -> None:
@@ -69,12 +68,13 @@ class Slot:
         """Store the new value on calls where the scalar `when` holds. `t` seeds any rounding."""
         if self.new is self.old:
             return
-        rows, codec = self.storage
-        for key, value in codec.store(self.new, t, zlib.crc32(self.name.encode()) >> 1).items():
-            cell, held, value = self.cells[key], self._held[key], settle(value)
-            if when is not None:
-                value = conformed(pt.switch(when, value, held), held, self.name)
-            cell.new = rows.into(cell.old, value) if rows else value
+        cell, value = self.cell, self.new
+        if cell.codec is not EXACT:
+            salt = pt.constant(np.int32(zlib.crc32(self.name.encode()) >> 1))
+            value = settle(cell.codec.store(value, t.astype("int32"), salt))
+        if when is not None:
+            value = conformed(pt.switch(when, value, self._held), self._held, self.name)
+        cell.new = self.rows.into(cell.old, value) if self.rows else value
 
 
 def conformed(value: Value, like: Tensor, what: str) -> Tensor:

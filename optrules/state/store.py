@@ -14,7 +14,7 @@ from optrules.graph.precision import as_given
 from optrules.graph.step_number import step_number
 from optrules.plan.lifting import Region
 from optrules.stacks.parameters import Parameter
-from optrules.state.codecs import Codec
+from optrules.state.codecs import EXACT, Codec
 from optrules.state.slots import Cell, Slot, Storage
 
 _PAGE, _CACHE_LINE = 4096, 64
@@ -41,7 +41,7 @@ class Store:
 
     @property
     def cells(self) -> list[Cell]:
-        return [cell for slot in self.slots.values() for cell in slot.cells.values()]
+        return [slot.cell for slot in self.slots.values()]
 
     def add(
         self, name: str, param: Parameter | None, start: np.ndarray, storage: Storage | None = None
@@ -49,11 +49,12 @@ class Store:
         rows, codec = storage or Storage()
         if param is None or start.shape[:1] != param.shape[:1]:
             rows = None
-        starts = codec.first_cells(start)
-        cells = {
-            key: self._cell(name + key, param, x, codec, not rows) for key, x in starts.items()
-        }
-        slot = self.slots[name, param] = Slot(name, param, start, cells, Storage(rows, codec))
+        if (held := codec.first(start)).nbytes > start.nbytes:  # Too small to gain by it.
+            held, codec = start, EXACT
+        if rows and held.shape != start.shape:
+            raise ValueError(f"{name} cannot be held as {codec.name}, if only some rows step.")
+        cell = self._cell(name, param, held, codec, packs=not rows)
+        slot = self.slots[name, param] = Slot(name, param, start, cell, rows)
         self.by_scope[name.rpartition(".")[0]].append(slot)
         return slot
 
@@ -85,7 +86,7 @@ class Store:
             offset = self._reserve(pack, shape)
             view = pack[offset : self._sizes[pack]].reshape(shape)
             region = Region(pack, shape, owner, f"State {name}", offset)
-        return Cell(name, param, start, codec.dtype_of(start), region, as_given(view), view)
+        return Cell(name, param, start, codec, region, as_given(view), view)
 
     def _reserve(self, pack: Tensor, shape: Shape) -> int:
         offset = self._sizes[pack] + -self._sizes[pack] % (self._alignment or 1)
@@ -104,12 +105,15 @@ class Store:
         for p in sorted(models, key=lambda p: p.position):
             for slot in by_model[models[p]]:
                 self.slots[slot.name, p] = twin = copy(slot)
-                twin.param, twin.cells = p, {}
-                for key, cell in slot.cells.items():
-                    pack = cell.region.variable
-                    offsets[pack][p.position] = offset = self._reserve(pack, cell.start.shape)
-                    region = cell.region._replace(owner=p.position, offset=offset)
-                    twin.cells[key] = replace(cell, param=p, region=region)
+                cell, pack = slot.cell, slot.cell.region.variable
+                if p.shape != models[p].shape and slot.start.shape:
+                    twin.start = np.broadcast_to(slot.start.flat[0], p.shape)
+                    cell = replace(cell, start=cell.codec.first(twin.start))
+                offsets[pack][p.position] = offset = self._reserve(pack, cell.start.shape)
+                region = cell.region._replace(
+                    shape=cell.start.shape, owner=p.position, offset=offset
+                )
+                twin.param, twin.cell = p, replace(cell, param=p, region=region)
                 if slot is counts[models[p]]:
                     self.counts[p] = twin
         self.allocate()

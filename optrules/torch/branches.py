@@ -70,6 +70,15 @@ class Branch:
                 found[key] = self.own[meaning.name]
         if self.own.get("epsilon_in_root") and "eps" in found:  # It is not torch's `eps`.
             found["epsilon"] = found.pop("eps")
+        # The other keys that torch's own class needs, to go on from our state dict.
+        for table in (x for x in TORCH.values() if x.rule == self.rule.definition.name):
+            for key, x in table.keys.items():
+                if isinstance(x, Only) and key in TORCH_KEYS and x.value is not None:
+                    found[key] = x.value
+                elif isinstance(x, Option) and x.meanings and x.name in plain:
+                    found[key] = next(
+                        k for k, ours in x.meanings.items() if ours == self.own[x.name]
+                    )
         if "momentum" in found:  # Or else a scheduler would cycle only the betas.
             found.pop("betas", None)
         return found
@@ -88,6 +97,13 @@ class Branch:
                 f"weight_decay could mean that of {self.rule!r} or that of the wrapper around it. "
                 "Keep one: leave out the wrapper, or wrap a rule that has no decay, such as adam."
             )
+
+    def require_alike(self, groups: Sequence[Mapping[str, object]]) -> None:
+        """For a joint rule, which gets one value of most options."""
+        each = [self.own | self.options(group, "a parameter group") for group in groups]
+        for name in self.rule.options.keys() - set(self.rule.definition.by_parameter):
+            if any(x[name] != each[0][name] for x in each):
+                raise ValueError(f"{self.rule!r} needs the same {name} in all parameter groups.")
 
     def names_for(self, key: str) -> set[str]:
         """The options that a key sets."""

@@ -28,6 +28,16 @@ def apply(stack: Stack, group_options: Mapping[Parameter, GroupOptions]) -> None
     for leaf in stack.leaves:
         base = leaf.layers[-1]
         each = {x: Adjustment(x.rate_factor, x.options) for x in set(group_options.values())}
+        if base.definition.joint:  # `Grouping` sees to it that the groups agree on the rest.
+            first, free = group_options[base.chosen[0]].options, base.definition.by_parameter
+            for x in each:
+                options = {
+                    name: (x.options if name in free else first).get(name)
+                    for name in {*x.options, *first}
+                }
+                each[x] = Adjustment(
+                    x.rate_factor, {k: v for k, v in options.items() if v is not None}
+                )
         base.adjustments = {p: each[group_options[p]] for p in base.chosen}
         leaf.layers[-1:-1] = _decays(base, group_options)
     if climbing := [p for p in stack.trained if "maximize" in group_options[p].options]:
@@ -67,7 +77,7 @@ def _decays(base: Layer, group_options: Mapping[Parameter, GroupOptions]) -> lis
     ]
 
 
-@wrapper(alike=True)
+@wrapper(alike=True, any_shape=True)
 def _l2(
     inner: Inner,
     params: list[Tensor],
@@ -79,7 +89,7 @@ def _l2(
     return inner([g + rate * p for p, g, rate in zip(params, grads, rates, strict=True)])
 
 
-@wrapper(alike=True)
+@wrapper(alike=True, any_shape=True)
 def _decoupled(
     inner: Inner,
     params: list[Tensor],

@@ -1,20 +1,28 @@
 """The kernels and the state for a torch optimizer's groups, as they are at one time."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from operator import attrgetter, is_not
 
 import torch
 
 from optrules.arrays.array_step import array_step
 from optrules.arrays.devices import backend_for
+from optrules.arrays.partial_stepper import PartialStepper
 from optrules.arrays.stepper import Stepper
 from optrules.calling.rules import Rule
 from optrules.records.record import record_of
 from optrules.stacks.parameters import Parameter
 from optrules.stacks.stack import resolve
-from optrules.torch import conventions, shards
+from optrules.torch import conventions, flat_shards
+from optrules.torch.dtensors import is_dtensor, local_for
+from optrules.torch.local_steps import for_rows, for_shards, require_row_by_row
+from optrules.torch.local_tensors import Local, SparseRows, has_sparse_rows
 from optrules.torch.param_groups import GroupOptions
 from optrules.torch.tensor_state import Slots, TensorState, parameter_entry, with_own_buffers
+
+_GRAD, _IS_SPARSE, _IS_GIVEN = attrgetter("grad"), attrgetter("is_sparse"), partial(is_not, None)
 
 
 class Engine:
@@ -31,40 +39,115 @@ class Engine:
     ) -> None:
         stack = resolve(rule, params, frozen)
         self.record = record = record_of(rule, stack, [])
+        self.params, self._rule = stack.trained, rule
+        self.tensors, self._frozen = [p.array for p in self.params], [p.array for p in frozen]
+        self.places = {x: i for i, x in enumerate(self.tensors)}
+        self._home = self.tensors[0].device, self.tensors[0].dtype
+        self._locals = {p: x for p in self.params if (x := _local_for(p))}
+        self._sparse = {p.array: x for p, x in self._locals.items() if isinstance(x, SparseRows)}
+        for table in self._sparse.values():
+            require_row_by_row(rule, params, params[table.param.position])
         conventions.apply(stack, group_options)
         step, buffers = with_own_buffers(array_step(stack, params))
-        self.tensors, self._frozen = [p.array for p in stack.trained], [p.array for p in frozen]
-        self._home = self.tensors[0].device, self.tensors[0].dtype
-        shards.refuse_flattened(rule, step.flow, self.tensors)
-        backend = backend_for(stack.trained, self.tensors)
-        self._stepper = Stepper(rule, step, stack.trained, self.tensors, backend)
-        self.state = TensorState(self._stepper, buffers, optimizer.state, of_model)
-        self._stepper.compile()
-        record.add([*map(parameter_entry, params), *self.state.entries()], stack)
+        self.is_joint = flat_shards.spans_tensors(step.flow) or step.losses["host"] in step.indices
+        flat_shards.refuse_flattened(rule, step.flow, self.tensors)
+        slots = (x for x in step.store.slots.values() if x.cell in buffers)
+        like = {x.cell for x in slots if x.param and x.start.shape == x.param.shape}
+        step = for_rows(for_shards(step, buffers, self._locals), self._locals)
+        seen = [self._locals[p].param if p in self._locals else p for p in self.params]
+        arrays = self._arrays()
+        self._stepper = Stepper(rule, step, seen, arrays, backend_for(seen, arrays))
+        self.state = TensorState(
+            self._stepper, buffers, like, self._locals, optimizer.state, of_model
+        )
+        self._alone: dict[int | None, PartialStepper] = {}
+        own = [parameter_entry(p, self._locals.get(p)) for p in params]
+        record.add([*own, *self.state.entries()], stack)
         for base in (leaf.layers[-1] for leaf in stack.leaves):
             group, first = base.scope[: base.scope.rfind(".") + 1], group_options[base.chosen[0]]
             if record.rates[group] is not None:
                 rate = first.options.get("learning_rate", record.rates[group])
                 record.rates[group] = rate * first.rate_factor
-        watch = shards.watch_for_zero(optimizer, rule, step.flow)
+        watch = flat_shards.watch_for_zero(optimizer, rule, step.flow)
         self._stop_watching = weakref.finalize(self, watch.remove) if watch else lambda: None
 
     def fits(self, state: Mapping[torch.Tensor, Slots]) -> bool:
         """`model.to(device)` keeps the parameters, but their state must follow them."""
         at_home = self._home == (self.tensors[0].device, self.tensors[0].dtype)
-        return at_home and all(is_frozen(x, state) for x in self._frozen)
+        sparse = set(filter(_IS_SPARSE, filter(_IS_GIVEN, map(_GRAD, self.tensors))))
+        has_room = all(rows.fits(x.grad) for x, rows in self._sparse.items())
+        is_known = all(
+            x in self._sparse for x in self.tensors if sparse and has_sparse_rows(x.grad)
+        )
+        return at_home and has_room and is_known and all(is_frozen(x, state) for x in self._frozen)
+
+    @property
+    def is_sharded(self) -> bool:
+        return len(self._locals) > len(self._sparse)
 
     def step(self, loss: object) -> None:
         self._stop_watching()
-        state, first, stream = self.state, self.tensors[0], None
-        grads = [x.grad for x in self.tensors]
+        grads, state = list(map(_GRAD, self.tensors)), self.state
         moves_absent = self._stepper.step.store.moves_absent
         if started := [i for i in state.waiting if moves_absent or grads[i] is not None]:
-            state.start(started)
+            state.start(sorted(started))
         state.cover_absent()
-        if first.is_cuda:
-            stream = torch.cuda.current_stream(first.device).cuda_stream
-        self._stepper.run(self.tensors, grads, loss, stream, {})
+        for i, p in enumerate(self.params if self._locals else ()):
+            grads[i] = self._local_gradient(p, grads[i])
+        self._stepper.run(self._arrays(), grads, loss, self._stream(), {})
+        for local in self._locals.values():
+            local.finish()
+
+    def step_one(self, place: int) -> None:
+        """Step one tensor, as a part of the step that `step_rest` ends."""
+        p, grad = self.params[place], self.tensors[place].grad
+        if place in self.state.waiting:
+            self.state.start([place])
+        grad = self._local_gradient(p, grad)
+        self._partial(place).run(self._array(p), grad, self._stream())
+        if p in self._locals:
+            self._locals[p].finish()
+
+    def step_rest(self, stepped: Collection[torch.Tensor]) -> None:
+        """Step what `step_one` has not, and then the state of the whole model."""
+        moves_absent = self._stepper.step.store.moves_absent
+        left = [i for i, x in enumerate(self.tensors) if x not in stepped]
+        if not stepped and all(self.tensors[i].grad is None for i in left):
+            return
+        for i in (i for i in left if moves_absent or self.tensors[i].grad is not None):
+            self.step_one(i)
+            self.tensors[i].grad = None
+        self._partial(None).run(self._array(self.params[0]), None, self._stream())
+
+    def _partial(self, place: int | None) -> PartialStepper:
+        if place not in self._alone:
+            self._alone[place] = PartialStepper(
+                self._rule, self._stepper, place, self._array(self.params[place or 0])
+            )
+        return self._alone[place]
+
+    def _local_gradient(self, p: Parameter, grad: torch.Tensor | None) -> torch.Tensor | None:
+        if p not in self._locals:
+            return grad
+        grad = grad if grad is None else self._locals[p].gradient(grad)
+        self.state.hand_over(p)
+        return grad
+
+    def _arrays(self) -> list[torch.Tensor]:
+        return list(map(self._array, self.params)) if self._locals else self.tensors
+
+    def _array(self, p: Parameter) -> torch.Tensor:
+        return self._locals[p].tensor() if p in self._locals else p.array
+
+    def _stream(self) -> int | None:
+        first = self.tensors[0]
+        return torch.cuda.current_stream(first.device).cuda_stream if first.is_cuda else None
+
+
+def _local_for(p: Parameter) -> Local | None:
+    if is_dtensor(p.array):
+        return local_for(p)
+    return SparseRows(p) if has_sparse_rows(p.array.grad) else None
 
 
 def is_frozen(tensor: torch.Tensor, state: Mapping[torch.Tensor, Slots]) -> bool:

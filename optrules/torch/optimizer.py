@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from optrules.arrays.array_step import printable
 from optrules.calling.rules import Rule
@@ -14,14 +14,13 @@ from optrules.defining.spelling import suggestion
 from optrules.records.entries import Entry
 from optrules.records.record import Record
 from optrules.released.torch_groups import FORMAT, unsplit, upgraded
-from optrules.runs.snapshots import matched, restore
 from optrules.torch.branches import HINTS
 from optrules.torch.engine import Engine, is_frozen
+from optrules.torch.in_backward import BackwardHooks, refuse
 from optrules.torch.param_groups import Group, Grouping, keys_of, tensors_in
+from optrules.torch.state_dicts import WHOLE_MODEL, exported, load
 from optrules.torch.tensor_state import Slots
 
-Owner: TypeAlias = torch.Tensor | str  # Of some state: a parameter, or `_WHOLE_MODEL`.
-_WHOLE_MODEL = "model"
 Loss = TypeVar("Loss")
 # Where `sgd`, `rmsprop`, `lars` and `rprop` keep their state without `as_torch`.
 _NOT_AS_TORCH = (".velocity", ".gain")
@@ -34,17 +33,26 @@ class Optimizer(torch.optim.Optimizer):
         rule: Any rule or stack, such as `clip(nan_guard(adamw))`. Wrappers span all the groups.
         params: `parameters()`, `named_parameters()`, or a list of parameter groups. Selectors such
             as `only="*.bias"` need the names.
+        in_backward: Step each tensor as soon as its gradient is finished, and free that gradient.
+            Still call `step()` after each backward pass.
         **defaults: Options for every group, by torch's names or the rule's own: `lr=3e-4`.
     """
 
     param_groups: list[Group]
     defaults: Group
-    state: dict[Owner, Slots]
+    state: dict[torch.Tensor, Slots]
     _given_defaults: Group
     _shown: Group
 
-    def __init__(self, rule: Rule[...], params: Iterable[object], **defaults: object) -> None:
-        self._start(printable(rule), defaults, [])
+    def __init__(
+        self,
+        rule: Rule[...],
+        params: Iterable[object],
+        *,
+        in_backward: bool = False,
+        **defaults: object,
+    ) -> None:
+        self._start(printable(rule), defaults, [], in_backward)
         known = keys_of(self._rule) | HINTS
         for key in defaults.keys() - known:
             raise TypeError(f"{self._rule!r} has no option {key!r}. {suggestion(key, known)}")
@@ -63,6 +71,7 @@ class Optimizer(torch.optim.Optimizer):
             if self._is_made:
                 self._take_in(len(self.param_groups) - 1)
 
+    @torch.compiler.disable
     def step(
         self, closure: Callable[[], Loss] | None = None, *, loss: object = None
     ) -> Loss | None:
@@ -75,53 +84,73 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = returned = closure()
         self._refuse_while_averaged("step")
-        if engine := self._current():
+        if self._hooks:
+            self._finish_backward(self._hooks)
+        elif engine := self._current():
             engine.step(loss)
         return returned
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's usual dict, with copies of the state by parameter number and under "model"."""
+        """torch's usual dict. Where torch has the same rule, it has the same keys."""
         self._refuse_while_averaged("be saved or copied")
-        copies: dict[Owner, Slots] = defaultdict(dict)
-        for (owner, slot), entry in self._entries().items():
-            if isinstance(owner, str) or self.state.get(owner):
-                copies[owner][slot] = torch.from_numpy(np.array(entry.read()))
-        live = self.state
-        try:
-            self.state = copies
+        engine = self._current()
+
+        def export(_: object, found: dict[str, object]) -> None:
+            found["state"] = exported(engine, tensors_in(self.param_groups)) if engine else {}
+
+        with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
-        finally:
-            self.state = live
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Check the state, and then load it and the groups' options."""
-        saved, live = state_dict["param_groups"], self.state
-        with self._undone_on_error():
-            if is_old := FORMAT not in saved[0]:
-                self.param_groups = unsplit(self._grouped().params, saved)
-                saved = upgraded(self._rule, saved)
-            super().load_state_dict({**state_dict, "param_groups": saved, "state": {}})
+        """Check the state, and then load it and the groups' options. It may be `torch.optim`'s."""
+        live, taken = self.state, {}
+
+        # torch would cast all state to its parameter's dtype, so it gets only the groups.
+        def take(_: object, given: dict[str, Any]) -> dict[str, object]:
+            groups = given["param_groups"]
+            if WHOLE_MODEL in given["state"]:
+                self.param_groups = unsplit(self._grouped().params, groups)
+                groups = upgraded(self._rule, groups)
+            taken.update(given)
+            return {**given, "param_groups": [{FORMAT: 2, **x} for x in groups], "state": {}}
+
+        def put(_: object) -> None:
             self.state = live
-            owners = dict(zip(tensors_in(saved), tensors_in(self.param_groups), strict=True))
-            self._load({owners.get(key, key): x for key, x in state_dict["state"].items()}, is_old)
+            self._load(taken["state"], tensors_in(taken["param_groups"]))
+
+        with (
+            self._undone_on_error(),
+            self.register_load_state_dict_pre_hook(take),
+            self.register_load_state_dict_post_hook(put, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, object]:
         """For `copy.deepcopy` and pickle."""
-        made = self._rule, self._given_defaults, self._order, self.state_dict()["state"]
-        return super().__getstate__() | {"state": defaultdict(dict), "_made": made}
+        made = self._rule, self._given_defaults, self._order, bool(self._hooks)
+        return super().__getstate__() | {
+            "state": defaultdict(dict),
+            "_made": (*made, self.state_dict()["state"]),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         made, old = state.pop("_made", None), state.pop("_saved", None)
         super().__setstate__(state)  # `load_state_dict` also comes here, with neither.
         if old:
-            made = *old[:2], [], defaultdict(dict)
+            made = *old[:2], [], False, defaultdict(dict)
             for (owner, slot), value in old[2].items():
-                made[3][owner][slot] = value
+                made[4][owner][slot] = value
             self.param_groups = upgraded(old[0], self.param_groups)
         if made:
-            self._start(*made[:3])
-            owners = dict(enumerate(tensors_in(self.param_groups)))
-            self._load({owners.get(key, key): x for key, x in made[3].items()}, bool(old))
+            self._start(*made[:4])
+            self._load(made[4], range(len(tensors_in(self.param_groups))))
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """`GradScaler.step` asks this first."""
+        if self._hooks:
+            refuse("GradScaler has not unscaled it by then. Use bfloat16, which needs no scaling")
+        return False
 
     @property
     def optrules_records(self) -> list[Record]:
@@ -132,6 +161,10 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def optrules_entries(self) -> dict[str, Entry]:
         """What `optrules.save` keeps beside the rule's state, since schedulers change it."""
+        if self._engine and self._engine.is_sharded:
+            raise ValueError(
+                "This optimizer is sharded. Save it with torch.distributed.checkpoint."
+            )
         return self._grouped().entries(self.param_groups)
 
     @contextmanager
@@ -141,13 +174,21 @@ class Optimizer(torch.optim.Optimizer):
             tensors, slots = {p.label: p.array for p in self._grouped().params}, defaultdict(list)
             for slot, _, label in (name.removesuffix("]").partition("[") for name in names):
                 if label in tensors:
-                    slots[tensors[label]].append(slot)
+                    slots[tensors[label]].append(slot.partition(":")[0])
             self._expect(slots)
+            for group in self.param_groups:
+                own = [name for x in group["params"] for name in slots.get(x, ())]
+                if own and not any(name.endswith(".own_t") for name in own):
+                    group[FORMAT] = 1
             yield
 
-    def _start(self, rule: Rule[...], defaults: Group, order: list[torch.Tensor]) -> None:
+    def _start(
+        self, rule: Rule[...], defaults: Group, order: list[torch.Tensor], in_backward: bool
+    ) -> None:
         self._rule, self._given_defaults, self._order, self._is_made = rule, defaults, order, True
         self._shown = dict(getattr(self, "defaults", {}))  # To notice the user's changes to it.
+        self._hooks = BackwardHooks(self._step_one) if in_backward else None
+        self._values_in_backward: list[Group] = []
         self._grouping: Grouping | None = None
         self._engine: Engine | None = None
         self._of_model: Slots = {}
@@ -170,7 +211,31 @@ class Optimizer(torch.optim.Optimizer):
         if len(grouping.branches) > 1:  # A scheduler looks here for what to cycle in every group.
             self.defaults = {"lr": self.defaults["lr"], "momentum": None}
         self._shown = dict(self.defaults)
-        self._current()
+        if any(x.is_meta or is_lazy(x) for x in tensors_in(groups)):
+            if self._hooks:
+                raise ValueError("in_backward needs parameters that are neither lazy nor on meta.")
+            grouping.follow(groups)  # The rest waits for the first step.
+        else:
+            self._current()
+
+    def _step_one(self, tensor: torch.Tensor, is_first: bool) -> None:
+        self._refuse_while_averaged("step")
+        engine = self._engine
+        if is_first or tensor.grad.is_sparse or engine is None:
+            engine, self._values_in_backward = self._current(), self._values()
+        if engine and tensor in engine.places:
+            engine.step_one(engine.places[tensor])
+
+    def _finish_backward(self, hooks: BackwardHooks) -> None:
+        if (stepped := hooks.finish()) and self._values() != self._values_in_backward:
+            refuse(
+                "a group's options then changed before step(). Set them before the backward pass"
+            )
+        if engine := self._current():
+            engine.step_rest(stepped)
+
+    def _values(self) -> list[Group]:
+        return list(map(self._grouped().read, self.param_groups))
 
     def _grouped(self) -> Grouping:
         old, groups = self._grouping, self.param_groups
@@ -194,57 +259,35 @@ class Optimizer(torch.optim.Optimizer):
             params = grouping.params
             self._engine = Engine(self, self._rule, group_options, params, frozen, self._of_model)
             self._of_model = self._engine.state.of_model
+            if self._hooks and self._engine.is_joint:
+                self._engine = None
+                raise ValueError(
+                    f"{self._rule!r} needs the loss or all the gradients at once, as clip and "
+                    "nan_guard do, so it cannot step in_backward. clip_each and clip_value can."
+                )
+            if self._hooks:
+                self._hooks.watch(self._engine.tensors)
         self._engine.state.follow(self.state)
         return self._engine
 
-    def _entries(self) -> dict[tuple[Owner, str], Entry]:
-        """The state that is saved, by tensor and slot."""
-        engine = self._current()
-        owners: dict[str | None, Owner] = {p.label: p.array for p in self._grouped().params}
-        owners[None] = _WHOLE_MODEL
-        entries = engine.record.entries if engine else []
-        return {(owners[x.label], x.slot): x for x in entries if x.slot and x.saved}
-
-    def _expect(self, slots: Mapping[Owner, Collection[str]]) -> None:
+    def _expect(self, slots: Mapping[torch.Tensor, Collection[str]]) -> None:
         """State that is about to be loaded decides which tensors have some, and in what form."""
         self._expected = {x for x in slots if torch.is_tensor(x)}
         for group, branches in zip(self.param_groups, self._grouped().group_options, strict=True):
             names = {name for x in group["params"] for name in slots.get(x, ())}
             scopes = [x.scope for x in branches if "as_torch" in x.kinds]
-            if names and not any(name.endswith(".own_t") for name in names):
-                group[FORMAT] = 1
             if any(scope + slot in names for scope in scopes for slot in _NOT_AS_TORCH):
                 group["as_torch"] = False
         if self._engine and not self._expected <= set(self._engine.tensors):
             self._engine = None
 
-    def _load(self, state: Mapping[Owner, Mapping[str, torch.Tensor]], is_old: bool) -> None:
-        """`state` is by tensor, and the others are left with none. Format 1 had some for all."""
-        self._expect(state)
-        labels = {p.array: f"[{p.label}]" for p in self._grouped().params} | {_WHOLE_MODEL: ""}
-        values = {
-            slot + labels.get(owner, f"[{owner}]"): _array(x)
-            for owner, slots in state.items()
-            for slot, x in slots.items()
-        }
-        entries = {
-            x.name: x for (owner, _), x in self._entries().items() if is_old or owner in state
-        }
-        if self._engine is None:
-            self._of_model = {x: torch.tensor(value) for x, value in values.items()}
-            return
-        found = [self._engine.record]
-        forms = {name: (str(x.dtype), x.shape) for name, x in values.items()}
-        report, *_ = match = matched(found, entries, forms, False, "The state", False)
-        if faults := report.missing + report.unexpected + report.mismatched:
-            raise ValueError(
-                f"This state is not from {self._rule!r} on these parameters, so nothing was "
-                "loaded. These entries are missing, unexpected or of another form: "
-                f"{', '.join(faults[:8])}."
-            )
-        self.state.clear()
-        fresh = [x for x in found[0].entries if x.slot and not x.label and x not in match.sources]
-        restore(found, match._replace(fresh=fresh), lambda name, x: x.write(values[name]))
+    def _load(self, state: Mapping[object, Slots], keys: Iterable[object]) -> None:
+        """`keys` are those that `state` would have for the groups' tensors, in order."""
+        tensors = dict(zip(keys, tensors_in(self.param_groups), strict=True))
+        by_tensor = {tensors.get(key, key): slots for key, slots in state.items() if slots}
+        self._expect(by_tensor)
+        if engine := self._current():
+            load(engine, by_tensor, is_old=WHOLE_MODEL in state)
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
@@ -262,7 +305,3 @@ class Optimizer(torch.optim.Optimizer):
             raise
         finally:
             self._expected = ()
-
-
-def _array(value: object) -> np.ndarray:
-    return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)

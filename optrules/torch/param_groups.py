@@ -66,7 +66,7 @@ class Grouping:
     def __init__(self, rule: Rule[...], groups: list[Group], order: Iterable[torch.Tensor]) -> None:
         self._rule, self._keys = rule, keys_of(rule)
         self._tensors, self._sizes = tensors_in(groups), [len(x["params"]) for x in groups]
-        self._dtypes = [x.dtype for x in self._tensors]
+        self._forms = [(x.dtype, shape_of(x)) for x in self._tensors]
         names = {
             x: group["param_names"][i] if "param_names" in group else None
             for group in groups
@@ -91,7 +91,7 @@ class Grouping:
         return same_sizes and all(map(is_, tensors_in(groups), self._tensors))
 
     def is_converted(self) -> bool:
-        return self._dtypes != [x.dtype for x in self._tensors]
+        return self._forms != [(x.dtype, shape_of(x)) for x in self._tensors]
 
     def follow(self, groups: list[Group]) -> bool:
         """Take up the groups' values. Returns whether they need other kernels."""
@@ -99,6 +99,9 @@ class Grouping:
             return False
         for number, each in enumerate(values):
             self._check(each, groups[number], number)
+        for branch in (x for x in self.branches if x.rule.definition.joint):
+            used = zip(values, self.group_options, strict=True)
+            branch.require_alike([each for each, branches in used if branch in branches])
         changes = [
             x.follow(each, f"parameter group {number}")
             for number, (each, group_options) in enumerate(
@@ -185,6 +188,11 @@ def keys_of(rule: Rule[...]) -> set[str]:
     return {*TORCH_KEYS, FORMAT, LR_IS_FACTOR, *ours}
 
 
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """A lazy module's parameter has none until its first input."""
+    return () if torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+
+
 def tensors_in(groups: Iterable[Group]) -> list[torch.Tensor]:
     return list(chain.from_iterable(group["params"] for group in groups))
 
@@ -194,7 +202,7 @@ def _parameters(names: Mapping[torch.Tensor, str | None]) -> list[Parameter]:
     unique, found = len(set(names.values()) - {None}) == len(names), []
     for i, (x, name) in enumerate(names.items()):
         label, dtype = str(name) if unique else f"#{i}", str(x.dtype).removeprefix("torch.")
-        found.append(standing_for(x, i, name, label, tuple(x.shape), dtype))
+        found.append(standing_for(x, i, name, label, shape_of(x), dtype))
     return found
 
 

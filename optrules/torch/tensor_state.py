@@ -1,12 +1,12 @@
 """A rule's state as torch tensors, which are made at each parameter's first gradient."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from operator import is_
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +17,13 @@ from optrules.arrays.stepper import Stepper
 from optrules.arrays.views import dense_layout
 from optrules.graph import Tensor
 from optrules.plan.variants import unpacked
-from optrules.records.entries import Entry, entry_for
+from optrules.records.entries import Entry, fields_of
 from optrules.stacks.parameters import Parameter
 from optrules.stacks.stack import enclosing_clock
-from optrules.state.slots import Cell
+from optrules.state.slots import Cell, Slot
+from optrules.torch.dtensors import Gathered, LocalShard, is_dtensor, local_part
+from optrules.torch.local_tensors import Local
+from optrules.torch.slot_names import STEP, torch_names
 
 Slots = dict[str, torch.Tensor]
 
@@ -37,33 +40,43 @@ def with_own_buffers(step: ArrayStep) -> tuple[ArrayStep, dict[Cell, int]]:
 class TensorState:
     """Keeps `shown`, which is torch's `optimizer.state`, and the kernels' addresses the same.
 
-    The cells in `buffers` are zeros to the kernels until their parameter has state.
+    The cells in `buffers` are zeros to the kernels until their parameter has state. Those that are
+    `like` their parameter follow its layout and its placement.
     """
 
     def __init__(
         self,
         stepper: Stepper,
         buffers: Mapping[Cell, int],
+        like: Collection[Cell],
+        locals_: Mapping[Parameter, Local],
         shown: MutableMapping[torch.Tensor, Slots],
         of_model: Slots,
     ) -> None:
         self._stepper, self._buffers, self.shown = stepper, buffers, shown
-        self._device, step = stepper.params[0].array.device, stepper.step
-        self._cells: dict[Parameter | None, list[Cell]] = defaultdict(list)
+        step, self._like, self._locals = stepper.step, like, locals_
+        self._params, self._names = step.stack.trained, torch_names(step.stack)
+        self._device = self._params[0].array.device
+        self._slots: dict[Parameter | None, list[Slot]] = defaultdict(list)
         self._packs: dict[Tensor, torch.Tensor] = {}
-        self._held: dict[Parameter | None, list[torch.Tensor]] = {}
+        self._held: dict[Parameter | None, Slots] = {}  # By our names, as the kernels see them.
         self._zeros: MemoryBlock | None = None
-        views = dict(zip(stepper.params, stepper.operands.views, strict=False))
-        for cell in step.store.cells:
-            self._cells[cell.param].append(cell)
-            variable = cell.region.variable
+        views = dict(zip(self._params, stepper.operands.views, strict=False))
+        for slot in step.store.slots.values():
+            self._slots[slot.param].append(slot)
+            cell, variable = slot.cell, slot.cell.region.variable
             if cell not in buffers and variable not in self._packs:
-                size = int(np.prod(step.buffer(variable).shape))
-                pack = self._packs[variable] = self._new(size, cell)
+                size = math.prod(step.buffer(variable).shape)
+                pack = self._packs[variable] = torch.zeros(
+                    size, dtype=_dtype(cell), device=self._device
+                )
                 stepper.addresses[step.indices[variable]] = pack.data_ptr()
-            p = cell.param
-            is_like = p and cell in buffers and cell.start.shape == p.shape
-            if p and is_like and (layout := dense_layout(views[p], cell.start.itemsize)):
+            is_laid_out = cell in like and cell.start.shape == slot.start.shape
+            if (
+                slot.param
+                and is_laid_out
+                and (layout := dense_layout(views[slot.param], cell.start.itemsize))
+            ):
                 stepper.layouts[buffers[cell], 0] = layout
         self.of_model = self._adopted(None, of_model)
         self._take_up()
@@ -74,53 +87,112 @@ class TensorState:
         if len(now) != len(self._tensors) or not all(map(is_, now, self._tensors)):
             self._take_up()
 
-    def _take_up(self) -> None:
-        """A parameter with nothing in `shown` starts again."""
-        self.waiting: list[int] = []  # The parameters with no state, by their place in the step.
-        for i, p in enumerate(self._stepper.params):
-            if p in self._cells and self.shown.get(p.array):
-                self.shown[p.array] = self._adopted(p, self.shown[p.array])
-            elif p in self._cells:
-                self._release(p)
-                self.waiting.append(i)
-        self._settle()
-
     def start(self, places: list[int]) -> None:
         """Give these waiting parameters their state."""
-        for p in (self._stepper.params[i] for i in places):
+        for p in (self._params[i] for i in places):
             self.shown[p.array] = self._adopted(p, {})
-        self.waiting = sorted(set(self.waiting) - set(places))
-        self._settle()
+            self._tensors += self.shown[p.array].values()
+        self.waiting.difference_update(places)
+        self._zeros = None
+
+    def cover_absent(self) -> None:
+        """Point the cells of the parameters that still have no state at one block of zeros."""
+        if self.waiting and self._zeros is None:
+            cells = [x.cell for i in self.waiting for x in self._slots[self._params[i]]]
+            absent, memory = [x for x in cells if x in self._buffers], self._stepper.backend.memory
+            with memory.current():
+                self._zeros = memory.allocate(max((x.start.nbytes for x in absent), default=1))
+            self._stepper.addresses[[self._buffers[x] for x in absent]] = self._zeros.address
+
+    def hand_over(self, p: Parameter) -> None:
+        """Point the kernels at the working copies of a parameter's state, for one step."""
+        for slot in self._slots[p] if p in self._held else ():
+            if slot.cell in self._buffers and slot.start.shape[:1] == p.shape[:1]:
+                copy = self._locals[p].working_copy(self._held[p][slot.name])
+                self._stepper.addresses[self._buffers[slot.cell]] = copy.data_ptr()
 
     def entries(self) -> list[Entry]:
-        def held(cell: Cell, fields: dict[str, Any]) -> Entry:
-            return InTensor(**fields, find=partial(self._find, cell))
+        slots = self._stepper.step.store.slots.values()
+        return [InTensor(**fields_of(x), find=partial(self._find, x)) for x in slots]
 
-        return [entry_for(slot, held) for slot in self._stepper.step.store.slots.values()]
+    def full_names(self, p: Parameter) -> dict[str, str]:
+        """Our name for each key of a parameter's state."""
+        return {self._key(slot): slot.name for slot in self._slots[p]}
 
-    def _find(self, cell: Cell, make: bool) -> torch.Tensor | None:
-        if (p := cell.param) is None:
-            return self.of_model[cell.name]
-        if make and not self.shown.get(p.array):  # `follow` does the rest.
+    def is_sharded(self, p: Parameter, name: str) -> bool:
+        is_like = any(x.name == name and x.cell in self._like for x in self._slots[p])
+        return is_like and isinstance(self._locals.get(p), LocalShard)
+
+    def exported(
+        self, p: Parameter | None, saved: Collection[tuple[str | None, str | None]]
+    ) -> Slots:
+        """For a state dict. `saved` has the labels and names of the slots to give."""
+        found, shown = {}, self.shown[p.array] if p else self.of_model
+        for slot in (x for x in self._slots[p] if (p and p.label, x.name) in saved):
+            key, cell = self._key(slot), slot.cell
+            found[key] = shown[key] if cell in self._buffers else shown[key].clone()
+            if key == STEP:  # torch's kernels need a float.
+                found[key] = (
+                    found[key].cpu().to(torch.float32 if found[key] < 2**24 else torch.float64)
+                )
+            elif p and cell.start.shape != slot.start.shape and self.is_sharded(p, slot.name):
+                # One rank's blocks cannot be shared out anew. bfloat16 holds their values exactly.
+                values = cell.codec.decoded(found[key].cpu().numpy(), slot.start.shape)
+                found[key] = self._locals[p].shown(
+                    torch.tensor(values).to(self._device, torch.bfloat16)
+                )
+        return found
+
+    def _key(self, slot: Slot) -> str:
+        return self._names.get(slot.name, slot.name)
+
+    def _take_up(self) -> None:
+        """A parameter with nothing in `shown` starts again."""
+        self.waiting: set[int] = set()  # The parameters with no state, by their place in the step.
+        for i, p in enumerate(self._params):
+            if given := self.shown.get(p.array):
+                for name in given.keys() & self.of_model.keys():  # Straight from a state dict.
+                    self.of_model[name].copy_(given[name])
+                self.shown[p.array] = self._adopted(p, given)
+            else:
+                self._release(p)
+                self.waiting.add(i)
+        self._zeros, self._tensors = None, _tensors_in(self.shown)
+
+    def _find(self, slot: Slot, make: bool) -> torch.Tensor | None:
+        if (p := slot.param) and not self.shown.get(p.array):
+            if not make:
+                return None
             self.shown[p.array] = self._adopted(p, {})
-        return self.shown.get(p.array, {}).get(cell.name)
+            self._tensors = []  # So that `follow` does the rest.
+        return self._held[p][slot.name]
 
     def _adopted(self, p: Parameter | None, given: Slots) -> Slots:
-        """The tensors that the kernels use: those that are given if they fit, or else copies."""
-        found = {}
-        for cell in self._cells[p]:
-            old = given.get(cell.name, given.get(enclosing_clock(cell.name) or ""))
+        """State for `shown`, with the tensors that are given if they fit, or else copies."""
+        found, held = {}, {}
+        for slot in self._slots[p]:
+            cell, key = slot.cell, self._key(slot)
+            old = given.get(key, given.get(enclosing_clock(slot.name) or ""))
+            if p and is_dtensor(old):
+                old = local_part(old, p.array)
             if old is not None and old.shape != cell.start.shape:
                 old = None  # An option has changed its form.
-            new = found[cell.name] = self._tensor(cell, old)
+            new = found[key] = self._tensor(cell, old)
             if old is None:
                 _write(new, cell.start)
             elif old.data_ptr() != new.data_ptr():
                 new.copy_(old)
             if cell in self._buffers:
                 self._stepper.addresses[self._buffers[cell]] = new.data_ptr()
-        # Aliases, so that the memory stays even if a tensor is given other data.
-        self._held[p] = [x.detach() for x in found.values()]
+            if (
+                p
+                and p in self._locals
+                and cell in self._like
+                and cell.start.shape == slot.start.shape
+            ):
+                found[key] = self._locals[p].shown(new)
+            held[slot.name] = new.detach()  # The memory stays even if `new` is given other data.
+        self._held[p] = held
         return found
 
     def _tensor(self, cell: Cell, old: torch.Tensor | None) -> torch.Tensor:
@@ -140,25 +212,8 @@ class TensorState:
 
     def _release(self, p: Parameter) -> None:
         self._held.pop(p, None)
-        for cell in (x for x in self._cells[p] if x not in self._buffers):
+        for cell in (x.cell for x in self._slots[p] if x.cell not in self._buffers):
             _write(self._tensor(cell, None), cell.start)
-
-    def _settle(self) -> None:
-        params = self._stepper.params
-        absent = [x for i in self.waiting for x in self._cells[params[i]] if x in self._buffers]
-        self._absent, self._zeros = absent, None
-        self._tensors = _tensors_in(self.shown)
-
-    def cover_absent(self) -> None:
-        """Point the cells of the parameters that still have no state at one block of zeros."""
-        if self._absent and self._zeros is None:
-            memory = self._stepper.backend.memory
-            with memory.current():
-                self._zeros = memory.allocate(max(x.start.nbytes for x in self._absent))
-            self._stepper.addresses[[self._buffers[x] for x in self._absent]] = self._zeros.address
-
-    def _new(self, size: int, cell: Cell) -> torch.Tensor:
-        return torch.zeros(size, dtype=_dtype(cell), device=self._device)
 
 
 @dataclass(eq=False)
@@ -180,10 +235,23 @@ class InTensor(Entry):
             _write(tensor, value)
 
 
-def parameter_entry(p: Parameter) -> Entry:
-    """A float that NumPy lacks shows as float32."""
+@dataclass(eq=False)
+class OnAllRanks(InTensor):
+    local: Local
+
+    def write(self, value: np.ndarray) -> None:
+        super().write(value)
+        self.local.finish()
+
+
+def parameter_entry(p: Parameter, local: Local | None) -> Entry:
+    """A float that NumPy lacks shows as float32. Of a DTensor, it is this rank's part."""
     dtype = str(p.array.dtype).removeprefix("torch.")
     dtype = "float32" if dtype == "bfloat16" or dtype.startswith("float8") else dtype
+    if isinstance(local, Gathered):
+        return OnAllRanks(None, p.label, dtype, p.shape, None, lambda _: local.tensor(), local)
+    if isinstance(local, LocalShard):
+        return InTensor(None, p.label, dtype, local.param.shape, None, lambda _: local.tensor())
     return InTensor(None, p.label, dtype, p.shape, None, lambda _: p.array)
 
 
@@ -192,7 +260,7 @@ def _tensors_in(shown: Mapping[torch.Tensor, Slots]) -> list[torch.Tensor]:
 
 
 def _dtype(cell: Cell) -> torch.dtype:
-    return getattr(torch, cell.dtype)
+    return getattr(torch, cell.codec.name, None) or getattr(torch, cell.start.dtype.name)
 
 
 def _is_bits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -1,5 +1,6 @@
 """Traces two tensors of each kind, and copies that work for the rest of a large model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
@@ -49,7 +50,20 @@ def sampled(
     tracer: Callable[[Stack, Arguments, Store, type[Tensor]], Traced] = trace,
 ) -> Sampled | None:
     """None if that would save little, or if the tensors might not all be treated alike."""
-    kinds = _kinds(stack, arguments)
+    fewest, by_shape = (_kinds(stack, arguments, any_shape) for any_shape in (True, False))
+    attempts = [fewest, by_shape] if len(fewest) < len(by_shape) else [by_shape]
+    found = (_widened(stack, arguments, alignment, calls, tracer, kinds) for kinds in attempts)
+    return next(filter(None, found), None)
+
+
+def _widened(
+    stack: Stack,
+    arguments: Arguments,
+    alignment: int,
+    calls: Calls,
+    tracer: Callable[[Stack, Arguments, Store, type[Tensor]], Traced],
+    kinds: list[list[Parameter]],
+) -> Sampled | None:
     models = {p for kind in kinds for p in kind[:2]}
     if not kinds or 2 * len(models) > len(stack.trained):
         return None
@@ -63,15 +77,18 @@ def sampled(
     twins = {kind[1].position: kind[0].position for kind in kinds if len(kind) > 2}
     if not can_widen(flow, twins, {p.position for p in models}):
         return None
+    varied = {p.position: p.shape for x in kinds if len({p.shape for p in x}) > 1 for p in x}
+    if any(x.owner in varied and x.shape not in ((), varied[x.owner]) for x in flow.nodes):
+        return None
 
     copies = {kind[0]: kind[:1] for kind in kinds} | {x[1]: x[1:] for x in kinds if len(x) > 1}
     mover = _Mover(flow, variables, arguments, store, copies)
     owners = {p.position: [x.position for x in each] for p, each in copies.items()}
-    flow = widened(flow, owners, mover.moved, mover.buffers)
+    flow = widened(flow, owners, mover.moved, mover.buffers, varied)
     return Sampled(flow, list(mover.numbers), store)
 
 
-def _kinds(stack: Stack, arguments: Arguments) -> list[list[Parameter]]:
+def _kinds(stack: Stack, arguments: Arguments, any_shape: bool) -> list[list[Parameter]]:
     layers, grads = stack.all_layers, arguments.grads
     tensors = [x for p in stack.trained for x in (p.variable, grads[p.position])]
     if not all(map(_is_alike, layers)) or len(set(tensors)) < len(tensors):
@@ -82,9 +99,11 @@ def _kinds(stack: Stack, arguments: Arguments) -> list[list[Parameter]]:
     ]
     numbers += [layer.adjustments for layer in layers if layer.adjustments]
     kinds: dict[Hashable, list[Parameter]] = defaultdict(list)
+    any_shape = any_shape and all(x.definition.any_shape or x.groups for x in layers)
     for p in stack.trained:
         treatment = *(p in x for x in members), *(x.get(p) for x in numbers)
-        kinds[p.shape, p.variable.dtype, grads[p.position].dtype, treatment].append(p)
+        form = len(p.shape) if any_shape and math.prod(p.shape) > 1 else p.shape
+        kinds[form, p.variable.dtype, grads[p.position].dtype, treatment].append(p)
     return list(kinds.values())
 
 
@@ -124,12 +143,13 @@ class _Mover:
 
     def moved(self, place: Place, owner: int) -> Place:
         variable, model = self._variables[place.buffer], self._models[owner]
+        p = self._arguments.params[owner]
+        shape = p.shape if place.shape == model.shape != () else place.shape
         if variable is self._arguments.present:
             return place._replace(offset=owner)
         if variable in self._offsets:
             offset = self._offsets[variable][owner] * np.dtype(place.dtype).itemsize
-            return Place(place.buffer, offset, place.dtype, place.shape)
-        p = self._arguments.params[owner]
+            return Place(place.buffer, offset, place.dtype, shape)
         if variable is model.variable:
             own, label = p.variable, f"Parameter {p.label}"
         else:
@@ -137,4 +157,4 @@ class _Mover:
         if own not in self.numbers:
             self.numbers[own] = len(self.buffers)
             self.buffers.append(Buffer(place.dtype, p.shape, label))
-        return Place(self.numbers[own], 0, place.dtype, place.shape)
+        return Place(self.numbers[own], 0, place.dtype, shape)

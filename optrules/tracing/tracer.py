@@ -169,7 +169,8 @@ class Tracer:
         if layers[0].groups:
             return self._partition(layers[0], context, grads)
         base, factors = layers[0], context.rate_factors
-        adjusted = cache(lambda adjustment: self.options(base, context, adjustment))
+        own = self.options(base, context)
+        adjusted = cache(lambda x: own | self._changed(base, context, x) if x else own)
         scaled = cache(lambda x, factor: with_rates_scaled(base, adjusted(x), factor))
         options = {p: scaled(base.adjustments.get(p), factors.get(p)) for p in base.chosen}
         rates = {p: options[p].get("learning_rate") for p in base.chosen}
@@ -185,14 +186,18 @@ class Tracer:
         self.close(base, ran, present)
         return Outcome(steps, dict(grads), rates, ran, present)
 
-    def options(
-        self, layer: Layer, context: Context, adjustment: Adjustment | None = None
-    ) -> OptionValues:
+    def _changed(self, base: Layer, context: Context, adjustment: Adjustment) -> OptionValues:
+        kinds = base.definition.kinds
+        return {
+            name: self._number(context, kinds[name], name, x) if kinds[name].numeric else x
+            for name, x in adjustment.options.items()
+            if name in kinds
+        }
+
+    def options(self, layer: Layer, context: Context) -> OptionValues:
         """The layer's options at this step. A numeric one is a number or a float64 scalar."""
         definition = layer.definition
         options = definition.complete(layer.options)
-        if adjustment:
-            options |= {name: x for name, x in adjustment.options.items() if name in options}
         for name, value in options.items():
             kind, where = definition.kinds[name], f"{definition.name}'s {name}"
             if name in layer.numbers:
@@ -279,12 +284,7 @@ class Tracer:
         store, scope, function = self.store, base.scope, base.definition.function
         if base.definition.joint:
             require_whole(*context.tensors.values())
-            if len({id(x) for x in options.values()}) > 1:
-                raise ValueError(
-                    f"{scope} takes one learning rate for all parameters. Use scale_update to "
-                    "scale the steps of some."
-                )
-            joint = function(*self.together(base, context, grads), **options[base.chosen[0]])
+            joint = function(*self.together(base, context, grads), **_joined(base, options))
             return self.finished(base, context, joint)
         model, steps = State(store, scope, redeclares=True), []
         assigned: dict[Slot, Tensor] = {}
@@ -342,3 +342,19 @@ class Tracer:
         if isinstance(value, Variable):
             self.traced.parts.append((where, value))
         return value
+
+
+def _joined(base: Layer, options: Mapping[Parameter, OptionValues]) -> OptionValues:
+    """The options of a joint rule, from those of each parameter."""
+    joined = dict(options[base.chosen[0]])
+    for name in joined.keys() - base.definition.objectives:
+        values = [options[p][name] for p in base.chosen]
+        if any(x is not values[0] for x in values):
+            if name not in base.definition.by_parameter:
+                what = "learning rate" if name == "learning_rate" else name
+                raise ValueError(
+                    f"{base.scope} takes one {what} for all parameters. Use partition, or "
+                    "scale_update to scale the steps of some."
+                )
+            joined[name] = values
+    return joined

@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from optrules.toolkit import Inner, PositiveCount, State, Tensor, count_to, require_whole, wrapper
 
 
-@wrapper(alike=True, changes_loss=True)
+@wrapper(alike=True, any_shape=True, changes_loss=True)
 def accumulate(
     inner: Inner,
     params: list[Tensor],

@@ -20,7 +20,7 @@ from optrules.toolkit import (
 )
 
 
-@wrapper(alike=True)
+@wrapper(alike=True, any_shape=True)
 def ema(
     inner: Inner,
     params: list[Tensor],

@@ -19,7 +19,7 @@ from optrules.toolkit import (
 )
 
 
-@wrapper(alike=True, ignores_zeros=True, guards="in_a_row")
+@wrapper(alike=True, any_shape=True, ignores_zeros=True, guards="in_a_row")
 def nan_guard(
     inner: Inner,
     params: list[Tensor],

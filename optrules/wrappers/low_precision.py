@@ -1,6 +1,8 @@
-"""Moments in half the memory."""
+"""Moments in a half or a quarter of the memory."""
 
-from optrules.toolkit import Bfloat16, Inner, Selector, State, Tensor, wrapper
+from typing import Literal
+
+from optrules.toolkit import Bfloat16, EightBits, Inner, Selector, State, Tensor, wrapper
 
 
 @wrapper(alike=True, ignores_zeros=True)
@@ -11,16 +13,21 @@ def low_precision(
     state: State,
     t: Tensor,
     *,
+    bits: Literal[16, 8] = 16,
     only: Selector = None,
     exclude: Selector = None,
 ) -> list[Tensor]:
-    """Keep the moments of the rule, and of any wrapper inside, in bfloat16.
+    """Keep the moments of the rule, and of any wrapper inside, in 16 or 8 bits.
 
     Arithmetic is in the parameter's dtype. Each store rounds up or down at random, so that it is
     right on average and an average with β = 0.999 still follows its input (Zamirai et al., 2020).
     The draws depend only on the step count, the slot's name and the element's position.
 
-    Scalars, `soap`'s matrices and the averages that `averaged` swaps in keep their precision.
-    Checkpoints show the moments as float32. PyTorch mode does not have this wrapper.
+    16 bits are bfloat16. 8 bits are a float with three bits of mantissa, under a scale for each
+    block of 128 entries. A block with negative entries spans a range of 2^16. One with none, as in
+    a second moment, spans 2^32, and rounds what lies below that up, so that no step grows by it.
+
+    Scalars, `soap`'s matrices and the averages that `averaged` swaps in keep their precision. So
+    does a tensor of up to 32 entries with 8 bits. PyTorch mode does not have this wrapper.
     """
-    return inner(grads, codec=Bfloat16())
+    return inner(grads, codec=EightBits() if bits == 8 else Bfloat16())

@@ -3,7 +3,7 @@
 from optrules.toolkit import Fraction, Inner, Selector, State, Tensor, with_momentum, wrapper
 
 
-@wrapper(alike=True)
+@wrapper(alike=True, any_shape=True)
 def momentum(
     inner: Inner,
     params: list[Tensor],

@@ -21,7 +21,7 @@ from optrules.toolkit import (
 )
 
 
-@wrapper(alike=True)
+@wrapper(alike=True, any_shape=True)
 def weight_decay(
     inner: Inner,
     params: list[Tensor],
@@ -42,7 +42,7 @@ def weight_decay(
     return [step - inner.learning_rate_of(p) * rate * p for p, step in steps]
 
 
-@wrapper(alike=True, changes_loss=True)
+@wrapper(alike=True, any_shape=True, changes_loss=True)
 def penalty(
     inner: Inner,
     params: list[Tensor],

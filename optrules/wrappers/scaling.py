@@ -23,7 +23,7 @@ from optrules.toolkit import (
 _Finite = Annotated[Any, Numeric("a finite number", math.isfinite)]
 
 
-@wrapper(alike=True, ignores_zeros=True)
+@wrapper(alike=True, any_shape=True, ignores_zeros=True)
 def scale_gradient(
     inner: Inner,
     params: list[Tensor],
@@ -39,7 +39,7 @@ def scale_gradient(
     return inner([factor * g for g in grads])
 
 
-@wrapper(alike=True, ignores_zeros=True)
+@wrapper(alike=True, any_shape=True, ignores_zeros=True)
 def scale_update(
     inner: Inner,
     params: list[Tensor],
@@ -55,7 +55,7 @@ def scale_update(
     return [factor * step for step in inner(grads)]
 
 
-@wrapper(alike=True, ignores_zeros=True)
+@wrapper(alike=True, any_shape=True, ignores_zeros=True)
 def scale_rate(
     inner: Inner,
     params: list[Tensor],

@@ -86,7 +86,7 @@ def test_bad_input_is_named_and_changes_nothing():
     w, fixed = np.ones((2, 3)), np.broadcast_to(1.0, 3)
     for params, error in [
         ({"w": [1.0]}, "w is a list"),
-        ({"w": np.ones(2, "float16")}, "w has dtype float16"),
+        ({"w": np.ones(2, "int16")}, "w has dtype int16"),
         ({"w": np.ones(2, ">f8")}, "w has dtype >f8"),
         ({"w": fixed}, "w is read-only"),
         ({"w": np.ma.ones(2)}, "w has a mask"),

@@ -14,3 +14,13 @@ struct Index {
 };
 extern Index threadIdx, blockIdx;
 void __syncthreads();
+
+// All of a block's threads must call it together, which is more than a GPU asks.
+inline unsigned __shfl_xor_sync(unsigned, unsigned value, int gap) {
+  static unsigned values[256];
+  values[threadIdx.x] = value;
+  __syncthreads();
+  value = values[threadIdx.x ^ gap];
+  __syncthreads();
+  return value;
+}

@@ -100,6 +100,31 @@ def test_a_torch_tensor_has_its_own_dtype_whatever_its_interface_says(monkeypatc
     assert optrules.arrays.views.view_of(Tensor(np.ones(2, "float16")), "g").dtype == "bfloat16"
 
 
+@pytest.mark.parametrize("inner", ["adam", "momentum(nan_guard(lamb))"])
+def test_8_bit_state_has_the_cpus_bits_in_any_layout(inner):
+    rule = optrules.from_config(f"low_precision({inner}, bits=8)")
+    shapes = [(9000,), (21, 13), (40,)]
+    start, cpu = normal(0, shapes, "float32"), Run(rule, *normal(0, shapes, "float32"))
+    device = GpuRun(rule, *start, layouts=[shifted, transposed, sliced])
+    for seed in range(1, 5):
+        grads = normal(seed, shapes, "float32")
+        grads[2][0] = np.nan if seed == 3 and "guard" in inner else 0
+        cpu.step(*grads), device.step(*grads)
+    for ours, theirs, first in zip(device.values, cpu.values, start, strict=True):
+        assert np.linalg.norm(ours - theirs) < 2e-3 * np.linalg.norm(theirs - first)
+    found, wanted = (optrules.state_dict(x) for x in (device.optimizer, cpu.updates))
+    assert all((found[x] == wanted[x]).mean() > 0.99 for x in wanted if ":blocks" in x)
+
+
+def test_float16_parameters_round_as_on_the_cpu():
+    start, g = normal(0, [(999,)] * 2, "float16")
+    start[:300] /= 1e4
+    rule, p = sgd(learning_rate=1e-5), DeviceArray(start)
+    gpu.Optimizer(rule, [p]).step([DeviceArray(g)])
+    optrules.Optimizer(rule, start).step(g)
+    assert (p.get() == start).mean() > 0.99
+
+
 def test_many_tensors_each_keep_their_own_count():
     params, grads = ([ones(3) for _ in range(12)] for _ in range(2))
     optimizer = gpu.Optimizer(adam(learning_rate=0.01), params)
@@ -206,7 +231,7 @@ def test_bad_parameters_are_named():
         ([], "params is empty"),
         ({"w": np.ones(3)}, "w is in main memory, with no __cuda_array_interface__"),
         ([w, pytensor.shared(1.0, "b")], "b is a .* only shared variables"),
-        ({"w": DeviceArray(np.ones(2, "float16"))}, "w has dtype float16"),
+        ({"w": DeviceArray(np.ones(2, "int16"))}, "w has dtype int16"),
         ({"w": viewed(w, typestr=">f8")}, "w has dtype >f8"),
         ({"w": viewed(w, data=(w.address, True))}, "w is read-only"),
         ({"w": viewed(w, mask=w)}, "w has a mask"),

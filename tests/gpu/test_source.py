@@ -66,10 +66,11 @@ def test_nvcc_compiles_every_rule(part, tmp_path):
 @needs_nvcc
 def test_nvcc_compiles_users_rules_and_the_widest_stack(tmp_path):
     widest = max_norm(clip(nan_guard(momentum(optrules.adasecant), patience=3)), 2)
+    narrow = nan_guard(optrules.low_precision(optrules.lamb, bits=8))
     cosine = adam(learning_rate=optrules.schedules.cosine(0.1, 10))
     targets = [f"-gencode=arch=compute_{x},code=sm_{x}" for x in (75, 90)]
     own = [from_formula(FUSABLE[name]) for name in ("the step", "masks", "any", "special")]
-    assert_compiles_without_spills(tmp_path, [widest, cosine, *own], *targets)
+    assert_compiles_without_spills(tmp_path, [widest, cosine, narrow, *own], *targets)
 
 
 @needs_nvcc

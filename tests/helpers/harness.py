@@ -115,6 +115,16 @@ class Run:
         }
 
 
+def widened(state):
+    """A state dict with its bfloat16 bits as floats, under their plain names."""
+    return {
+        name.replace(":bfloat16", ""): (
+            (np.array(x, "int32") << 16).view("float32") if ":bfloat16" in name else x
+        )
+        for name, x in state.items()
+    }
+
+
 def fused_steps(function):
     return [node.op for node in function.maker.fgraph.toposort() if isinstance(node.op, FusedStep)]
 

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import pytest
 import recording
-from harness import RELEASED, fused_steps, python, slow_unless
+from harness import RELEASED, fused_steps, python, slow_unless, widened
 
 import optrules
 
@@ -53,6 +53,7 @@ every_run = pytest.mark.parametrize(
 
 def assert_goes_on(step, recorded, exact):
     found, wanted = recording.advanced(step), json.loads(recorded)
+    found["state"] = widened(found["state"])
     for name in wanted["state"].keys() - found["state"].keys():  # Each tensor now has its own.
         found["state"][name] = found["state"][f"{name}[w]"]
     assert found["metrics"].keys() >= wanted["metrics"].keys()

@@ -147,7 +147,7 @@ def test_a_frozen_tensor_has_no_state_and_any_dtype(dtype):
     optimizer = Optimizer(adamw, [frozen, p])
     repeat(optimizer, 2, p)
     assert list(optimizer.state) == [p]
-    assert set(optimizer.state_dict()["state"]) == {1, "model"}
+    assert set(optimizer.state_dict()["state"]) == {1}
     if dtype == torch.float32:
         repeat(optimizer, 1, frozen.requires_grad_())
         assert_close(frozen[0, 0].item(), 1 - 1e-3 - 1e-5, 1e-6)

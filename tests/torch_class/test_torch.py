@@ -129,7 +129,10 @@ def test_a_state_dict_resumes_bit_for_bit(text, dtype):
 
 def test_another_optimizers_state_is_refused():
     model = network()
-    theirs, ours = torch.optim.AdamW(model.parameters(), 0.5), Optimizer(adamw, model.parameters())
+    theirs, ours = (
+        torch.optim.SGD(model.parameters(), 0.5, 0.9),
+        Optimizer(adamw, model.parameters()),
+    )
     train(model, theirs)
     with pytest.raises(ValueError, match=r"nothing was loaded.*adamw\.m"):
         ours.load_state_dict(theirs.state_dict())
@@ -235,11 +238,13 @@ def test_what_would_be_ignored_is_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=error):
             Optimizer(nan_guard(adam), [p], **options)
-    p.grad = torch.ones(3).to_sparse()
+    p = torch.ones(3, 2, requires_grad=True)
+    p.grad = torch.ones(3, 2).to_sparse()
     with pytest.raises(TypeError, match=r"gradient of #0 .* torch\.sparse_coo"):
         Optimizer(adam, [p]).step()
+    optimizer = Optimizer(adam, [torch.ones(3, device="meta", requires_grad=True)])
     with pytest.raises(TypeError, match="on meta"):
-        Optimizer(adam, [torch.ones(3, device="meta", requires_grad=True)])
+        optimizer.step()
 
 
 @pytest.mark.slow_on_oldest

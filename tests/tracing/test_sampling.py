@@ -79,3 +79,11 @@ def test_what_treats_tensors_differently_is_traced_whole(both_ways):
     ones = [np.ones(shape) for shape in SHAPES]
     moved = [1 - x.max() for x in Run(counting(), *ones).step(*ones)]
     assert len(set(moved)) == len(SHAPES)
+
+
+@pytest.mark.parametrize(
+    "definition", [x for x in DEFINITIONS if x.any_shape], ids=lambda x: x.name
+)
+def test_two_tensors_stand_for_those_of_any_shape(definition, both_ways):
+    shapes = [(2 + i, 3) for i in range(6)] + [(2 + 20 * i,) for i in range(6)]
+    assert both_ways(lambda: guarded(build(definition)), shapes)

@@ -1,5 +1,6 @@
 """bfloat16 state, parameters and gradients on the CPU, against ml_dtypes and closed forms."""
 
+import harness
 import numpy as np
 import pytest
 from harness import JAX, NUMBA, PYTHON, C, Run, assert_close, normal
@@ -39,7 +40,7 @@ def test_every_16_bit_gradient_is_read_exactly(dtype, remember):
     optimizer = Optimizer(remember, {"w": np.zeros(2**16, "float32")})
     optimizer.step(g := EVERY_PATTERN.view(dtype))
     np.testing.assert_array_equal(
-        optrules.state_dict(optimizer)["remember.last[w]"], g.astype("float32")
+        harness.widened(optrules.state_dict(optimizer))["remember.last[w]"], g.astype("float32")
     )
 
 
@@ -53,7 +54,8 @@ def test_a_store_takes_a_neighbour_without_bias_and_alike_in_every_mode(mode, fu
     arrays = ArrayRun(low_precision(remember), np.zeros_like(g))
     run.step(g, loss=0), arrays.optimizer.step(g)
     found, other = (
-        optrules.state_dict(x)["remember.last[a]"] for x in (run.updates, arrays.optimizer)
+        harness.widened(optrules.state_dict(x))["remember.last[a]"]
+        for x in (run.updates, arrays.optimizer)
     )
     np.testing.assert_array_equal(found, other)
     np.testing.assert_array_equal(found[0, :5], g[0, :5])
@@ -67,7 +69,7 @@ def test_a_slow_average_follows_its_input_up_and_down():
         for _ in range(3000):
             run.optimizer.step(np.full(4000, size, "float32"))
             wanted = 0.999 * wanted + 0.001 * size**2
-        v = optrules.state_dict(run.optimizer)["adam.v[a]"]
+        v = harness.widened(optrules.state_dict(run.optimizer))["adam.v[a]"]
         assert_close(v.mean(), wanted, 0.005)
         assert v.std() < 0.06 * wanted
 
@@ -113,4 +115,4 @@ def test_a_float32_checkpoint_goes_on_in_low_precision():
     report = optrules.load_state_dict(rounded.updates, state := optrules.state_dict(exact.updates))
     assert not report.missing
     wanted = state["adam.m[a]"].astype(bfloat16).astype("float32")
-    assert_close(optrules.state_dict(rounded.updates)["adam.m[a]"], wanted, 0)
+    assert_close(harness.widened(optrules.state_dict(rounded.updates))["adam.m[a]"], wanted, 0)

@@ -14,7 +14,7 @@ def refuse_flattened(rule: Rule[...], flow: Dataflow, tensors: list[torch.Tensor
     """FSDP1 gives each rank a slice of the parameters, laid end to end."""
     flattened = any(getattr(x, "_fsdp_flattened", False) for x in tensors)
     reduces = any(x.op in _NEED_WHOLE_TENSORS and x.owner is not None for x in flow.nodes)
-    if flattened and _has_ranks() and (reduces or _spans_tensors(flow)):
+    if flattened and has_ranks() and (reduces or spans_tensors(flow)):
         raise ValueError(
             f"{rule!r} needs whole tensors, but FullyShardedDataParallel gives each rank a slice. "
             "Use a rule that works element by element, and clip with model.clip_grad_norm_."
@@ -28,7 +28,7 @@ def watch_for_zero(
 
     Returns a handle whose `remove` ends the watch, or None.
     """
-    if not _has_ranks() or not _spans_tensors(flow):
+    if not has_ranks() or not spans_tensors(flow):
         return None
     watched, text = id(optimizer), repr(rule)
 
@@ -43,7 +43,7 @@ def watch_for_zero(
     return register_optimizer_step_pre_hook(refuse)
 
 
-def _has_ranks() -> bool:
+def has_ranks() -> bool:
     distributed = torch.distributed
     return (
         distributed.is_available()
@@ -52,8 +52,9 @@ def _has_ranks() -> bool:
     )
 
 
-def _spans_tensors(flow: Dataflow) -> bool:
-    """Whether anything for the whole model depends on a tensor."""
-    used = [x for node in flow.nodes if node.owner is None for x in node.args]
-    used += [write.value for write in flow.writes if write.owner is None]
-    return any(flow.nodes[x].owner is not None for x in used)
+def spans_tensors(flow: Dataflow) -> bool:
+    """Whether anything for the whole model, or for another tensor, depends on a tensor."""
+    uses = [(node.owner, x) for node in flow.nodes for x in node.args]
+    uses += [(write.owner, write.value) for write in flow.writes]
+    uses += [(None, x.condition) for x in flow.requirements]
+    return any(flow.nodes[x].owner not in (None, owner) for owner, x in uses)

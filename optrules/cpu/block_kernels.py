@@ -1,0 +1,127 @@
+"""Decodes and encodes blocks of 8-bit floats, as graph/blocks.py defines them, a block at a time.
+
+Each function takes a table of addresses and a number of blocks. The table has the codes, their
+headers and the floats, and for encoding the step count, the salt and the first entry's position.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from optrules.cpu.conversions import mixed, noise_key
+from optrules.cpu.intrinsics import WORD
+from optrules.cpu.machine_code import address_of
+from optrules.cpu.operations import TYPES
+from optrules.graph.bfloat16 import SPREAD
+from optrules.graph.blocks import BLOCK, CUT, TOP_LEVEL
+
+_BYTE, _HEADER, _BITS = TYPES["int8"], TYPES["int16"], TYPES["int32"]
+# LLVM cuts these into the vectors that the processor has.
+_CODES, _INTS, _FLOATS = (ir.VectorType(x, BLOCK) for x in (_BYTE, _BITS, TYPES["float32"]))
+
+
+class _Block(ir.IRBuilder):
+    """Builds the work on one block."""
+
+    def each(self, value: ir.Value | int) -> ir.Value:
+        if isinstance(value, int):
+            return _INTS([value] * BLOCK)
+        kind = ir.VectorType(value.type, BLOCK)
+        first = self.insert_element(kind(None), value, _BITS(0))
+        return self.shuffle_vector(first, first, _INTS(None))
+
+    def intrinsic(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+        suffix = "i32" if args[0].type == _BITS else f"v{BLOCK}i32"
+        kind = ir.FunctionType(result, [x.type for x in args])
+        return self.call(
+            cgutils.get_or_insert_function(self.module, kind, f"llvm.{name}.{suffix}"), args
+        )
+
+
+@cache
+def compiled_decoder() -> int:
+    return _compiled("optrules_decode", _decode)
+
+
+@cache
+def compiled_encoder() -> int:
+    return _compiled("optrules_encode", _encode)
+
+
+def _compiled(name: str, body: Callable[..., None]) -> int:
+    kind = ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), WORD])
+    function = ir.Function(ir.Module(name), kind, name)
+    build, (table, blocks) = _Block(function.append_basic_block()), function.args
+    words = [build.load(build.gep(table, [WORD(i)])) for i in range(6)]
+    arrays = [
+        build.inttoptr(x, each.as_pointer())
+        for x, each in zip(words, (_CODES, _HEADER, _INTS), strict=False)
+    ]
+    key = None
+    if body is _encode:
+        seeds = (build.load(build.inttoptr(x, _BITS.as_pointer())) for x in words[3:5])
+        key = noise_key(build, *seeds)
+    with cgutils.for_range(build, blocks, intp=WORD) as loop:
+        places = [build.gep(x, [loop.index]) for x in arrays]
+        position = build.trunc(build.add(words[5], build.mul(loop.index, WORD(BLOCK))), _BITS)
+        body(build, *places, key and build.add(build.mul(position, _BITS(SPREAD)), key))
+    build.ret_void()
+    return address_of(function)
+
+
+def _decode(build: _Block, codes: ir.Value, header: ir.Value, floats: ir.Value, _: None) -> None:
+    each, head = build.each, build.zext(build.load(header, align=1), _BITS)
+    scale, held = each(build.lshr(head, _BITS(1))), build.load(codes, align=1)
+
+    def bits_of(sizes: ir.Value) -> ir.Value:
+        bits = build.shl(build.add(scale, sizes), each(CUT))
+        return build.select(build.icmp_signed("==", sizes, each(0)), each(0), bits)
+
+    with build.if_else(build.trunc(head, TYPES["bool"])) as (signed, unsigned):
+        with signed:
+            wide = build.sext(held, _INTS)
+            signs = build.and_(wide, each(-(2**31)))
+            build.store(build.or_(bits_of(build.and_(wide, each(127))), signs), floats, align=4)
+        with unsigned:
+            build.store(bits_of(build.zext(held, _INTS)), floats, align=4)
+
+
+def _encode(
+    build: _Block, codes: ir.Value, header: ir.Value, floats: ir.Value, key: ir.Value
+) -> None:
+    each, call, bits = build.each, build.intrinsic, build.load(floats, align=4)
+    # The largest as an unsigned number is the most negative entry, if there is one.
+    highest, most_negative = (call(f"vector.reduce.{x}", _BITS, bits) for x in ("smax", "umax"))
+    is_signed = build.icmp_unsigned(">", most_negative, _BITS(2**31))
+    largest = call("smax", _BITS, highest, build.and_(most_negative, _BITS(2**31 - 1)))
+    largest = call("smin", _BITS, largest, _BITS(TOP_LEVEL << CUT))
+    top = build.lshr(build.add(largest, _BITS(2**CUT - 1)), _BITS(CUT))
+    scale = call(
+        "smax", _BITS, build.sub(top, build.select(is_signed, _BITS(127), _BITS(255))), _BITS(0)
+    )
+    head = build.add(build.add(scale, scale), build.zext(is_signed, _BITS))
+    build.store(build.trunc(head, _HEADER), header, align=1)
+
+    spread = _INTS([i * SPREAD % 2**32 for i in range(BLOCK)])
+    noise = build.lshr(mixed(build, build.add(each(key), spread), each), each(32 - CUT))
+    sizes = call("smin", _INTS, build.and_(bits, each(2**31 - 1)), each(TOP_LEVEL << CUT))
+    rounded = build.sub(build.lshr(build.add(sizes, noise), each(CUT)), each(scale))
+    with build.if_else(is_signed) as (signed, unsigned):
+        with signed:
+            lowest = build.shl(build.add(scale, _BITS(1)), _BITS(CUT))
+            unit = ir.Constant(_FLOATS, [2.0**-CUT] * BLOCK)
+            share = build.fmul(build.sitofp(noise, _FLOATS), unit)
+            chance = build.fmul(share, build.bitcast(each(lowest), _FLOATS))
+            least = build.icmp_signed(">", sizes, build.bitcast(chance, _INTS))
+            is_low = build.icmp_signed("<", sizes, each(lowest))
+            found = build.select(is_low, build.zext(least, _INTS), rounded)
+            sign = build.and_(build.lshr(bits, each(24)), each(128))
+            found = build.select(
+                build.icmp_signed(">", found, each(0)), build.or_(found, sign), found
+            )
+            build.store(build.trunc(found, _CODES), codes, align=1)
+        with unsigned:
+            found = call("smax", _INTS, rounded, call("smin", _INTS, sizes, each(1)))
+            build.store(build.trunc(found, _CODES), codes, align=1)

@@ -1,0 +1,117 @@
+"""Steps each tensor as its gradient is finished, and notices a loop for which that is wrong."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NoReturn
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from optrules.torch.dtensors import is_dtensor
+from optrules.torch.flat_shards import has_ranks
+
+_ACCUMULATING = (
+    "a second backward pass came before step(). To accumulate, wrap the rule in accumulate, and "
+    "call step() after each backward pass"
+)
+
+
+class UsedGradient(torch.Tensor):
+    """Stands in `p.grad` until `step()`, so that code which would change the gradient fails.
+
+    It keeps the gradient's norm, which loops often log. Clipping passes while it changes nothing.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # noqa: SLF001
+    size_of_gradient: torch.Tensor | None
+
+    def __new__(cls, grad: torch.Tensor) -> "UsedGradient":
+        used = cls._make_wrapper_subclass(cls, grad.shape, dtype=grad.dtype, device=grad.device)
+        is_plain = not (grad.is_sparse or is_dtensor(grad))
+        used.size_of_gradient = torch.linalg.vector_norm(grad) if is_plain else None
+        return used
+
+    def __repr__(self) -> str:
+        return f"<a gradient of shape {tuple(self.shape)} that has been used and freed>"
+
+    @classmethod
+    def __torch_dispatch__(
+        cls,
+        function: object,
+        types: object,
+        args: Sequence[torch.Tensor] = (),
+        kwargs: object = None,
+    ) -> torch.Tensor:
+        aten, (first, *rest) = torch.ops.aten, args
+        if isinstance(first, cls):
+            is_norm = function is aten.linalg_vector_norm.default and rest in ([], [2])
+            if is_norm and first.size_of_gradient is not None:
+                return first.size_of_gradient
+            if function is aten.detach.default or (function is aten.mul_.Tensor and rest[0] == 1):
+                return first
+        if function in (aten.add_.Tensor, aten.add.Tensor):
+            refuse(_ACCUMULATING)
+        refuse(
+            f"{function} came too late for a gradient that has been used and freed. To clip, wrap "
+            "the rule in clip_each or clip_value. With Trainer, set max_grad_norm=0"
+        )
+
+
+class BackwardHooks:
+    """Calls the method `step_one(tensor, is_first)` after each tensor's gradient is finished.
+
+    `stepped` has the tensors that it was called for since `finish`.
+    """
+
+    def __init__(self, step_one: Callable[[torch.Tensor, bool], None]) -> None:
+        self.stepped: dict[torch.Tensor, UsedGradient] = {}
+        self._step_one = weakref.WeakMethod(step_one)
+        self._handles: dict[torch.Tensor, RemovableHandle] = {}
+        weakref.finalize(self, _remove, self._handles)
+
+    def watch(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in (x for x in tensors if x.requires_grad and x not in self._handles):
+            hook = partial(_call_hook, weakref.WeakMethod(self._hook))
+            self._handles[tensor] = tensor.register_post_accumulate_grad_hook(hook)
+
+    def finish(self) -> set[torch.Tensor]:
+        """Clear the stand-ins, and return their tensors."""
+        stepped, self.stepped = self.stepped, {}
+        is_whole = all(tensor.grad is used for tensor, used in stepped.items())
+        for tensor in stepped:
+            tensor.grad = None
+        if not is_whole:
+            refuse("a gradient was cleared or replaced between the backward pass and step()")
+        return set(stepped)
+
+    def _hook(self, tensor: torch.Tensor) -> None:
+        if tensor in self.stepped:
+            self.stepped = {}
+            refuse(_ACCUMULATING)
+        if has_ranks() and not is_dtensor(tensor):
+            refuse(
+                "the ranks have not yet averaged it, as DistributedDataParallel does only later. "
+                "Use fully_shard, or leave in_backward out"
+            )
+        if step_one := self._step_one():
+            with torch.no_grad():
+                step_one(tensor, not self.stepped)
+                tensor.grad = self.stepped[tensor] = UsedGradient(tensor.grad)
+
+
+def refuse(reason: str) -> NoReturn:
+    raise RuntimeError(
+        f"With in_backward=True, each tensor steps as soon as it has its gradient, but {reason}."
+    )
+
+
+def _call_hook(method: weakref.WeakMethod, tensor: torch.Tensor) -> None:
+    """A tensor must not keep its optimizer alive, and stepping."""
+    if hook := method():
+        hook(tensor)
+
+
+def _remove(handles: dict[torch.Tensor, RemovableHandle]) -> None:
+    for handle in handles.values():
+        handle.remove()

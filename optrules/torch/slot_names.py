@@ -1,0 +1,24 @@
+"""What torch's optimizers call a slot, so that `optimizer.state` looks like theirs."""
+
+from optrules.stacks.stack import Stack
+
+STEP = "step"
+_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
+_BY_RULE = {
+    "adam": _MOMENTS,
+    "adamw": _MOMENTS,
+    "radam": _MOMENTS,
+    "sgd": {"momentum_buffer": "momentum_buffer"},
+    "rmsprop": {"v": "square_avg", "mean": "grad_avg", "momentum_buffer": "momentum_buffer"},
+    "adagrad": {"sum_sq": "sum"},
+    "muon": {"m": "momentum_buffer"},
+}
+
+
+def torch_names(stack: Stack) -> dict[str, str]:
+    """By our full names. Any other slot keeps its own, such as "ema.average"."""
+    names: dict[str, str] = {}
+    for base in (leaf.layers[-1] for leaf in stack.leaves):
+        own = {"own_t": STEP, **_BY_RULE.get(base.definition.name, {})}
+        names |= {f"{base.scope}.{ours}": theirs for ours, theirs in own.items()}
+    return names

@@ -1,0 +1,94 @@
+"""Between a state dict in torch's layout and the rule's entries.
+
+torch has no place for state of the whole model, so that goes with the first parameter's.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from optrules.records.entries import Entry
+from optrules.runs.snapshots import matched, restore
+from optrules.stacks.parameters import Parameter
+from optrules.torch.dtensors import is_dtensor, local_part
+from optrules.torch.engine import Engine
+from optrules.torch.slot_names import STEP
+from optrules.torch.tensor_state import Slots
+
+Saved = Mapping[torch.Tensor | str, Mapping[str, torch.Tensor | None]]
+WHOLE_MODEL = "model"  # Format 1 had that state under this key.
+
+
+def exported(engine: Engine, tensors: list[torch.Tensor]) -> dict[int, Slots]:
+    """The state by position in `tensors`. As in torch, large tensors are not copied."""
+    saved = {(x.label, x.slot) for x in engine.record.entries if x.saved}
+    params = {p.array: p for p in engine.params}
+    found = {
+        i: engine.state.exported(params[x], saved)
+        for i, x in enumerate(tensors)
+        if x in params and engine.state.shown.get(x)
+    }
+    if found:
+        found[min(found)] |= engine.state.exported(None, saved)
+    return found
+
+
+def load(engine: Engine, state: Saved, is_old: bool) -> None:
+    """Check all of `state`, and then load it. A parameter that it lacks is left with none."""
+    entries = [x for x in engine.record.entries if x.slot and x.saved]
+    by_slot = {(x.label, x.slot): x for x in entries}
+    params, values = {p.array: p for p in engine.params}, dict[str, np.ndarray]()
+    for owner, slots in state.items():
+        p = params.get(owner)
+        own_names = engine.state.full_names(p) if p else {}
+        given = slots if is_old or not p or STEP in slots else {STEP: torch.ones(()), **slots}
+        for key, value in given.items():
+            slot = own_names.get(key, key)
+            entry = by_slot.get((p.label if p else None, slot)) or by_slot.get((None, slot))
+            if value is not None:
+                values.update([_named(slot, p, entry, torch.as_tensor(value), engine)])
+    labels = {params[x].label for x in state if x in params}
+    wanted = {x.name: x for x in entries if is_old or x.label in (None, *labels)}
+    if not is_old:
+        # A run that comes from torch has only its rule's state, and no count for the model.
+        rules = {x.scope for x in entries if str(x.slot).endswith(".own_t")}
+        steps = [x for name, x in values.items() if ".own_t[" in name]
+        if not any(name in values for name, x in wanted.items() if not x.label):
+            wanted = {name: x for name, x in wanted.items() if x.scope in rules and x.label}
+        for clock in (x for x in entries if steps and str(x.slot).endswith(".t") and not x.label):
+            if clock.name not in values or len(rules) == 1:
+                values[clock.name] = np.asarray(max([*steps, values.get(clock.name, 0)]), "int64")
+            wanted[clock.name] = clock
+    forms = {name: (str(x.dtype), x.shape) for name, x in values.items()}
+    match = matched([engine.record], wanted, forms, False, "The state", False)
+    if faults := match.report.missing + match.report.unexpected + match.report.mismatched:
+        raise ValueError(
+            f"This state is not from {engine.record.text} on these parameters, so nothing was "
+            "loaded. These entries are missing, unexpected or of another form: "
+            f"{', '.join(faults[:8])}."
+        )
+    engine.state.shown.clear()
+    fresh = [x for x in entries if not x.label and x not in match.sources]
+    restore([engine.record], match._replace(fresh=fresh), lambda name, x: x.write(values[name]))
+
+
+def _named(
+    slot: str, p: Parameter | None, entry: Entry | None, value: torch.Tensor, engine: Engine
+) -> tuple[str, np.ndarray]:
+    """A value as a checkpoint would hold it. torch casts all state to its parameter's dtype."""
+    if p and entry and entry.label and engine.state.is_sharded(p, slot) and value.shape == p.shape:
+        value = local_part(value, p.array)
+    elif is_dtensor(value):
+        value = value.full_tensor()
+    value, codec = value.detach().cpu(), ""
+    is_float = entry is not None and bool(entry.codec or "float" in entry.dtype)
+    if is_float and value.dtype == torch.int8:
+        codec = ":blocks"
+    elif entry and entry.codec and value.dtype == torch.bfloat16:
+        value, codec = value.view(torch.int16), ":bfloat16"
+    else:
+        dtype = "float64" if entry is None else "float32" if entry.codec else entry.dtype
+        value = value.to(getattr(torch, dtype))
+    has_label = p is not None and (entry is None or entry.label is not None)
+    return slot + (f"{codec}[{p.label}]" if p and has_label else ""), value.numpy()

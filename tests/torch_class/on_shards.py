@@ -1,0 +1,162 @@
+"""Run by test_sharded.py: `python on_shards.py FOLDER` compares sharded runs with one process."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import optrules
+import optrules.torch
+from optrules.torch import Optimizer
+
+FOLDER = sys.argv[1]
+STACKS = [
+    "ema(clip(nan_guard(adamw(lr=0.05)), 0.1), 0.5)",
+    "muon",
+    "lamb",
+    "max_norm(adafactor(min_dim_size_to_factor=2), 0.4, axis=0)",
+    "gradient_noise(prodigy, seed=0)",
+]
+SAVED = {"exact": STACKS[0], "narrow": "low_precision(adamw(lr=0.05), bits=8)"}
+
+
+def built(text, mesh=None, **options):
+    """Among three ranks, its shards are uneven, and some are empty."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(40, 7), nn.Tanh(), nn.Linear(7, 2), nn.Linear(2, 1)).double()
+    if mesh:
+        fully_shard(model[0], mesh=mesh), fully_shard(model, mesh=mesh)
+    return model, Optimizer(optrules.from_config(text), model.named_parameters(), **options)
+
+
+def trained(model, optimizer, seeds, poisoned=None):
+    for seed in seeds:
+        x = torch.randn(6, 40, generator=torch.Generator().manual_seed(seed)).double()
+        is_sharded = hasattr(model, "unshard")
+        model(
+            x.chunk(dist.get_world_size())[dist.get_rank()] if is_sharded else x
+        ).square().mean().backward()
+        if seed == poisoned and not (is_sharded and dist.get_rank()):
+            grad = model[0].weight.grad
+            (grad.to_local() if is_sharded else grad)[0, 0] = torch.nan
+        optimizer.step(), optimizer.zero_grad()
+    return whole(model)
+
+
+def whole(model):
+    return [p.full_tensor() if hasattr(p, "placements") else p.clone() for p in model.parameters()]
+
+
+def assert_same(a, b, tolerance=1e-9):
+    torch.testing.assert_close(a, b, rtol=0, atol=tolerance)
+
+
+def check_against_one_process(mesh):
+    for text in STACKS:
+        poisoned, runs = 1 if "guard" in text else None, [built(text, mesh), built(text)]
+        assert_same(*(trained(*run, range(4), poisoned) for run in runs))
+        if "ema" in text:
+            with optrules.averaged(runs[0][1]), optrules.averaged(runs[1][1]):
+                assert_same(*(whole(model) for model, _ in runs))
+    runs = built("adamw", mesh, in_backward=True), built("adamw")
+    assert_same(*(trained(*run, range(3)) for run in runs))
+
+
+def check_collectives_and_state(mesh):
+    model, optimizer = built("clip(nan_guard(adamw))", mesh)
+    calls, gather = [], dist.all_gather
+    dist.all_gather = lambda *args: calls.append(1) or gather(*args)
+    trained(model, optimizer, [0])
+    dist.all_gather = gather
+    assert len(calls) == 1
+    p = model[0].weight
+    held = optimizer.state[p]["exp_avg"]
+    assert (held.placements, held.to_local().shape) == (p.placements, p.to_local().shape)
+    with pytest.raises(ValueError, match=r"torch\.distributed\.checkpoint"):
+        optrules.save(f"{FOLDER}/refused", optimizer)
+
+
+def check_other_placements(mesh):
+    """A replicated tensor counts once in a norm."""
+    torch.manual_seed(0)
+    values, grads, ends = (
+        [torch.randn(3, 5).double() for _ in "ab"],
+        torch.randn(2, 3, 5).double(),
+        [],
+    )
+    for placed in (
+        lambda x, _: x.clone(),
+        lambda x, how: distribute_tensor(x.clone(), mesh, [how]),
+    ):
+        params = [
+            nn.Parameter(placed(x, how))
+            for x, how in zip(values, [Shard(1), Replicate()], strict=True)
+        ]
+        for p, g, how in zip(params, grads, [Shard(0), Replicate()], strict=True):
+            p.grad = placed(g, how)
+        Optimizer(optrules.clip(optrules.unit_norm(optrules.sgd)), params, lr=1).step()
+        ends.append(whole(nn.ParameterList(params)))
+    assert_same(*ends)
+
+
+def check_refusals_and_zero():
+    model = nn.parallel.DistributedDataParallel(layer := nn.Linear(2, 2))
+    start, optimizer = whole(layer), Optimizer(optrules.sgd, model.parameters(), in_backward=True)
+    with pytest.raises(RuntimeError, match="DistributedDataParallel"):
+        model(torch.ones(2)).sum().backward()
+    assert_same(whole(layer), start, 0)
+    layer = nn.Linear(2, 2)
+    optimizer = ZeroRedundancyOptimizer(layer.parameters(), partial(Optimizer, optrules.adam))
+    layer(torch.ones(2)).sum().backward()
+    optimizer.step(), optimizer.consolidate_state_dict()
+    if not dist.get_rank():
+        assert [x["step"] for x in optimizer.state_dict()["state"].values()] == [1, 1]
+
+
+def save(mesh):
+    for name, text in SAVED.items():
+        trained(*(run := built(text, mesh)), range(3))
+        state = dict(zip(("model", "optimizer"), get_state_dict(*run), strict=True))
+        checkpoint.save(state, checkpoint_id=f"{FOLDER}/{name}")
+        torch.save(trained(*run, [3]), f"{FOLDER}/{name}{dist.get_rank()}.pt")
+
+
+def resume(mesh):
+    for name, text in SAVED.items():
+        state = dict(
+            zip(("model", "optimizer"), get_state_dict(*(run := built(text, mesh))), strict=True)
+        )
+        checkpoint.load(state, checkpoint_id=f"{FOLDER}/{name}")
+        set_state_dict(*run, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        assert optrules.metrics(run[1])["step"] == 3
+        wanted = torch.load(f"{FOLDER}/{name}0.pt")
+        assert_same(trained(*run, [3]), wanted, 1e-9 if name == "exact" else 5e-3)
+
+
+def on_rank(rank, size):
+    dist.init_process_group("gloo", f"file://{FOLDER}/store{size}", rank=rank, world_size=size)
+    mesh = init_device_mesh("cpu", (size,))
+    if size == 2:
+        save(mesh), check_collectives_and_state(mesh), check_other_placements(mesh)
+        check_refusals_and_zero()
+    else:
+        resume(mesh)
+    if size == 3:
+        check_against_one_process(mesh)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    trained(*built("sgd"), [])  # So that each rank starts with everything imported.
+    for size in (2, 3, 1):
+        torch.multiprocessing.start_processes(on_rank, (size,), size, start_method="fork")
+    print("same")

@@ -1,0 +1,214 @@
+"""torch's own tools work on the optimizer, and a run moves between its classes and ours."""
+
+import copy
+import io
+from functools import partial
+
+import numpy as np
+import pytest
+from harness import assert_close, assert_same_steps, normal
+
+import optrules
+from optrules import adam, adamw, clip, low_precision, nan_guard, sgd
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.needs_torch
+Optimizer, nn = optrules.torch.Optimizer, torch.nn
+
+SHAPES = [(12, 6), (6, 12)]
+CLASSES = {
+    "Adam": ("adam", {"weight_decay": 0.1, "amsgrad": True}),
+    "AdamW": ("adamw", {"betas": (0.8, 0.9)}),
+    "SGD": ("sgd", {"momentum": 0.9, "nesterov": True}),
+    "RMSprop": ("rmsprop", {"momentum": 0.5, "centered": True}),
+    "Adagrad": ("adagrad", {}),
+    "Muon": ("muon", {"adjust_lr_fn": "match_rms_adamw"}),
+}
+
+
+def tensors(dtype="float64"):
+    return [torch.tensor(x, requires_grad=True) for x in normal(0, SHAPES, dtype)]
+
+
+def train(optimizer, params, seeds):
+    for seed in seeds:
+        for p, g in zip(params, normal(seed, SHAPES), strict=True):
+            p.grad = torch.tensor(g).to(p.dtype)
+        optimizer.step()
+    return [p.detach().double().numpy().copy() for p in params]
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+@pytest.mark.parametrize("starts_ours", [False, True])
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_run_moves_between_torchs_class_and_ours(name, starts_ours):
+    (text, options), theirs = CLASSES[name], getattr(torch.optim, name)
+    ours, params, reference = partial(Optimizer, optrules.from_config(text)), tensors(), tensors()
+    whole = theirs(reference, lr=0.01, **options)
+    options = {key: x for key, x in whole.defaults.items() if x is not None}
+    makers = [ours, theirs, ours] if starts_ours else [theirs, ours, theirs]
+    optimizer = (
+        ours(params, **options) if starts_ours else theirs(params, lr=0.01, **CLASSES[name][1])
+    )
+    for part, make in enumerate(makers):
+        if part:
+            state, optimizer = through_a_file(optimizer.state_dict()), make(params)
+            optimizer.load_state_dict(state)
+        end = train(optimizer, params, range(3 * part + 1, 3 * part + 4))
+    wanted = train(whole, reference, range(1, 10))
+    # torch's Muon iterates in bfloat16.
+    assert_same_steps(end, wanted, normal(0, SHAPES), 0.05 if name == "Muon" else 1e-7)
+    if starts_ours and name not in ("SGD", "Muon"):
+        assert optrules.metrics(optimizer)["step"] == 9
+
+
+def test_torchs_state_loads_into_a_wrapped_narrow_rule():
+    theirs = torch.optim.AdamW(params := tensors("float32"))
+    train(theirs, params, range(3))
+    ours = Optimizer(
+        optrules.ema(clip(low_precision(adamw, bits=8), 100)), copies := copy.deepcopy(params)
+    )
+    ours.load_state_dict(theirs.state_dict())
+    start = [p.detach().numpy().copy() for p in params]
+    assert_same_steps(train(ours, copies, [9]), train(theirs, params, [9]), start, 0.1)
+    assert optrules.metrics(ours)["step"] == 4
+
+
+def test_state_for_other_shapes_changes_nothing():
+    ours = Optimizer(adam, params := tensors(), lr=0.5)
+    train(ours, params, [1])
+    theirs = torch.optim.Adam(others := tensors()[::-1])
+    for p in others:
+        p.grad = torch.ones_like(p)
+    theirs.step()
+    before = optrules.state_dict(ours)
+    with pytest.raises(ValueError, match="nothing was loaded"):
+        ours.load_state_dict(theirs.state_dict())
+    np.testing.assert_equal(optrules.state_dict(ours), before)
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(16, torch.bfloat16), (8, torch.int8)])
+def test_a_state_dict_holds_the_live_narrow_tensors(bits, dtype):
+    rule = nan_guard(low_precision(adamw, bits=bits))
+    a, b = tensors("float32"), tensors("float32")
+    first, second = Optimizer(rule, a), Optimizer(rule, b)
+    train(first, a, range(3))
+    held = first.state_dict()["state"][0]["exp_avg"]
+    assert (held.dtype, held.data_ptr()) == (dtype, first.state[a[0]]["exp_avg"].data_ptr())
+    for p, q in zip(a, b, strict=True):
+        q.data.copy_(p)
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert_close(train(first, a, range(3)), train(second, b, range(3)), 0)
+
+
+def test_state_is_live():
+    optimizer = Optimizer(
+        adam, [p := torch.zeros(2, dtype=torch.float64, requires_grad=True)], lr=0.1
+    )
+    p.grad = torch.ones_like(p)
+    for _ in range(20):
+        optimizer.step()
+    assert optimizer.state[p].keys() == {"step", "exp_avg", "exp_avg_sq"}
+    optimizer.state.clear()
+    p.grad.neg_(), p.data.zero_(), optimizer.step()
+    assert_close(p.tolist(), [0.1, 0.1], 1e-6)
+    optimizer.state[p]["exp_avg"].zero_(), p.grad.zero_(), optimizer.step()
+    assert_close(p.tolist(), [0.1, 0.1], 1e-6)
+
+
+def test_torchs_tools_see_the_state():
+    from torch.distributed.checkpoint import state_dict as tools
+
+    model, seen = nn.Linear(3, 2), []
+    optimizer = Optimizer(clip(adam), model.parameters())
+    model(torch.ones(3)).sum().backward()
+    torch.compile(optimizer.step, backend="eager")()
+    optimizer.zero_grad()
+    before = optrules.state_dict(optimizer)
+    saved = tools.get_optimizer_state_dict(model, optimizer)
+    assert saved["state"]["bias"]["step"] == 1
+    optimizer.register_load_state_dict_pre_hook(lambda _, x: seen.append(len(x["state"])))
+    optimizer.register_load_state_dict_post_hook(lambda x: seen.append(len(x.state)))
+    tools.set_optimizer_state_dict(model, optimizer, copy.deepcopy(saved))
+    assert seen == [2, 2]
+    np.testing.assert_equal(optrules.state_dict(optimizer), before)
+
+
+def test_a_new_group_or_a_scheduler_copies_no_state():
+    optimizer = Optimizer(adamw, (params := tensors())[:1])
+    train(optimizer, params, [1])
+    held = optimizer.state[params[0]]["exp_avg"]
+    optimizer.add_param_group({"params": params[1:]})
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+    train(optimizer, params, [2])
+    assert optimizer.state[params[0]]["exp_avg"] is held
+
+
+def test_parameters_may_be_lazy_or_on_meta_at_first():
+    layer = nn.LazyLinear(2)
+    optimizer = Optimizer(sgd, layer.parameters(), lr=1)
+    layer(torch.ones(3)).sum().backward()
+    start = layer.weight.detach().clone()
+    optimizer.step()
+    torch.testing.assert_close(layer.weight, start - 1)
+    optimizer = Optimizer(sgd, [p := nn.Parameter(torch.empty(2, device="meta"))], lr=1)
+    torch.utils.swap_tensors(p, nn.Parameter(torch.zeros(2)))
+    p.grad = torch.ones(2)
+    optimizer.step()
+    assert p.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("start", [1.0, -3e-6, 60000.0])
+def test_float16_parameters_are_rounded_without_bias(start):
+    p = torch.full((20_000,), start, dtype=torch.float16, requires_grad=True)
+    first, gap = p[0].item(), abs(float(np.spacing(np.float16(start))))
+    p.grad = torch.ones_like(p)
+    Optimizer(sgd, [p], lr=gap / 8).step()
+    assert len(p.unique()) == 2
+    assert_close(p.double().mean().item() - first, -gap / 8, 0.06)
+
+
+@pytest.mark.parametrize("name", ["SparseAdam", "Adagrad"])
+def test_a_sparse_gradient_steps_only_its_rows(name):
+    rule, ends = adam(bias_correction="rate") if name == "SparseAdam" else optrules.adagrad, []
+    for make in (getattr(torch.optim, name), partial(Optimizer, rule)):
+        torch.manual_seed(0)
+        table = nn.Embedding(500, 3, sparse=True).double()
+        start, optimizer = table.weight.detach().clone(), make(table.parameters(), lr=0.1, eps=1e-6)
+        for count in (5, 0, 300, 8):
+            table.zero_grad()
+            if count:
+                table(torch.randint(400, (count,))).square().sum().backward()
+            optimizer.step()
+        ends.append(table.weight.detach())
+    torch.testing.assert_close(*ends)
+    assert torch.equal(ends[1][400:], start[400:])
+
+
+def test_a_sparse_gradient_joins_a_global_norm_and_a_whole_table_rule_is_refused():
+    table, bias = nn.Embedding(9, 1, sparse=True), torch.zeros(1, requires_grad=True)
+    nn.init.zeros_(table.weight)
+    optimizer = Optimizer(clip(sgd), [table.weight, bias], lr=1)
+    (table(torch.tensor([2, 2, 2])).sum() + 4 * bias.sum()).backward()
+    optimizer.step()
+    assert_close([table.weight[2].item(), bias.item()], [-0.6, -0.8], 1e-6)
+    with pytest.raises(ValueError, match=r"sparse gradient.*lamb needs the whole"):
+        Optimizer(optrules.lamb, table.parameters())
+
+
+def test_prodigy_takes_several_groups():
+    one, two, three = tensors(), tensors(), tensors()
+    whole = Optimizer(optrules.prodigy, one)
+    split = Optimizer(optrules.prodigy, [{"params": [p]} for p in two])
+    assert_close(train(split, two, [1] * 9), train(whole, one, [1] * 9))
+    groups = [{"params": three[:1], "weight_decay": 0.1}, {"params": three[1:], "lr": 0}]
+    optimizer = Optimizer(optrules.prodigy, groups, betas=(0.8, 0.9))
+    assert_close(train(optimizer, three, [1] * 9)[1], normal(0, SHAPES)[1], 0)
+    optimizer.param_groups[0]["betas"] = (0.5, 0.9)
+    with pytest.raises(ValueError, match="same beta1"):
+        optimizer.step()

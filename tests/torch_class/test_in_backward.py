@@ -1,0 +1,120 @@
+"""`in_backward=True` gives the ordinary step's results, or an error that says why it cannot."""
+
+import copy
+import gc
+
+import pytest
+
+import optrules
+from optrules import adamw, sgd
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.needs_torch
+Optimizer, nn = optrules.torch.Optimizer, torch.nn
+
+
+class Model(nn.Module):
+    """It has tied weights, a layer that some batches skip, and a sparse table."""
+
+    def __init__(self, sparse=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(30, 8, sparse=sparse)
+        self.tied, self.rare = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, seed):
+        x = self.tied(self.tied(self.table(torch.arange(seed, seed + 5))).tanh())
+        return (self.rare(x) if seed % 3 == 1 else x).square().mean()
+
+
+def made(rule=adamw, **options):
+    model = Model()
+    return model, Optimizer(rule, model.parameters(), in_backward=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype", "sparse"),
+    [
+        ("adamw", torch.float32, True),
+        ("low_precision(adamw, bits=8)", torch.bfloat16, False),
+        ("ema(clip_each(accumulate(adam(lr=cosine(0.1, 4)), 2), 0.01))", torch.float32, False),
+        ("partition({'*.weight': muon}, adam)", torch.float32, False),
+    ],
+)
+def test_an_unchanged_loop_gives_the_same_bits(text, dtype, sparse):
+    ends = []
+    for in_backward in (False, True):
+        model, rule = Model(sparse).to(dtype), optrules.from_config(text)
+        model.tied.bias.requires_grad_(False)
+        optimizer = Optimizer(rule, model.named_parameters(), in_backward=in_backward)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        for seed in range(7):
+            model.tied.bias.requires_grad_(seed > 2)
+            optimizer.zero_grad()
+            model(seed).backward()
+            optimizer.step(), scheduler.step()
+        ends.append((model.state_dict(), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-6 * ("muon" in text))  # BLAS minds alignment.
+
+
+def test_each_gradient_is_freed_before_the_next_is_made():
+    model, optimizer = made()
+    start, seen = model.tied.weight.detach().clone(), []
+    model.table.weight.register_hook(lambda _: seen.append(repr(model.tied.weight.grad)))
+    model(0).backward()
+    assert "used and freed" in seen[0]
+    assert not torch.equal(model.tied.weight, start)
+    optimizer.step()
+    assert all(p.grad is None for p in model.parameters())
+    assert optrules.metrics(optimizer)["step"] == 1
+
+
+def test_a_norm_can_be_logged_and_a_clip_that_would_act_raises():
+    (model, optimizer), plain = made(), Model()
+    model(0).backward(), plain(0).backward()
+    norms = [nn.utils.clip_grad_norm_(x.parameters(), float("inf")) for x in (model, plain)]
+    torch.testing.assert_close(*norms)
+    optimizer.step()
+    for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
+        model(0).backward()
+        with pytest.raises(RuntimeError, match="clip_each"):
+            clip(model.parameters(), 1e-6)
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("between", "message"),
+    [
+        (lambda model, x: model(3).backward(), "second backward pass"),
+        (lambda model, x: (model.zero_grad(), model(3).backward()), "second backward pass"),
+        (lambda model, x: x.zero_grad(), "was cleared"),
+        (lambda model, x: x.param_groups[0].update(lr=0.5), "options then changed"),
+    ],
+)
+def test_a_loop_that_would_go_wrong_is_told_why(between, message):
+    model, optimizer = made()
+    model(0).backward()
+    with pytest.raises(RuntimeError, match=message):
+        between(model, optimizer), optimizer.step()
+
+
+def test_a_loss_scaler_is_refused():
+    (model, optimizer), scaler = made(), torch.amp.GradScaler("cpu")
+    scaler.scale(model(0)).backward()
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.step(optimizer)
+
+
+@pytest.mark.parametrize("text", ["clip(adam)", "nan_guard(adam)", "prodigy", "plateau(sgd)"])
+def test_a_stack_that_needs_all_gradients_is_refused_by_name(text):
+    with pytest.raises(ValueError, match=rf"^{text[:4]}.*all the gradients at once"):
+        made(optrules.from_config(text))
+
+
+def test_a_copy_steps_its_own_model_and_a_dropped_optimizer_steps_none():
+    model, optimizer = made(sgd, lr=1)
+    twin, its_optimizer = copy.deepcopy((model, optimizer))
+    del optimizer
+    gc.collect()
+    model(0).backward(), twin(0).backward(), its_optimizer.step()
+    torch.testing.assert_close(twin.tied.bias, model.tied.bias - model.tied.bias.grad)
