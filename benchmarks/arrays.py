@@ -1,10 +1,13 @@
 """`Optimizer` and the torch class beside torch's fused AdamW, and the host's work for a GPU."""
 
 import argparse
+import resource
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,7 +24,7 @@ from optrules.arrays import views
 from optrules.cuda import driver
 
 LARGE, SMALL = [(2000, 1000)] * 8, [(32, 32), (32,)] * 500
-STACK = clip(nan_guard(adamw))
+STACK, EIGHT_BITS = clip(nan_guard(adamw)), low_precision(adamw, bits=8)
 
 
 def tensors(shapes: Any, dtype: Any = torch.float32) -> list[torch.Tensor]:
@@ -57,16 +60,65 @@ def theirs(params: Any) -> Any:
     return torch.optim.AdamW(params, fused=True)
 
 
+def bitsandbytes_8_bits(params: Any) -> Any:
+    return import_module("bitsandbytes.optim").AdamW8bit(params)
+
+
+def torchao_8_bits(params: Any) -> Any:
+    return import_module("torchao.optim").AdamW8bit(params)
+
+
+def lean(params: Any) -> Any:
+    return optrules.torch.Optimizer(EIGHT_BITS, params, in_backward=True)
+
+
 def large() -> None:
     steps = {
         "torch, fused": torch_step(theirs, LARGE, 1),
         "adamw": torch_step(ours(adamw), LARGE, 1),
         "low_precision(adamw)": torch_step(ours(low_precision(adamw)), LARGE, 1),
-        "the same, all in bfloat16": torch_step(
-            ours(low_precision(adamw)), LARGE, 1, torch.bfloat16
-        ),
+        "the same, with bits=8": torch_step(ours(EIGHT_BITS), LARGE, 1),
+        "that, all in bfloat16": torch_step(ours(EIGHT_BITS), LARGE, 1, torch.bfloat16),
     }
+    for name, make in [("bitsandbytes", bitsandbytes_8_bits), ("torchao", torchao_8_bits)]:
+        if find_spec(name):
+            steps[f"{name}, 8 bits"] = torch_step(make, LARGE, 1)
     report("16 million parameters", race(steps))
+
+
+def peak_bytes(name: str) -> float:
+    """The rise in peak memory over three steps, for each of 201 million parameters."""
+    make, dtype = CONTENDERS[name]
+
+    def train(width: int, depth: int) -> int:
+        layers = (torch.nn.Linear(width, width, False, dtype=dtype) for _ in range(depth))
+        model = torch.nn.Sequential(*layers)
+        optimizer = make(model.parameters())
+        for _ in range(3):
+            model(torch.ones(1, width, dtype=dtype)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return width * width * depth
+
+    train(1024, 2)  # So that imports and compilers are not counted.
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    count = train(1024, 192)
+    return 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / count
+
+
+CONTENDERS = {
+    "torch, fused": (theirs, torch.float32),
+    "adamw": (ours(adamw), torch.float32),
+    "low_precision(adamw)": (ours(low_precision(adamw)), torch.float32),
+    "the same, with bits=8": (ours(EIGHT_BITS), torch.float32),
+    "that, in bfloat16 and in_backward": (lean, torch.bfloat16),
+}
+
+
+def memory() -> None:
+    print("\nPeak bytes for each parameter")
+    for name in CONTENDERS:
+        print(f"  {name:<36}{cold(peak_bytes, name):.2f}", flush=True)
 
 
 def small() -> None:
@@ -125,7 +177,7 @@ def host() -> None:
 
 
 if __name__ == "__main__":
-    sections = {x.__name__: x for x in (large, small, start, host)}
+    sections = {x.__name__: x for x in (large, memory, small, start, host)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", choices=[[], *sections])
     for name in parser.parse_args().sections or sections:
