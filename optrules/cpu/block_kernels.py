@@ -1,17 +1,18 @@
 """Decodes and encodes blocks of 8-bit floats, as graph/blocks.py defines them, a block at a time.
 
 Each function takes a table of addresses and a number of blocks. The table has the codes, their
-headers and the floats, and for encoding the step count, the salt and the first entry's position.
+headers and the floats. For encoding, it goes on with the step count, the salt, the first entry's
+position, and memory to prefetch.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from optrules.cpu.conversions import mixed, noise_key
-from optrules.cpu.intrinsics import WORD
+from optrules.cpu.conversions import noise_key
+from optrules.cpu.intrinsics import ADDRESS, WORD
 from optrules.cpu.machine_code import address_of
 from optrules.cpu.operations import TYPES
 from optrules.graph.bfloat16 import SPREAD
@@ -19,18 +20,25 @@ from optrules.graph.blocks import BLOCK, CUT, TOP_LEVEL
 
 _BYTE, _HEADER, _BITS = TYPES["int8"], TYPES["int16"], TYPES["int32"]
 # LLVM cuts these into the vectors that the processor has.
-_CODES, _INTS, _FLOATS = (ir.VectorType(x, BLOCK) for x in (_BYTE, _BITS, TYPES["float32"]))
+_CODES, _SHORTS, _INTS = (ir.VectorType(x, BLOCK) for x in (_BYTE, _HEADER, _BITS))
+_FLOATS = ir.VectorType(TYPES["float32"], BLOCK)
 
 
-class _Block(ir.IRBuilder):
+class _BlockBuilder(ir.IRBuilder):
     """Builds the work on one block."""
 
-    def each(self, value: ir.Value | int) -> ir.Value:
+    def each(self, value: ir.Value | int, kind: ir.VectorType = _INTS) -> ir.Value:
         if isinstance(value, int):
-            return _INTS([value] * BLOCK)
-        kind = ir.VectorType(value.type, BLOCK)
+            return kind([value] * BLOCK)
         first = self.insert_element(kind(None), value, _BITS(0))
         return self.shuffle_vector(first, first, _INTS(None))
+
+    def prefetch(self, address: ir.Value, size: int) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [ADDRESS, _BITS, _BITS, _BITS])
+        function = cgutils.get_or_insert_function(self.module, kind, "llvm.prefetch.p0")
+        for offset in range(0, size, 64):
+            line = self.inttoptr(self.add(address, WORD(offset)), ADDRESS)
+            self.call(function, [line, _BITS(0), _BITS(2), _BITS(1)])  # To read, into L2, as data.
 
     def intrinsic(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
         suffix = "i32" if args[0].type == _BITS else f"v{BLOCK}i32"
@@ -53,8 +61,8 @@ def compiled_encoder() -> int:
 def _compiled(name: str, body: Callable[..., None]) -> int:
     kind = ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), WORD])
     function = ir.Function(ir.Module(name), kind, name)
-    build, (table, blocks) = _Block(function.append_basic_block()), function.args
-    words = [build.load(build.gep(table, [WORD(i)])) for i in range(6)]
+    build, (table, blocks) = _BlockBuilder(function.append_basic_block()), function.args
+    words = [build.load(build.gep(table, [WORD(i)])) for i in range(7)]
     arrays = [
         build.inttoptr(x, each.as_pointer())
         for x, each in zip(words, (_CODES, _HEADER, _INTS), strict=False)
@@ -65,31 +73,32 @@ def _compiled(name: str, body: Callable[..., None]) -> int:
         key = noise_key(build, *seeds)
     with cgutils.for_range(build, blocks, intp=WORD) as loop:
         places = [build.gep(x, [loop.index]) for x in arrays]
+        if body is _encode:
+            build.prefetch(build.add(words[6], build.mul(loop.index, WORD(4 * BLOCK))), 4 * BLOCK)
+        else:
+            build.prefetch(build.add(build.ptrtoint(places[0], WORD), WORD(16 * BLOCK)), BLOCK)
         position = build.trunc(build.add(words[5], build.mul(loop.index, WORD(BLOCK))), _BITS)
         body(build, *places, key and build.add(build.mul(position, _BITS(SPREAD)), key))
     build.ret_void()
     return address_of(function)
 
 
-def _decode(build: _Block, codes: ir.Value, header: ir.Value, floats: ir.Value, _: None) -> None:
-    each, head = build.each, build.zext(build.load(header, align=1), _BITS)
-    scale, held = each(build.lshr(head, _BITS(1))), build.load(codes, align=1)
-
-    def bits_of(sizes: ir.Value) -> ir.Value:
-        bits = build.shl(build.add(scale, sizes), each(CUT))
-        return build.select(build.icmp_signed("==", sizes, each(0)), each(0), bits)
-
-    with build.if_else(build.trunc(head, TYPES["bool"])) as (signed, unsigned):
-        with signed:
-            wide = build.sext(held, _INTS)
-            signs = build.and_(wide, each(-(2**31)))
-            build.store(build.or_(bits_of(build.and_(wide, each(127))), signs), floats, align=4)
-        with unsigned:
-            build.store(bits_of(build.zext(held, _INTS)), floats, align=4)
+def _decode(
+    build: _BlockBuilder, codes: ir.Value, header: ir.Value, floats: ir.Value, _: None
+) -> None:
+    # Only a float's upper 16 bits are ever set, so the work is on twice as many at a time.
+    short, head = partial(build.each, kind=_SHORTS), build.load(header, align=1)
+    is_signed, scale = build.trunc(head, TYPES["bool"]), short(build.lshr(head, _HEADER(1)))
+    held = build.zext(build.load(codes, align=1), _SHORTS)
+    sizes = build.and_(held, short(build.select(is_signed, _HEADER(127), _HEADER(255))))
+    levels = build.select(build.icmp_signed("==", sizes, short(0)), sizes, build.add(scale, sizes))
+    signs = build.shl(build.xor(held, sizes), short(8))
+    upper = build.or_(build.shl(levels, short(CUT - 16)), signs)
+    build.store(build.shl(build.zext(upper, _INTS), build.each(16)), floats, align=4)
 
 
 def _encode(
-    build: _Block, codes: ir.Value, header: ir.Value, floats: ir.Value, key: ir.Value
+    build: _BlockBuilder, codes: ir.Value, header: ir.Value, floats: ir.Value, key: ir.Value
 ) -> None:
     each, call, bits = build.each, build.intrinsic, build.load(floats, align=4)
     # The largest as an unsigned number is the most negative entry, if there is one.
@@ -105,7 +114,27 @@ def _encode(
     build.store(build.trunc(head, _HEADER), header, align=1)
 
     spread = _INTS([i * SPREAD % 2**32 for i in range(BLOCK)])
-    noise = build.lshr(mixed(build, build.add(each(key), spread), each), each(32 - CUT))
+    noise = build.lshr(build.add(each(key), spread), each(32 - CUT))
+    # Most blocks have no entry at either end of their range, and then 16 bits and no tests will do.
+    levels = build.trunc(build.lshr(build.add(bits, noise), each(CUT)), _SHORTS)
+    short = partial(build.each, kind=_SHORTS)
+    found = build.sub(build.and_(levels, short(0x7FF)), short(build.trunc(scale, _HEADER)))
+    are_low = build.bitcast(build.icmp_signed("<", found, short(2)), ir.IntType(BLOCK))
+    is_plain = build.and_(
+        build.icmp_signed("==", are_low, are_low.type(0)),
+        build.icmp_signed("<", largest, _BITS(TOP_LEVEL << CUT)),
+    )
+    with build.if_else(is_plain, likely=True) as (plain, other):
+        with plain:
+            found = build.or_(found, build.and_(build.lshr(levels, short(4)), short(128)))
+            build.store(build.trunc(found, _CODES), codes, align=1)
+        with other:
+            _encode_ends(build, codes, bits, noise, scale, is_signed)
+
+
+def _encode_ends(build: _BlockBuilder, codes: ir.Value, *values: ir.Value) -> None:
+    """For a block with entries that are too small or too large for any level."""
+    each, call, (bits, noise, scale, is_signed) = build.each, build.intrinsic, values
     sizes = call("smin", _INTS, build.and_(bits, each(2**31 - 1)), each(TOP_LEVEL << CUT))
     rounded = build.sub(build.lshr(build.add(sizes, noise), each(CUT)), each(scale))
     with build.if_else(is_signed) as (signed, unsigned):

@@ -52,21 +52,19 @@ def _to_float16(
     return builder.trunc(builder.or_(half, builder.lshr(builder.xor(bits, size), _BITS(16))), _HALF)
 
 
-def mixed(
-    builder: ir.IRBuilder, x: ir.Value, constant: Callable[[int], ir.Value] = _BITS
-) -> ir.Value:
-    return builder.mul(builder.xor(x, builder.lshr(x, constant(15))), constant(MIX))
+def _mixed(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return builder.mul(builder.xor(x, builder.lshr(x, _BITS(15))), _BITS(MIX))
 
 
 def noise_key(builder: ir.IRBuilder, count: ir.Value, salt: ir.Value) -> ir.Value:
-    return mixed(builder, mixed(builder, builder.add(builder.mul(count, _BITS(SPREAD)), salt)))
+    return _mixed(builder, _mixed(builder, builder.add(builder.mul(count, _BITS(SPREAD)), salt)))
 
 
 def _noise(
     builder: ir.IRBuilder, position: ir.Value, count: ir.Value, salt: ir.Value, bits: int
 ) -> ir.Value:
     spread = builder.mul(builder.trunc(position, _BITS), _BITS(SPREAD))
-    hashed = mixed(builder, builder.add(spread, noise_key(builder, count, salt)))
+    hashed = _mixed(builder, builder.add(spread, noise_key(builder, count, salt)))
     return builder.lshr(hashed, _BITS(32 - bits))
 
 

@@ -126,13 +126,19 @@ def _leave(job: int) -> None:
 
 @internal
 def _run_task(task: np.record, buffers: int, room: int) -> None:
-    loop, bases = record(task.loop, LOOP, 0), pointer(buffers, int64)
+    loop = record(task.loop, LOOP, 0)
     if loop.gate and not pointer(_address(buffers, loop.gate, int64(0)), uint8)[0]:
         return
-    if not loop.coded_count:
+    if loop.coded_count:
+        _run_in_chunks(task, buffers, room)
+    else:
         _run_range(task, buffers, room, task.start, task.stop, int64(0))
-        return
-    table = stack_words(6)
+
+
+@internal
+def _run_in_chunks(task: np.record, buffers: int, room: int) -> None:
+    """Decode some 8-bit blocks, call the kernel on their floats, and encode those."""
+    loop, table = record(task.loop, LOOP, 0), stack_words(7)
     floats = stack_words(loop.coded_count * CHUNK // 2 + 8) + 63 & -64
     words = pointer(table, int64)
     for start in range(task.start, task.stop, CHUNK):
@@ -143,22 +149,20 @@ def _run_task(task: np.record, buffers: int, room: int) -> None:
                 _run_range(task, buffers, room, start, start + count, floats - 4 * start)
             for i in range(loop.coded_count):
                 coded = record(loop.coded, CODED, i)
-                codes = bases[coded.buffer] + coded.offset
+                codes = pointer(buffers, int64)[coded.buffer] + coded.offset
                 words[0], words[1] = codes + start, codes + coded.headers + 2 * (start // BLOCK)
                 words[2], words[5] = floats + 4 * CHUNK * i, start
                 if not is_after and coded.decode:
                     call(coded.decode, table, blocks)
-                if (
-                    is_after
-                    and coded.encode
-                    and pointer(_address(buffers, coded.seeds, int64(2)), uint8)[0]
-                ):
+                if not is_after or not coded.encode:
+                    continue
+                if pointer(_address(buffers, coded.seeds, int64(2)), uint8)[0]:
                     for padding in range(count, blocks * BLOCK):
                         pointer(words[2], int32)[padding] = 0
-                    words[3], words[4] = (
-                        _address(buffers, coded.seeds, int64(0)),
-                        _address(buffers, coded.seeds, int64(1)),
-                    )
+                    words[3] = _address(buffers, coded.seeds, int64(0))
+                    words[4] = _address(buffers, coded.seeds, int64(1))
+                    stride = pointer(loop.strides, int64)[coded.fetches]
+                    words[6] = pointer(room, int64)[coded.fetches] + CHUNK * stride
                     call(coded.encode, table, blocks)
 
 

@@ -6,7 +6,7 @@ import operator
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -94,9 +94,11 @@ class Program:
         ]
         for i, j in enumerate(loop.coded):
             operands[j] = tables.STAGED, 4 * tables.CHUNK * i, 0
+        streams = [j for j, stride in enumerate(strides[0]) if stride and j not in loop.coded]
+        fetched = zip(loop.coded, cycle(streams or [0]), strict=False)
         return self._record(
             tables.LOOP,
-            coded=self._table([self._coded(loop, j) for j in loop.coded], tables.CODED),
+            coded=self._table([(*self._coded(loop, j), k) for j, k in fetched], tables.CODED),
             coded_count=len(loop.coded),
             kernel=compiled_kernel(loop.kernel, tuple(map(operator.floordiv, strides[0], sizes))),
             operands=self._table(operands, tables.OPERAND),

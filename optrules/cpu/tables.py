@@ -21,7 +21,8 @@ LOOP = _record("kernel operands operand_count lengths strides gate coded coded_c
 OPERAND = _record("buffer offset part_stride")
 # An array of 8-bit blocks. The kernel finds a CHUNK of its floats at a time in the buffer STAGED.
 # `decode` and `encode` are functions, or 0. `seeds` has the OPERANDs of a `plan.stages.Encoded`.
-CODED = _record("buffer offset headers decode encode seeds")
+# The encoder prefetches the next chunk of the operand `fetches`, so that memory is never idle.
+CODED = _record("buffer offset headers decode encode seeds fetches")
 STAGED, CHUNK = -3, 1024
 
 POOL = _record("limit helpers")

@@ -234,8 +234,12 @@ DEVICE float from_float16(unsigned short half) {
 
 DEVICE unsigned mixed(unsigned x) { return (x ^ x >> 15) * 0xBB67AE85u; }
 
+DEVICE unsigned spread_bits(unsigned count, unsigned salt, unsigned position) {
+  return position * 0x9E3779B9u + mixed(mixed(count * 0x9E3779B9u + salt));
+}
+
 DEVICE unsigned noise_bits(unsigned count, unsigned salt, unsigned position) {
-  return mixed(position * 0x9E3779B9u + mixed(mixed(count * 0x9E3779B9u + salt)));
+  return mixed(spread_bits(count, salt, position));
 }
 
 DEVICE short to_bfloat16(float value, unsigned count, unsigned salt, unsigned position) {
@@ -304,7 +308,7 @@ DEVICE void to_blocks(Codes& codes, Pack<float, 4>& values, Word first, int seed
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const unsigned size = minimum(bits[i] & 0x7FFFFFFF, 0x7F7u << 20);
-    const unsigned noise = noise_bits(count, task.scalar<int>(seeds + 1), first + i) >> 12;
+    const unsigned noise = spread_bits(count, task.scalar<int>(seeds + 1), first + i) >> 12;
     const float chance = has_signs ? noise * 0x1p-20f * same_bits<float>(lowest) : 0;
     const unsigned code = size < lowest ? size > same_bits<unsigned>(chance) : ((size + noise) >> 20) - scale;
     held[i] = code | (has_signs && code ? bits[i] >> 24 & 128 : 0);

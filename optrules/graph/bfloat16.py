@@ -38,15 +38,20 @@ def _truncated(xp: ModuleType, value: np.ndarray, added: np.ndarray) -> np.ndarr
     return xp.where(xp.isnan(value), np.uint32(NAN), kept).astype("int16")
 
 
-def noise_bits(xp: ModuleType, size: int, count: np.ndarray, salt: np.ndarray) -> np.ndarray:
-    """A uint32 for each position. The high bits are the best."""
-
-    def mixed(x: np.ndarray) -> np.ndarray:
-        return (x ^ x >> 15) * np.uint32(MIX)
-
+def spread_bits(xp: ModuleType, size: int, count: np.ndarray, salt: np.ndarray) -> np.ndarray:
+    """A uint32 for each position: a random start, plus multiples of the golden ratio."""
     count, salt = (xp.reshape(x, 1).astype("uint32") for x in (count, salt))
-    key = mixed(mixed(count * np.uint32(SPREAD) + salt))
-    return mixed(xp.arange(size, dtype="uint32") * np.uint32(SPREAD) + key)
+    key = _mixed(_mixed(count * np.uint32(SPREAD) + salt))
+    return xp.arange(size, dtype="uint32") * np.uint32(SPREAD) + key
+
+
+def noise_bits(xp: ModuleType, size: int, count: np.ndarray, salt: np.ndarray) -> np.ndarray:
+    """The same, with no pattern among positions. The high bits are the best."""
+    return _mixed(spread_bits(xp, size, count, salt))
+
+
+def _mixed(x: np.ndarray) -> np.ndarray:
+    return (x ^ x >> 15) * np.uint32(MIX)
 
 
 class Conversion(NumPyOp):

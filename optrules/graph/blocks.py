@@ -15,7 +15,7 @@ from types import ModuleType
 import numpy as np
 
 from optrules.graph import Shape
-from optrules.graph.bfloat16 import Conversion, noise_bits
+from optrules.graph.bfloat16 import Conversion, spread_bits
 
 BLOCK = 128
 CUT = 20  # The bits that a level leaves out.
@@ -83,4 +83,4 @@ class ToBlocks(Conversion):
 
     def convert(self, xp: ModuleType, value: np.ndarray, *seeds: np.ndarray) -> np.ndarray:
         padded = size_of_blocks(value.size) // (BLOCK + 2) * BLOCK
-        return to_blocks(xp, value, noise_bits(xp, padded, *seeds) >> 32 - CUT)
+        return to_blocks(xp, value, spread_bits(xp, padded, *seeds) >> 32 - CUT)

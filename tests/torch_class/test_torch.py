@@ -134,8 +134,10 @@ def test_another_optimizers_state_is_refused():
         Optimizer(adamw, model.parameters()),
     )
     train(model, theirs)
-    with pytest.raises(ValueError, match=r"nothing was loaded.*adamw\.m"):
+    with pytest.raises(ValueError, match="adamw has no option for 'momentum'"):
         ours.load_state_dict(theirs.state_dict())
+    with pytest.raises(ValueError, match=r"nothing was loaded.*adamw\.m"):
+        ours.load_state_dict(ours.state_dict() | {"state": theirs.state_dict()["state"]})
     assert ours.param_groups[0]["lr"] == 1e-3
 
 

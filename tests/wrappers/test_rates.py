@@ -43,13 +43,17 @@ def test_48_layers_share_one_kernel():
 
 
 def test_factors_are_checked_and_go_through_configs():
+    @optrules.rule(joint=True)
+    def together(params, grads, state, t, *, learning_rate=1.0):
+        return [-learning_rate * g for g in grads]
+
     rule = from_config({"name": "scale_rate", "rule": "adam", "factors": {"a*": "1e-1"}})
     assert rule == scale_rate(adam, {"a*": 0.1}) == from_config(repr(rule))
     for made, message in [
         (lambda: scale_rate(adam, {"a": -1}), "0 or more"),
         (lambda: scale_rate(adam, {"z": 1}), "matches no parameter"),
         (lambda: scale_rate(adam, lambda p: "fast"), "factors for a"),
-        (lambda: scale_rate(optrules.prodigy, {"a": 2}), "one learning rate for all"),
+        (lambda: scale_rate(together, {"a": 2}), "one learning rate for all"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             Run(made(), 1, 1)
