@@ -12,9 +12,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from optrules.cpu.conversions import noise_key
-from optrules.cpu.intrinsics import ADDRESS, WORD
 from optrules.cpu.machine_code import address_of
-from optrules.cpu.operations import TYPES
+from optrules.cpu.operations import TYPES, WORD
 from optrules.graph.bfloat16 import SPREAD
 from optrules.graph.blocks import BLOCK, CUT, TOP_LEVEL
 
@@ -34,10 +33,10 @@ class _BlockBuilder(ir.IRBuilder):
         return self.shuffle_vector(first, first, _INTS(None))
 
     def prefetch(self, address: ir.Value, size: int) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [ADDRESS, _BITS, _BITS, _BITS])
+        kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _BITS, _BITS, _BITS])
         function = cgutils.get_or_insert_function(self.module, kind, "llvm.prefetch.p0")
         for offset in range(0, size, 64):
-            line = self.inttoptr(self.add(address, WORD(offset)), ADDRESS)
+            line = self.inttoptr(self.add(address, WORD(offset)), _BYTE.as_pointer())
             self.call(function, [line, _BITS(0), _BITS(2), _BITS(1)])  # To read, into L2, as data.
 
     def intrinsic(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:

@@ -4,19 +4,22 @@ from collections.abc import Collection
 from functools import cache
 
 import numpy as np
-from numba import int32, int64, types
 from pytensor.graph.op import StorageCellType
 
-from optrules.cpu.compiling import NativeFunction, c_function
-from optrules.cpu.intrinsics import call_for_word, pointer, record, stack_words
+from optrules.cpu.native import compiled
+from optrules.cpu.primitives import (
+    INT32,
+    INT64,
+    call,
+    pointer,
+    record,
+    stack_words,
+)
 from optrules.cpu.program import Program
+from optrules.cpu.system import get_item, keep, set_item
 from optrules.cpu.tables import CELL, CELLS
 
 UNFIT = 2  # Some array must be copied or converted first, and nothing was done.
-
-_get = types.ExternalFunction("PyList_GetItem", int64(int64, int64))
-_set = types.ExternalFunction("PyList_SetItem", int32(int64, int64, int64))
-_keep = types.ExternalFunction("Py_IncRef", types.void(int64))
 
 # Where the fields of PyArrayObject are, in NumPy's C interface.
 _HEAD = object.__basicsize__
@@ -54,34 +57,34 @@ def _run(address: int, unused: int) -> int:
     if head.count < 0:
         return UNFIT
     table = stack_words(head.word_count)
-    words, used = pointer(table, int64), head.count
+    words, used = pointer(table, INT64), head.count
     for i in range(head.count):
         cell = record(address + _FIRST_CELL, CELL, i)
-        array = _get(cell.source, 0)
+        array = get_item(cell.source, 0)
         if (
-            pointer(array + _TYPE, int64)[0] != head.array_type
-            or pointer(array + _DESCRIPTOR, int64)[0] != cell.descriptor
-            or pointer(array + _RANK, int32)[0] != cell.rank
-            or pointer(array + _FLAGS, int32)[0] & cell.needed != cell.needed
+            pointer(array + _TYPE, INT64)[0] != head.array_type
+            or pointer(array + _DESCRIPTOR, INT64)[0] != cell.descriptor
+            or pointer(array + _RANK, INT32)[0] != cell.rank
+            or pointer(array + _FLAGS, INT32)[0] & cell.needed != cell.needed
         ):
             return UNFIT
-        words[i] = pointer(array + DATA_FIELD, int64)[0]
+        words[i] = pointer(array + DATA_FIELD, INT64)[0]
         for axis in range(cell.rank):
-            words[used] = pointer(pointer(array + _LENGTHS, int64)[0], int64)[axis]
+            words[used] = pointer(pointer(array + _LENGTHS, INT64)[0], INT64)[axis]
             used += 1
-    if call_for_word(head.run, head.program, table):
+    if call(head.run, head.program, table):
         return 1
     for i in range(head.count):
         cell = record(address + _FIRST_CELL, CELL, i)
         if cell.result:
-            _keep(_get(cell.source, 0))
-            _set(cell.result, 0, _get(cell.source, 0))
+            keep(get_item(cell.source, 0))
+            set_item(cell.result, 0, get_item(cell.source, 0))
         if cell.computed:
-            _keep(head.true)
-            _set(cell.computed, 0, head.true)
+            keep(head.true)
+            set_item(cell.computed, 0, head.true)
     return 0
 
 
 @cache
-def compiled_run() -> NativeFunction:
-    return c_function(_run, "int64(int64, int64)")
+def compiled_run() -> int:
+    return compiled(_run)

@@ -11,9 +11,8 @@ from itertools import count
 from llvmlite import ir
 
 from optrules.cpu.conversions import CONVERSIONS
-from optrules.cpu.intrinsics import WORD
 from optrules.cpu.machine_code import address_of
-from optrules.cpu.operations import TYPES, Operations
+from optrules.cpu.operations import TYPES, WORD, Operations
 from optrules.plan.stages import Kernel, Output
 
 _STORED = TYPES | {"bool": TYPES["int8"]}

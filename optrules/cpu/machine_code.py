@@ -12,14 +12,14 @@ from numba.core.registry import cpu_target
 
 
 @global_compiler_lock
-def address_of(function: ir.Function) -> int:
+def address_of(function: ir.Function, effort: int = 3) -> int:
     """Compile the function's module. Its name must be new, and the code is never freed."""
     machine, engine = _compiler()
     module = llvm.parse_assembly(str(function.module))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization, options.slp_vectorization = True, False
+    options = llvm.create_pipeline_tuning_options(speed_level=effort)
+    options.loop_vectorization, options.slp_vectorization = effort == 3, False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     engine.add_module(module)

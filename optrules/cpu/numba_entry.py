@@ -7,7 +7,7 @@ instructions for each and calls the driver, which is compiled separately, by nam
 import ctypes
 import inspect
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import llvmlite.binding
 import numba
@@ -19,8 +19,8 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from optrules.cpu.compiling import cache_key
-from optrules.cpu.intrinsics import WORD, Typed, Values
+from optrules.cpu.cache_keys import cache_key
+from optrules.cpu.operations import WORD
 from optrules.cpu.program import Program
 from optrules.plan.dataflow import Buffer, Dataflow
 
@@ -46,7 +46,7 @@ def step_function(
     result = results[0] if len(results) == 1 else types.Tuple(results)
 
     def emit(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
     ) -> ir.Value:
         module = builder.module
         address = builder.load(
@@ -76,7 +76,7 @@ def step_function(
         outputs = [arrays[index] for index in written]
         return outputs[0] if len(outputs) == 1 else context.make_tuple(builder, result, outputs)
 
-    def optrules_step(typing: Context, *inputs: types.Type) -> Typed:
+    def optrules_step(typing: Context, *inputs: types.Type) -> tuple[Signature, object]:
         return result(*inputs), emit
 
     # With `*inputs`, Numba would pack them all into one more tuple, at a quadratic cost.

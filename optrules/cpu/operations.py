@@ -8,6 +8,7 @@ from llvmlite import ir
 from optrules.plan.dataflow import COMPARISONS, FOLDS, IN_LIBM, OPERATORS
 
 BIT = ir.IntType(1)
+WORD = ir.IntType(64)
 TYPES = {"bool": BIT, "float32": ir.FloatType(), "float64": ir.DoubleType()}
 TYPES |= {f"int{bits}": ir.IntType(bits) for bits in (8, 16, 32, 64)}
 

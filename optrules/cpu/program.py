@@ -39,7 +39,7 @@ class Program:
         make_calls = partial(_make_calls, library or NumPy(), self._layouts)
         self.buffers, self.written = flow.buffers, flow.written
         lengths = [length for buffer in flow.buffers for length in buffer.shape]
-        self.run = driver.compiled_run().address
+        self.run = driver.compiled_run()
         self._tables: list[np.ndarray] = []
         self._complaint = partial(_complain, flow.buffers, flow.requirements)
 
@@ -54,10 +54,10 @@ class Program:
                 stages.append(gathers)
                 self._calls.append(None)
         self.scratch_size = planned.workspace.scratch_size
-        initial = planned.workspace.initial
+        initial, rows = planned.workspace.initial, list(map(self._stage, stages, self._calls))
         self.address = self._record(
             tables.PROGRAM,
-            stages=self._table(list(map(self._stage, stages, self._calls)), tables.STAGE),
+            stages=self._table(rows, tables.STAGE),
             stage_count=len(stages),
             lengths=self._table(lengths),
             length_count=len(lengths),
@@ -69,7 +69,7 @@ class Program:
             scratch_size=self.scratch_size,
             most_operands=1 + max((len(s.loop.operands) for x in stages for s in x), default=0),
             pool=threads.pool.ctypes.data,
-            helper_main=compiled_helper_main().address,
+            helper_main=compiled_helper_main() if any(n > 1 for _, _, n, _ in rows) else 0,
             complain=id(self._complaint),
         )
 

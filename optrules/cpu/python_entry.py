@@ -62,4 +62,4 @@ def thunk(
 
 @cache
 def _run_cells() -> Callable[[int, None], int]:
-    return _Run(cells.compiled_run().address)
+    return _Run(cells.compiled_run())

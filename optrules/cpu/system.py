@@ -1,40 +1,58 @@
-"""Memory, locks and threads for native code, through CPython's portable wrappers.
+"""Memory, locks, threads and Python calls for native code, through CPython's portable functions."""
 
-None of these needs the GIL.
-"""
-
+import ctypes
 import sys
+from ctypes import pythonapi
 
-from numba import int32, int64, types
+from optrules.cpu.primitives import INT64, c_function, pointer, stack_words
 
-from optrules.cpu.compiling import internal
-from optrules.cpu.intrinsics import pointer, stack_words
+# None of these needs the GIL.
+allocate, free = c_function(pythonapi.PyMem_RawMalloc), c_function(pythonapi.PyMem_RawFree)
+copy_bytes = c_function(ctypes.memmove)
+start_thread = c_function(pythonapi.PyThread_start_new_thread, 8 * ctypes.sizeof(ctypes.c_ulong))
+new_lock = c_function(pythonapi.PyThread_allocate_lock)
+free_lock = c_function(pythonapi.PyThread_free_lock)
+acquire = c_function(pythonapi.PyThread_acquire_lock, 32)
+release = c_function(pythonapi.PyThread_release_lock)
 
-_extern = types.ExternalFunction
-allocate = _extern("PyMem_RawMalloc", int64(int64))
-free = _extern("PyMem_RawFree", types.void(int64))
-start_thread = _extern("PyThread_start_new_thread", int64(int64, int64))
-new_lock = _extern("PyThread_allocate_lock", int64())
-free_lock = _extern("PyThread_free_lock", types.void(int64))
-acquire = _extern("PyThread_acquire_lock", int32(int64, int32))
-release = _extern("PyThread_release_lock", types.void(int64))
+get_item, set_item = c_function(pythonapi.PyList_GetItem), c_function(pythonapi.PyList_SetItem)
+keep, _drop = c_function(pythonapi.Py_IncRef), c_function(pythonapi.Py_DecRef)
+_integer, _call = map(c_function, (pythonapi.PyLong_FromLongLong, pythonapi.PyObject_Vectorcall))
 
-_current_core = _extern("sched_getcpu", int32())
-_get_cores = _extern("sched_getaffinity", int32(int32, int64, int64))
-_set_cores = _extern("pthread_setaffinity_np", int32(int64, int64, int64))
 _MASK_WORDS = 16
-_LINUX = sys.platform == "linux"
 
 
-@internal
-def keep_off_this_core(thread: int) -> None:
+def call_python(function: int, first: int, second: int) -> bool:
+    """Call the object at an address with two ints. Returns whether it raised, which stays set."""
+    table = stack_words(2)
+    args = pointer(table, INT64)
+    args[0], args[1] = _integer(first), _integer(second)
+    result = _call(function, table, 2, 0) if args[0] and args[1] else 0
+    _drop(result)
+    _drop(args[0])
+    _drop(args[1])
+    return not result
+
+
+def _keep_off_this_core(thread: int) -> None:
     """Move a live thread to the caller's other cores.
 
     After a matrix product, BLAS threads spin on those cores for a while. Linux takes them for busy
     and queues a new thread behind the caller, where it is of no help.
     """
-    if _LINUX:
-        mask, core = stack_words(_MASK_WORDS), _current_core()
-        if 0 <= core < 64 * _MASK_WORDS and _get_cores(0, 8 * _MASK_WORDS, mask) == 0:
-            pointer(mask, int64)[core // 64] &= ~(1 << core % 64)
-            _set_cores(thread, 8 * _MASK_WORDS, mask)
+    mask, core = stack_words(_MASK_WORDS), _current_core()
+    if core >= 0 and core < 64 * _MASK_WORDS and _get_cores(0, 8 * _MASK_WORDS, mask) == 0:
+        pointer(mask, INT64)[core // 64] &= ~(1 << core % 64)
+        _set_cores(thread, 8 * _MASK_WORDS, mask)
+
+
+def _leave_to_the_system(thread: int) -> None:
+    return
+
+
+keep_off_this_core = _leave_to_the_system
+if sys.platform == "linux":
+    _libc, keep_off_this_core = ctypes.CDLL(None), _keep_off_this_core
+    _current_core = c_function(_libc.sched_getcpu, 32)
+    _get_cores = c_function(_libc.sched_getaffinity, 32)
+    _set_cores = c_function(_libc.pthread_setaffinity_np)

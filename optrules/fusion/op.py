@@ -15,7 +15,7 @@ from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.cpu import c_entry, numba_entry, python_entry
 from optrules.cpu.allocator import gradient_bytes, keep_between_steps
-from optrules.cpu.compiling import cache_key
+from optrules.cpu.cache_keys import cache_key
 from optrules.cpu.program import Program, program_for
 from optrules.fusion.base import DataflowOp
 from optrules.graph.array_functions import OnArrays

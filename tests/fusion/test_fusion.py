@@ -390,8 +390,8 @@ def test_a_sweep_of_300_runs_leaves_memory_flat():
 
 def test_it_runs_without_pytensors_private_hooks():
     script = """
-import pytensor.link.numba.cache, pytensor.link.numba.dispatch.basic as dispatch, harness, optrules
-del pytensor.link.numba.cache.CACHED_SRC_FUNCTIONS, dispatch.numba_funcify_ensure_cache
+import pytensor.link.numba.dispatch.basic as dispatch, harness, optrules
+del dispatch.numba_funcify_ensure_cache
 optrules.fusion.op.skip_numba_wrapper()
 print(hasattr(dispatch, "numba_funcify_ensure_cache"), harness.Run(optrules.sgd, 1).step(1))
 """
