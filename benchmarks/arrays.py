@@ -86,8 +86,8 @@ def large() -> None:
     report("16 million parameters", race(steps))
 
 
-def peak_bytes(name: str) -> float:
-    """The rise in peak memory over three steps, for each of 201 million parameters."""
+def peak_bytes(name: str) -> tuple[float, float]:
+    """For each of 201 million parameters: in tensors, and as the rise in the process's memory."""
     make, dtype = CONTENDERS[name]
 
     def train(width: int, depth: int) -> int:
@@ -95,15 +95,17 @@ def peak_bytes(name: str) -> float:
         model = torch.nn.Sequential(*layers)
         optimizer = make(model.parameters())
         for _ in range(3):
+            optimizer.zero_grad()
             model(torch.ones(1, width, dtype=dtype)).sum().backward()
             optimizer.step()
-            optimizer.zero_grad()
-        return width * width * depth
+        held = [x for p in model.parameters() for x in (p, p.grad, *optimizer.state[p].values())]
+        return sum(x.nbytes for x in held if x is not None)
 
     train(1024, 2)  # So that imports and compilers are not counted.
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    count = train(1024, 192)
-    return 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / count
+    in_tensors, count = train(1024, 192), 1024 * 1024 * 192
+    rise = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    return in_tensors / count, rise / count
 
 
 CONTENDERS = {
@@ -116,9 +118,10 @@ CONTENDERS = {
 
 
 def memory() -> None:
-    print("\nPeak bytes for each parameter")
+    print("\nPeak bytes for each parameter: in tensors, and in the process")
     for name in CONTENDERS:
-        print(f"  {name:<36}{cold(peak_bytes, name):.2f}", flush=True)
+        in_tensors, in_process = cold(peak_bytes, name)
+        print(f"  {name:<36}{in_tensors:6.2f}{in_process:7.2f}", flush=True)
 
 
 def small() -> None:

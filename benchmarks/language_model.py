@@ -10,12 +10,12 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from operator import attrgetter
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
-from pytorch_optimizer import SOAP
 from torch import nn
 
 import optrules
@@ -102,6 +102,7 @@ PEER = "pytorch-optimizer's SOAP"
 RULES: dict[str, tuple[Callable[[float, int], Any] | None, float | str | None]] = {
     "adamw": (adamw, 1e-3),
     "low_precision(adamw)": (lambda *x: optrules.low_precision(adamw(*x)), "adamw"),
+    "bits=8": (lambda *x: optrules.low_precision(adamw(*x), bits=8), "adamw"),
     "muon": (muon, 4e-3),
     "soap(max_size=256)": (lambda *x: soap(*x)(max_size=WIDTH), 2e-3),
     "soap": (soap, "soap(max_size=256)"),
@@ -124,6 +125,8 @@ def trained(name: str, rate: float, steps: int, seed: int = 0) -> Result:
     torch.manual_seed(seed)
     model, (text, held_out), (make, _) = Transformer(), texts(), RULES[name]
     if make is None:
+        from pytorch_optimizer import SOAP
+
         optimizer = SOAP(model.parameters(), rate, weight_decay=DECAY, max_precondition_dim=2048)
     else:
         optimizer = optrules.torch.Optimizer(make(rate, steps), model.named_parameters())
@@ -165,10 +168,16 @@ def tuned(name: str, first: float, steps: int) -> Result:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=240)
-    steps = parser.parse_args().steps
+    parser.add_argument("--seeds", type=int, help="only compare 8 bits with AdamW, on so many")
+    steps, seeds = attrgetter("steps", "seeds")(parser.parse_args())
     torch.set_num_threads(1), optrules.set_num_threads(1)
     size = sum(p.numel() for p in Transformer().parameters())
     print(f"{size:,} parameters, {len(texts()[0]):,} characters")
+    if seeds:
+        for seed in range(seeds):
+            full, narrow = (trained(name, 1e-3, steps, seed) for name in ("adamw", "bits=8"))
+            print(f"Seed {seed}: 8 bits change the loss by {narrow.loss / full.loss - 1:+.2%}")
+        return
     best: dict[str, Result] = {}
     for name, (_, start) in RULES.items():
         if isinstance(start, float):

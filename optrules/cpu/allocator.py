@@ -1,4 +1,4 @@
-"""Spares a step the page faults of its large arrays, which can double the time of training."""
+"""Advice to the C allocator. Page faults on a step's large arrays can double training's time."""
 
 import ctypes
 import math
@@ -34,6 +34,12 @@ def keep_between_steps(size: int) -> None:
         mallopt(_M_MMAP_THRESHOLD, _MOST_BY_ITSELF)  # Before version 2.35, it refuses more.
         mallopt(_M_MMAP_THRESHOLD, min(size, 2**31 - 1))
         mallopt(_M_TRIM_THRESHOLD, min(8 * size, 2**31 - 1))
+
+
+def return_free_memory() -> None:
+    """glibc often cannot reuse the room of a freed, aligned block, and keeps its pages."""
+    if platform.libc_ver()[0] == "glibc":
+        _libc().malloc_trim(0)
 
 
 def use_huge_pages(address: int, size: int) -> None:

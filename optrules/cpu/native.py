@@ -1,6 +1,6 @@
 """Compiles the driver's Python to native code. Numba takes ten times as long, on each first use.
 
-Every value is a 64-bit integer, or a `Memory` at one. Never divide a negative one. A function may
+Every value is a 64-bit integer, or a `Pointee` at one. Never divide a negative one. A function may
 assign, branch, loop over a `range`, and call a `Primitive` or another function like itself.
 """
 
@@ -31,7 +31,7 @@ _COMPARISONS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.Gt: ">", ast.GtE
 _numbers = count()
 
 
-class Memory(NamedTuple):
+class Pointee(NamedTuple):
     """A record of int64 fields if `dtype` is structured, and otherwise an array of integers."""
 
     address: ir.Value
@@ -42,7 +42,7 @@ class Memory(NamedTuple):
 class Primitive:
     """`emit` takes an instruction builder and the arguments' values."""
 
-    emit: Callable[..., ir.Value | Memory]
+    emit: Callable[..., ir.Value | Pointee]
 
     def __call__(self, *args: object) -> Any:
         raise TypeError("Only native code can call this.")
@@ -71,7 +71,7 @@ class _Translator(ast.NodeVisitor):
         self._function.linkage = "internal"
         self._build = ir.IRBuilder(self._function.append_basic_block())
         self._locals = {x: self._build.alloca(WORD) for x in function.__code__.co_varnames}
-        self._dtypes: dict[str, np.dtype] = {}  # Of the locals that hold a `Memory`.
+        self._dtypes: dict[str, np.dtype] = {}  # Of the locals that hold a `Pointee`.
 
     def generic_visit(self, node: ast.AST) -> None:
         raise SyntaxError(f"Native code cannot hold {ast.unparse(node)}.")
@@ -125,7 +125,7 @@ class _Translator(ast.NodeVisitor):
         if node.id not in self._locals:
             return _word(self._globals[node.id])
         value = self._build.load(self._locals[node.id])
-        return Memory(value, self._dtypes[node.id]) if node.id in self._dtypes else value
+        return Pointee(value, self._dtypes[node.id]) if node.id in self._dtypes else value
 
     def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> ir.Value:
         return self._build.sext(self._build.load(self._place(node)), WORD)
@@ -163,7 +163,7 @@ class _Translator(ast.NodeVisitor):
             result.add_incoming(*each)
         return result
 
-    def visit_Call(self, node: ast.Call) -> ir.Value | Memory:
+    def visit_Call(self, node: ast.Call) -> ir.Value | Pointee:
         function, args = eval(ast.unparse(node.func), self._globals), map(self.visit, node.args)
         if isinstance(function, Primitive):
             return function.emit(self._build, *args)
@@ -176,8 +176,8 @@ class _Translator(ast.NodeVisitor):
     def _test(self, node: ast.expr) -> ir.Value:
         return self._build.icmp_signed("!=", self.visit(node), WORD(0))
 
-    def _assign(self, target: ast.expr, value: ir.Value | Memory) -> None:
-        if isinstance(value, Memory):
+    def _assign(self, target: ast.expr, value: ir.Value | Pointee) -> None:
+        if isinstance(value, Pointee):
             value, self._dtypes[ast.unparse(target)] = value
         place = self._place(target)
         self._build.store(self._build.trunc(value, place.type.pointee), place)

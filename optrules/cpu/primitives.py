@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from optrules.cpu.native import Memory, Primitive
+from optrules.cpu.native import Pointee, Primitive
 from optrules.cpu.operations import WORD
 
 INT8, INT32, INT64 = map(np.dtype, ("int8", "int32", "int64"))
 
 
 @Primitive
-def pointer(build: ir.IRBuilder, address: ir.Value, item: np.dtype) -> Memory:
-    return Memory(address, item)
+def pointer(build: ir.IRBuilder, address: ir.Value, item: np.dtype) -> Pointee:
+    return Pointee(address, item)
 
 
 @Primitive
-def record(build: ir.IRBuilder, address: ir.Value, dtype: np.dtype, index: ir.Value) -> Memory:
+def record(build: ir.IRBuilder, address: ir.Value, dtype: np.dtype, index: ir.Value) -> Pointee:
     """One row of the structured array at an address."""
-    return Memory(build.add(address, build.mul(index, WORD(dtype.itemsize))), dtype)
+    return Pointee(build.add(address, build.mul(index, WORD(dtype.itemsize))), dtype)
 
 
 @Primitive

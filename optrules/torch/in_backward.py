@@ -8,9 +8,11 @@ from typing import NoReturn
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from optrules.cpu.allocator import return_free_memory
 from optrules.torch.dtensors import is_dtensor
 from optrules.torch.flat_shards import has_ranks
 
+_MOST_BYTES_KEPT = 2**25
 _ACCUMULATING = (
     "a second backward pass came before step(). To accumulate, wrap the rule in accumulate, and "
     "call step() after each backward pass"
@@ -68,6 +70,7 @@ class BackwardHooks:
         self.stepped: dict[torch.Tensor, UsedGradient] = {}
         self._step_one = weakref.WeakMethod(step_one)
         self._handles: dict[torch.Tensor, RemovableHandle] = {}
+        self._freed_bytes = 0
         weakref.finalize(self, _remove, self._handles)
 
     def watch(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -98,6 +101,10 @@ class BackwardHooks:
             with torch.no_grad():
                 step_one(tensor, not self.stepped)
                 tensor.grad = self.stepped[tensor] = UsedGradient(tensor.grad)
+        self._freed_bytes += tensor.nbytes if tensor.is_cpu else 0
+        if self._freed_bytes > _MOST_BYTES_KEPT:
+            self._freed_bytes = 0
+            return_free_memory()
 
 
 def refuse(reason: str) -> NoReturn:
