@@ -106,5 +106,5 @@ def _world() -> "Comm":
     try:
         from mpi4py import MPI
     except ImportError as error:  # Going on alone would quietly train a model on each rank.
-        raise ImportError("Install optrules[mpi] from a clone, or pip install mpi4py.") from error
+        raise ImportError("This needs MPI. Run: pip install mpi4py") from error
     return MPI.COMM_WORLD

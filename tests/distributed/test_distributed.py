@@ -71,4 +71,4 @@ try:
 except ImportError as error:
     print(error)
 """
-    assert "Install optrules[mpi]" in python("-c", script)
+    assert "pip install mpi4py" in python("-c", script)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 
 import numpy as np
 import pytest
@@ -307,6 +308,15 @@ def test_hugging_faces_trainer_trains_and_resumes(tmp_path):
     assert_same_steps(ours, trained(torch.optim.AdamW, "theirs")[0], start)
     again, _ = trained(lambda x: Optimizer(adamw, x), "again", str(tmp_path / "ours/checkpoint-2"))
     assert_close(again, ours, 0)
+
+
+@pytest.mark.slow
+def test_the_leanest_trainer_learns_in_less_memory():
+    pytest.importorskip("transformers")
+    options = "--model=sentence-transformers/all-MiniLM-L6-v2", "--steps=40"
+    printed = python(ROOT / "examples/lean_trainer.py", *options)
+    lean, full = (map(float, x) for x in re.findall(r"(\d+) MB.*accuracy (\S+)%", printed))
+    assert next(lean) < next(full) and next(lean) > 0.8 * next(full)
 
 
 @pytest.mark.slow_on_oldest
