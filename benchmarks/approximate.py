@@ -1,124 +1,99 @@
-"""`approximate` beside other fits of real posteriors: python benchmarks/approximate.py [model ...]
-
-Each fit is a new process with an empty cache.
-"""
+"""`approximate` beside nutpie, each in a new process with an empty cache."""
 
 import argparse
 import json
 import logging
 import resource
-import signal
 import time
 import warnings
-from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-import arviz
 import numpy as np
 import nutpie
-import pymc as pm
-import pymc_extras as pmx
-from pymc_extras.inference import fit_dadvi
-from real_models import DATA, MODELS, POSTERIORS, build, compare, group_effects
+from large_models import LARGE, many_groups
+from real_models import DATA, MODELS, REFERENCES, build, compare
 from timing import cold
 
 import optrules
 
-REFERENCES = DATA / "references.json"
-MOST_SECONDS = 90
-QUIET = {"random_seed": 1, "progressbar": False}
+MOST_SECONDS = 400
 
 
-def by_nutpie(jitter: Any = None, **options: Any) -> Any:
-    compiled = nutpie.compile_pymc_model(pm.modelcontext(None), jitter_rvs=jitter)
-    return nutpie.sample(compiled, chains=4, seed=1, progress_bar=False, **options)
-
-
-METHODS = {
-    "approximate": lambda: optrules.approximate(**QUIET),
-    "pm.fit": lambda: pm.fit(**QUIET).sample(1000),
-    "pathfinder": lambda: pmx.fit_pathfinder(**QUIET),
-    "DADVI": lambda: fit_dadvi(**QUIET),
-    "Laplace": lambda: pmx.fit_laplace(**QUIET),
-    "nutpie": by_nutpie,
-}
-
-
-def reference(name: str) -> dict[str, Any]:
-    """posteriordb's, or else 20,000 draws of nutpie, which are kept."""
-    if name in POSTERIORS:
-        return POSTERIORS[name]["reference"]
-    kept = json.loads(REFERENCES.read_text()) if REFERENCES.exists() else {}
-    if name not in kept:
-        with build(name) as model:
-            # From jittered coefficients, chains can stick on a steep slope.
-            jitter = {x for x in model.free_RVs if x.name != "beta"}
-            draws = by_nutpie(jitter, draws=5000, tune=1000, target_accept=0.9).posterior
-        if max(float(x.max()) for x in arviz.rhat(draws).data_vars.values()) > 1.01:
-            raise RuntimeError(f"nutpie's chains disagree on {name}.")
-        kept[name] = {
-            x.name: {
-                "mean": draws[x.name].values.mean(axis=(0, 1)).tolist(),
-                "sd": draws[x.name].values.std(axis=(0, 1)).tolist(),
-            }
-            for x in model.unobserved_RVs
-        }
-        REFERENCES.write_text(json.dumps(kept) + "\n")
-    return kept[name]
-
-
-def timed(model: Any, method: str) -> tuple[Any, float]:
+def problem(name: str) -> tuple[Any, dict[str, Any]]:
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
-    start = time.perf_counter()
-    with model:
-        return METHODS[method]().posterior, time.perf_counter() - start
+    return LARGE[name]() if name in LARGE else (build(name), REFERENCES[name])
 
 
-def within_time(name: str, method: str) -> str:
-    try:
-        return cold(cell, name, method)
-    except BrokenProcessPool:
-        return f"over {MOST_SECONDS} s"
+def write_reference(name: str) -> None:
+    model, path = build(name), DATA / "references.json"
+    # From jittered coefficients, chains can stick on a steep slope.
+    jitter = {x for x in model.free_RVs if x.name != "beta"}
+    compiled = nutpie.compile_pymc_model(model, jitter_rvs=jitter)
+    options = {"draws": 25_000, "tune": 1000, "target_accept": 0.9, "progress_bar": False}
+    draws, known = nutpie.sample(compiled, chains=4, seed=1, **options).posterior, {}
+    for x in model.unobserved_RVs:
+        values = draws[x.name].values
+        mean, sd = values.mean(axis=(0, 1)), values.std(axis=(0, 1))
+        if (values.mean(axis=1).std(axis=0) > 0.1 * sd).any():
+            raise RuntimeError(f"nutpie's chains disagree on {x.name} in {name}.")
+        known[x.name] = {"mean": mean.tolist(), "sd": sd.tolist()}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {name: known}) + "\n")
 
 
-def cell(name: str, method: str) -> str:
-    signal.alarm(MOST_SECONDS)  # It ends the process, even inside compiled code.
-    try:
-        posterior, seconds = timed(build(name), method)
-    except Exception as error:
-        return type(error).__name__
-    error, ratio = compare(posterior, reference(name))
-    text = f"{error:.2g} / {ratio:.3g} / {seconds:.1f}"
-    if method == "approximate":
-        verdict = "reliable" if posterior.attrs["reliable"] else "warns"
-        text += f" | {verdict} | {posterior.attrs['gradient_evaluations']:,}"
-    return text
+def ours(name: str, seeds: int) -> tuple[float, str]:
+    """The first seed's seconds, and the worst of all seeds' results."""
+    (model, reference), seconds, results = problem(name), [], []
+    for seed in range(seeds):
+        start = time.perf_counter()
+        posterior = optrules.approximate(model, random_seed=seed, progressbar=False).posterior
+        seconds.append(time.perf_counter() - start)
+        results.append((*compare(posterior, reference), posterior.attrs["reliable"]))
+    errors, ratios, verdicts = zip(*results, strict=True)
+    ratio = max(ratios, key=lambda x: abs(np.log(x)))
+    return seconds[0], f"{max(errors):.2f} / {ratio:.2f}" + ("" if all(verdicts) else ", warns")
 
 
-def at_scale(groups: int, method: str) -> str:
-    model, sd = group_effects(groups)
-    posterior, seconds = timed(model, method)
-    ratios = posterior["beta"].values.std(axis=(0, 1)) / sd
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    return (
-        f"{method}, {groups:,} groups: {seconds:.1f} s, {peak:.2f} GB, SDs {np.min(ratios):.2f} to "
-        f"{np.max(ratios):.2f} of exact, reliable: {posterior.attrs.get('reliable')}"
-    )
+def theirs(name: str) -> tuple[float, str]:
+    """Of nutpie's faster adaptation. Both count the one compilation."""
+    (model, reference), start = problem(name), time.perf_counter()
+    compiled = nutpie.compile_pymc_model(model)
+    compiling, best, text = time.perf_counter() - start, MOST_SECONDS, "unfinished"
+    for adaptation in ("low_rank", "diag") if compiled.n_dim < 500 else ("diag", "low_rank"):
+        start, options = time.perf_counter(), {"progress_bar": False, "blocking": False}
+        sampler = nutpie.sample(compiled, chains=4, seed=1, adaptation=adaptation, **options)
+        try:
+            posterior = sampler.wait(timeout=best).posterior
+        except TimeoutError:
+            sampler.cancel()
+            continue
+        if (seconds := time.perf_counter() - start) < best:
+            best, (error, ratio) = seconds, compare(posterior, reference)
+            text = f"{error:.2f} / {ratio:.2f}" + ", low rank" * (adaptation == "low_rank")
+    return compiling + best, text
+
+
+def peak_gigabytes(people: int) -> float:
+    optrules.approximate(many_groups(people)[0], random_seed=0, progressbar=False)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", choices=[[], *MODELS, "scale"])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    args = parser.parse_args()
-    print(f"Worst error / worst SD ratio / seconds, for {', '.join(args.methods)}")
-    for name in args.models or [*MODELS, "scale"]:
-        if name == "scale":
-            for case in [(1000, "approximate"), (1000, "nutpie"), (10_000, "approximate")]:
-                print(cold(at_scale, *case), flush=True)
+    parser.add_argument("models", nargs="*", choices=[[], *MODELS, *LARGE, "memory"])
+    parser.add_argument("--seeds", type=int, default=5)
+    args, ratios = parser.parse_args(), []
+    print("| Model | `approximate` | Seconds | nutpie | Seconds | Ratio |")
+    for name in args.models or [*MODELS, *LARGE, "memory"]:
+        if name == "memory":
+            for people in (1250, 2500, 5000):
+                print(f"{2 * people + 6} unknowns: {cold(peak_gigabytes, people):.2f} GB")
             continue
-        reference(name)
-        unknowns = sum(x.size for x in build(name).initial_point().values())
-        cells = " | ".join(within_time(name, method) for method in args.methods)
-        print(f"| {name} ({unknowns:,}) | {cells} |", flush=True)
+        if name in MODELS and name not in REFERENCES:
+            write_reference(name)
+        (seconds, text), (other, other_text) = cold(ours, name, args.seeds), cold(theirs, name)
+        ratios += [seconds / other] * (name in MODELS)
+        cells = name, text, f"{seconds:.1f}", other_text, f"{other:.1f}", f"{seconds / other:.2f}"
+        print(f"| {' | '.join(cells)} |", flush=True)
+    if ratios:
+        print(f"Ratio of seconds: {np.median(ratios):.2f} at the median, {max(ratios):.2f} at most")

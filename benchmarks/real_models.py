@@ -1,6 +1,6 @@
 """PyMC models of real data, each with a reference posterior. data/README.md credits the data.
 
-`slopes` alone has synthetic data.
+`slopes` and the models from `radon_like` on have synthetic data.
 """
 
 import json
@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from scipy.special import expit
 
 DATA = Path(__file__).with_name("data")
 POSTERIORS = json.loads(lzma.decompress((DATA / "posteriors.json.xz").read_bytes()))
+REFERENCES = json.loads((DATA / "references.json").read_text())
+REFERENCES |= {name: x["reference"] for name, x in POSTERIORS.items()}
 MODELS: dict[str, Callable[..., None]] = {}
 Array = np.ndarray
 
@@ -195,6 +198,71 @@ def tumours() -> None:
 
     x, y = load_breast_cancer(return_X_y=True)
     pm.Bernoulli("y", logit_p=linear((x - x.mean(0)) / x.std(0), 1), observed=y)
+
+
+@model
+def radon_like() -> None:
+    """Non-centred intercepts for 85 uneven groups."""
+    rng = np.random.default_rng(11)
+    group = np.repeat(np.arange(85), 1 + rng.negative_binomial(1, 0.1, 85))
+    x = rng.binomial(1, 0.2, group.size)
+    y = 1.5 + 0.33 * rng.normal(size=85)[group] - 0.65 * x + 0.75 * rng.normal(size=group.size)
+    level = pm.Normal("mu", 0, 10) + pm.Exponential("tau", 1) * pm.Normal("z", shape=85)
+    mean = level[group] + pm.Normal("b", 0, 10) * x
+    pm.Normal("y", mean, pm.Exponential("sigma", 1), observed=y)
+
+
+def logistic_groups(is_centred: bool) -> None:
+    rng, group = np.random.default_rng(1), np.repeat(np.arange(50), 6)
+    x = rng.normal(size=group.size)
+    y = rng.binomial(1, expit(-0.5 + 0.8 * rng.normal(size=50)[group] + 0.7 * x))
+    mu, tau, slope = pm.Normal("mu", 0, 1.5), pm.HalfNormal("tau", 1), pm.Normal("b", 0, 1)
+    if is_centred:
+        level = pm.Normal("a", mu, tau, shape=50)
+    else:
+        level = pm.Deterministic("a", mu + tau * pm.Normal("z", shape=50))
+    pm.Bernoulli("y", logit_p=level[group] + slope * x, observed=y)
+
+
+@model
+def logistic_centred() -> None:
+    logistic_groups(True)
+
+
+@model
+def logistic_noncentred() -> None:
+    logistic_groups(False)
+
+
+@model
+def hsgp() -> None:
+    rng = np.random.default_rng(7)
+    x = np.sort(rng.uniform(0, 10, 150))
+    y = np.sin(x) + 0.5 * np.cos(2.1 * x) + 0.4 * rng.normal(size=150)
+    kernel = pm.HalfNormal("eta", 2) ** 2 * pm.gp.cov.Matern52(1, pm.InverseGamma("ell", 5, 5))
+    f = pm.gp.HSGP(m=[30], c=1.5, cov_func=kernel).prior("f", X=x[:, None])
+    pm.Normal("y", f, pm.HalfNormal("sigma", 1), observed=y)
+
+
+@model
+def horseshoe() -> None:
+    rng = np.random.default_rng(9)
+    x = rng.normal(size=(100, 20))
+    y = x[:, :3] @ [2, -1, 0.5] + rng.normal(size=100)
+    sigma = pm.HalfNormal("sigma", 2.5)
+    tau = pm.HalfStudentT("tau", 2, 3 / 17 * sigma / 10)
+    lam, slab = pm.HalfStudentT("lam", 5, 1, shape=20), pm.InverseGamma("c2", 3, 8)
+    b = pm.Normal("z", shape=20) * tau * lam * pt.sqrt(slab / (slab + tau**2 * lam**2))
+    pm.Normal("y", x @ pm.Deterministic("b", b), sigma, observed=y)
+
+
+@model
+def stoch_vol() -> None:
+    rng = np.random.default_rng(5)
+    y = np.exp(np.cumsum(0.12 * rng.normal(size=250))) * rng.standard_t(10, 250)
+    first = pm.Normal.dist(0, 2)
+    h = pm.GaussianRandomWalk("h", sigma=pm.Exponential("step", 10), init_dist=first, shape=250)
+    pm.StudentT("y", nu=pm.Gamma("nu", 2, 0.1), sigma=pt.exp(h), observed=y)
 
 
 def group_effects(groups: int, rows: int = 8) -> tuple[pm.Model, Array]:

@@ -13,10 +13,10 @@ class Progress:
 
     def __init__(self, shown: bool) -> None:
         self._due = time.monotonic() + 2 if shown else float("inf")
-        self._started = False
+        self._shown, self._started = shown, False
 
-    def show(self, text: str) -> None:
-        if time.monotonic() >= self._due:
+    def show(self, text: str, at_once: bool = False) -> None:
+        if time.monotonic() >= self._due or (at_once and self._shown):
             print(f"\r{text:<79}", end="", file=sys.stderr, flush=True)
             self._due, self._started = time.monotonic() + 0.25, True
 

@@ -1,24 +1,33 @@
-"""`approximate`: a Gaussian posterior with nothing to tune, and a verdict on it."""
+"""`approximate`: a posterior with nothing to tune."""
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from optrules.defining.kinds import Integer
+from optrules.defining.spelling import suggestion
 from optrules.minimizing.convergence import ConvergenceWarning, Progress, is_interrupt
 from optrules.variational.ascent import Ascent
 from optrules.variational.bambi_models import BambiModel, is_bambi
+from optrules.variational.chains import Chains, representative
+from optrules.variational.comparing import OwnDraws, at_own_draws, is_all_but_exact
 from optrules.variational.density import Density, InitialValues, continuous_model, first_point
-from optrules.variational.verdict import Verdict, judge
+from optrules.variational.funnels import funnel_of
+from optrules.variational.nuts import Draws, NutsSettings, sampler_name
+from optrules.variational.other_modes import MOST_MODES, fits_of_modes
+from optrules.variational.results import as_inference_data
+from optrules.variational.whitened import Whitened
 
 if TYPE_CHECKING:
     import arviz
     import pymc as pm
 
 _ALL_DENSE, _MOST_DENSE = 300, 100
+_OFF_CENTRE = 5  # In the SDs of a Gaussian, which are too small along a funnel.
 
 
 def approximate(
@@ -28,34 +37,42 @@ def approximate(
     random_seed: int | np.random.Generator | None = None,
     progressbar: bool = True,
     initvals: InitialValues | None = None,
+    var_names: Sequence[str] | None = None,
+    max_draws: int = 50_000,
     rank: int | None = None,
     compile_kwargs: Mapping[str, object] | None = None,
 ) -> "arviz.InferenceData":
-    """Fit a Gaussian with correlations to a PyMC model's posterior, in its unconstrained space.
+    """Draws from a PyMC model's posterior, with nothing to tune.
 
-    It needs no learning rate or number of steps. If the fit is not to be trusted, it gives a
-    `ConvergenceWarning` that names the worst variables. Ctrl-C returns the fit so far.
+    It fits a Gaussian to each mode that it finds, and then runs NUTS in the space that those
+    whiten, until the draws pass its checks. If they never do, it gives a `ConvergenceWarning` that
+    says why. Ctrl-C returns what it has so far.
 
     Args:
         model: The model, unless you are inside its `with` block. It may be a Bambi model.
-        draws: How many draws to return, as one chain.
+        draws: How many draws to return in all. They come as four chains, if they divide by 4.
         random_seed: A seed or a NumPy generator.
         progressbar: Whether to show progress on a long fit.
         initvals: Starting values by variable, as for `pm.sample`.
-        rank: How many unknowns may have any correlations, those of the smallest variables first.
-            The rest depend only on those. It is all of them up to 300 unknowns. Past that, it is
-            as many whole variables as fit in 100.
+        var_names: The variables and deterministics to return, if not all.
+        max_draws: NUTS stops after so many, or after `draws` if that is more. With 0, the draws
+            come from the first Gaussian, unchecked and with no warning.
+        rank: How many unknowns may have any correlations in a Gaussian, those of the smallest
+            variables first. It is all of them up to 300 unknowns. Past that, it is as many whole
+            variables as fit in 100.
         compile_kwargs: Passed to `pytensor.function`, such as a `mode`.
 
     Returns:
-        What `pm.sample` returns. `posterior.attrs` has `converged` and `reliable` as 1 or 0, the
-            `elbo`, `pareto_k`, the fit's `gradient_evaluations`, and the `check_evaluations` that
-            were made on its draws.
+        What `pm.sample` returns. In `posterior.attrs`, `method` says what gave the draws, and
+            `reliable` is 1 if they passed the checks.
     """
-    draws = Integer(1).clean(draws, "draws")
+    from threadpoolctl import threadpool_limits
+
+    draws, max_draws = Integer(1).clean(draws, "draws"), Integer(0).clean(max_draws, "max_draws")
     rank = None if rank is None else Integer(0).clean(rank, "rank")
     bambi = BambiModel(model) if is_bambi(model) else None
     model = continuous_model(bambi.inner if bambi else model, "approximate")
+    names = _chosen_names(model, var_names, bambi)
     rng = np.random.default_rng(random_seed)
     density = Density(model, first_point(model, initvals, rng), compile_kwargs=compile_kwargs)
     if density.is_random:
@@ -63,52 +80,123 @@ def approximate(
             "This model's log density is random, as it is with pm.Minibatch. Use optrules.fit, or "
             "give approximate all the data."
         )
-    density.require_finite_start()
-
-    verdict, used = Verdict(math.nan, math.nan, False, ["it was interrupted"]), None
-    with Progress(progressbar) as progress:
-        ascent = Ascent(density, _dense_entries(density, rank), rng, progress)
+    with Progress(progressbar) as progress, np.errstate(all="ignore"), ExitStack() as threads:
+        progress.show("Compiling", at_once=True)
+        density.require_finite_start()
+        threads.enter_context(threadpool_limits(None if density.is_costly else 1, "blas"))
+        stages = _Stages(density, _dense_entries(density, rank), rng, progress)
         try:
-            ascent.run()
-            used = density.evaluations
-            verdict = judge(density, ascent.q, rng, progress)
+            stages.run(draws, max_draws)
         except (KeyboardInterrupt, SystemError) as error:
             if not is_interrupt(error):
                 raise
-    q, used = ascent.q, used or density.evaluations
-    reliable = ascent.converged and not verdict.faults
-    if not reliable:
-        message = _advice(ascent.converged, verdict, q.dense.size < q.mean.size)
+            stages.faults = ["It was interrupted."]
+        stats = stages.draws(draws)
+        needed = [*names, *(x for x in bambi.slopes if x not in names)] if bambi else names
+        values = density.variables(stats.pop("points"), needed)
+    if stages.faults:
+        message = f"These draws may not be the posterior's. {' '.join(stages.faults)}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    with np.errstate(all="ignore"):
-        values = density.variables(q.points(rng.standard_normal((draws, q.mean.size))))
-    # netCDF has no bool.
-    figures: dict[str, float] = {"converged": int(ascent.converged), "reliable": int(reliable)}
-    figures |= {"gradient_evaluations": used, "check_evaluations": density.evaluations - used}
-    figures |= {"elbo": verdict.elbo, "pareto_k": verdict.pareto_k}
-    if bambi is None:
-        return as_posterior(model, values, figures)
-    bambi.uncentre_intercepts(values)
-    data = as_posterior(model, bambi.reported(values), figures)
-    bambi.arrange(data)
+    if bambi:
+        bambi.uncentre_intercepts(values)
+    data = as_inference_data(model, {x: values[x] for x in names}, stats, stages.attrs())
+    if bambi:
+        bambi.arrange(data)
     return data
 
 
-def as_posterior(
-    model: "pm.Model", values: dict[str, np.ndarray], attrs: dict[str, float]
-) -> "arviz.InferenceData":
-    """PyMC takes a dict of draws only as a prior. It then adds the dims and the data."""
-    import pymc as pm
+class _Stages:
+    """Whenever it stops, `draws` gives the best that it has."""
 
-    data = pm.to_inference_data(prior=values, model=model)
-    if hasattr(data, "add_groups"):  # An InferenceData, before PyMC 6.
-        data.add_groups(posterior=data.prior)
-        del data.prior
-    else:
-        data["posterior"] = data["prior"].to_dataset()
-        del data["prior"]
-    data["posterior"].attrs.update(attrs)
-    return data
+    def __init__(
+        self, density: Density, dense: np.ndarray, rng: np.random.Generator, progress: Progress
+    ) -> None:
+        self._density, self._rng, self._progress = density, rng, progress
+        self._ascent, self._own = Ascent(density, dense, rng, progress), OwnDraws()
+        self._chains: Chains | None = None
+        self._modes, self._to_fit, self._is_checked, self._is_sampled = 1, 0, False, False
+        self.faults: list[str] = []
+
+    def run(self, draws: int, max_draws: int) -> None:
+        density, rng, ascent = self._density, self._rng, self._ascent
+        ascent.run()
+        if max_draws:
+            fits = fits_of_modes(density, ascent, rng, self._progress)
+            ascent.q, self._modes = fits[0].q, len(fits)
+        self._to_fit, self._own = density.evaluations, at_own_draws(density, ascent.q, 200, rng)
+        if not max_draws:
+            return
+        if len(fits) == 1:
+            self._chains = chains = self._chains_in_funnel()
+        else:
+            self._chains = chains = Chains(
+                Whitened(density, *zip(*fits, strict=True)), rng, self._progress
+            )
+        if density.is_costly and len(fits) == 1 and self._own.is_level:
+            chains.extend(NutsSettings(tune=20, draws=25, max_depth=4))
+            points = chains.kept["points"].reshape(chains.count, -1)
+            if not chains.kept["diverging"].any() and is_all_but_exact(density, ascent.q, points):
+                self._is_checked, self._chains = True, None
+                return
+        self.faults, self._is_checked = chains.run(draws, max_draws), True
+        if len(fits) > MOST_MODES:
+            self.faults.append(
+                f"It has more than {MOST_MODES} modes, so some may be missing. Order any parts that "
+                "can swap places, and fix any signs that can flip."
+            )
+
+    def _chains_in_funnel(self) -> Chains:
+        """The ELBO is nearly level along a funnel, so the fit may have stopped far from its middle."""
+        density, ascent = self._density, self._ascent
+        for moves_left in reversed(range(3)):
+            q, funnel = funnel_of(density, ascent.q, self._rng)
+            chains = Chains(Whitened(density, [q], [0], funnel), self._rng, self._progress)
+            if funnel is None or not moves_left:
+                break
+            chains.extend(NutsSettings(tune=40, draws=30, max_depth=6))
+            middle = chains.kept["points"].mean(axis=(0, 1))
+            if abs(q.standardized(middle)[funnel.scales]).max() < _OFF_CENTRE:
+                break
+            ascent.move_to(middle)
+        return chains
+
+    def draws(self, count: int) -> Draws:
+        """The unconstrained "points", and the sampler's statistics."""
+        chains, q = self._chains, self._ascent.q
+        self._is_sampled = chains is not None and chains.count >= count
+        if chains is None or not self._is_sampled:
+            points = q.points(self._rng.standard_normal((count, q.mean.size)))
+            return {"points": points, "diverging": np.zeros(count, bool)}
+        places = representative(chains.kept.pop("values"), count, self._rng)
+        return {name: x.reshape(-1, *x.shape[2:])[places] for name, x in chains.kept.items()}
+
+    def attrs(self) -> dict[str, float | str]:
+        reliable, to_fit = self._is_checked and not self.faults, self._to_fit
+        to_fit = to_fit or self._density.evaluations
+        return {
+            "method": f"NUTS ({sampler_name()})" if self._is_sampled else "Gaussian",
+            "reliable": int(reliable),  # netCDF has no bool.
+            "converged": int(reliable if self._is_sampled else self._ascent.converged),
+            "modes": self._modes,
+            "elbo": self._own.elbo,
+            "pareto_k": self._own.pareto_k,
+            "gradient_evaluations": to_fit,
+            "check_evaluations": self._density.evaluations - to_fit,
+        }
+
+
+def _chosen_names(
+    model: "pm.Model", var_names: Sequence[str] | None, bambi: BambiModel | None
+) -> list[str]:
+    names = [x.name for x in model.unobserved_RVs]
+    if var_names is None:
+        return bambi.reported(names) if bambi else names
+    chosen = list(dict.fromkeys([var_names] if isinstance(var_names, str) else var_names))
+    for name in (x for x in chosen if x not in names):
+        raise ValueError(
+            f"The model has no unobserved variable {name!r}. {suggestion(name, names)}"
+        )
+    return chosen
 
 
 def _dense_entries(density: Density, rank: int | None) -> np.ndarray:
@@ -119,17 +207,3 @@ def _dense_entries(density: Density, rank: int | None) -> np.ndarray:
             totals[-1] if totals[-1] <= _ALL_DENSE else totals[totals <= _MOST_DENSE].max(initial=0)
         )
     return np.sort(np.argsort(np.repeat(sizes, sizes), kind="stable")[:rank])
-
-
-def _advice(converged: bool, verdict: Verdict, is_low_rank: bool) -> str:
-    worst = f" The worst: {'; '.join(verdict.faults)}." if verdict.faults else ""
-    wider = " A larger rank= allows more correlations." if is_low_rank else ""
-    if not converged:
-        return (
-            f"The fit did not converge.{worst} The posterior may be improper or far from Gaussian. "
-            f"Try tighter priors, other initvals=, or pm.sample.{wider}"
-        )
-    return (
-        f"This Gaussian does not match the posterior.{worst} Try centring the predictors, "
-        f"switching between the centred and non-centred form of a hierarchy, or pm.sample.{wider}"
-    )

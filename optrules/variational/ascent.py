@@ -9,9 +9,10 @@ from scipy import linalg
 from optrules.minimizing.convergence import Progress
 from optrules.variational.density import Density
 from optrules.variational.gaussian import Gaussian, NaturalStep
+from optrules.variational.group_effects import groups_among, with_groups_whitened
 
-_WIDENING_ROUNDS, _MOST_ROUNDS, _AVERAGING_ROUNDS = 10, 200, 20
-_TOLERANCE, _WIDEST = 0.05, 1e40
+_WIDENING_ROUNDS, _MOST_ROUNDS, _AVERAGING_ROUNDS, _REGROUPINGS = 10, 200, 20, 4
+_TOLERANCE, _WIDEST, _FAR = 0.05, 1e40, 1e12
 
 
 class _Trial(NamedTuple):
@@ -20,12 +21,18 @@ class _Trial(NamedTuple):
 
 
 class Ascent:
-    """`q` is always the fit so far."""
+    """`q` is always the fit so far, and `elbo` a rough estimate of its ELBO."""
 
     def __init__(
-        self, density: Density, dense: np.ndarray, rng: np.random.Generator, progress: Progress
+        self,
+        density: Density,
+        dense: np.ndarray,
+        rng: np.random.Generator,
+        progress: Progress,
+        start: np.ndarray | None = None,
     ) -> None:
-        self.q, self.converged = Gaussian.around(density.start, dense, 0.01), False
+        self.q = Gaussian.around(density.start if start is None else start, dense, 0.01)
+        self.converged, self.elbo = False, -np.inf
         self._density, self._rng, self._progress = density, rng, progress
         # The noise in a promise grows with the number of unknowns.
         self._tolerance = _TOLERANCE * max(1, density.start.size / 100)
@@ -33,7 +40,12 @@ class Ascent:
     def run(self) -> None:
         with np.errstate(all="ignore"):
             promise = self._climb()
+            for _ in range(_REGROUPINGS):
+                if not self._regroup():
+                    break
+                promise = self._climb()
             self._refuse_ridges()
+            self._refuse_plateaus()
             if promise < 100 * self._tolerance:
                 self.converged = self._average() < 20 * self._tolerance
 
@@ -42,7 +54,7 @@ class Ascent:
         z = self.q.balanced_draws(self._rng)
         here, length, stalls = self._widen(z, self._finite_trial(z)), 1.0, 0
         for _ in range(_MOST_ROUNDS):
-            step = NaturalStep(self.q, z, here.grads)
+            step, self.elbo = NaturalStep(self.q, z, here.grads), here.elbo
             if step.promise < _TOLERANCE or stalls == 3:
                 break
             length = min(1, 2 * length)
@@ -53,6 +65,27 @@ class Ascent:
             self.q, here = q, there
             self._refuse_improper()
         return step.promise
+
+    def move_to(self, mean: np.ndarray) -> None:
+        """Fit the covariance again, about another mean."""
+        self.q = replace(self.q, mean=mean)
+        for _ in range(_REGROUPINGS):
+            self._regroup(least_gain=0)
+            z = self.q.balanced_draws(self._rng)
+            here = self._trial(self.q, z)
+            if here.elbo > -np.inf:
+                q = replace(NaturalStep(self.q, z, here.grads).taken(1), mean=mean)
+                self.q = q if self._trial(q, z).elbo > here.elbo else self.q
+
+    def _regroup(self, least_gain: float = 10) -> bool:
+        """Fit the correlations within groups, and keep them if they gain so many tolerances."""
+        if not (groups := groups_among(self._density, self.q.rest)):
+            return False
+        q = with_groups_whitened(self._density, self.q, groups, self._rng)
+        z = q.balanced_draws(self._rng)
+        gain = self._trial(q, z).elbo - self._trial(self.q, z).elbo
+        self.q = q if gain > least_gain * self._tolerance else self.q
+        return self.q is q
 
     def _widen(self, z: np.ndarray, here: _Trial) -> _Trial:
         """Grow the fit about its start, since a narrow one pulls a hierarchy into its funnel."""
@@ -99,6 +132,21 @@ class Ascent:
     def _refuse_improper(self) -> None:
         if (spread := self.q.sd + abs(self.q.mean)).max() > _WIDEST:
             self._refuse(spread > _WIDEST / 1e6)
+
+    def _refuse_plateaus(self) -> None:
+        """The fit stops on a plateau once it no longer feels the edge, so look much further out."""
+        q, density = self.q, self._density
+        drift = q.standardized(2 * q.mean - density.start)
+        moves = np.vstack(
+            [
+                q.columns.T,
+                -q.columns.T,
+                (q.mean - density.start) / linalg.norm(drift, check_finite=False),
+            ]
+        )
+        heights = density(q.mean + _FAR * moves)[0]
+        for move in moves[heights > density.at(q.mean)[0] - 10]:
+            self._refuse(abs(move) / q.sd > 0.1 * np.max(abs(move) / q.sd))
 
     def _refuse_ridges(self) -> None:
         """Along an endless ridge, the fit grows only until rounding hides the ridge's width."""

@@ -23,30 +23,32 @@ class BambiModel:
         self._model = model
         self.inner: pm.Model = model.backend.model
 
+    @property
+    def slopes(self) -> list[str]:
+        """The variables that `uncentre_intercepts` needs."""
+        terms = [[x.intercept_term, *x.common_terms.values()] for x in self._centred()]
+        return [x.alias or x.name for each in terms for x in each]
+
     def uncentre_intercepts(self, draws: dict[str, np.ndarray]) -> None:
         """The PyMC model has the intercepts of centred predictors."""
+        for component in self._centred():
+            intercept = draws[component.intercept_term.alias or component.intercept_term.name]
+            for term in component.common_terms.values():
+                means = np.ravel(term.data.mean(axis=0))
+                slopes = draws[term.alias or term.name].reshape(len(intercept), len(means), -1)
+                intercept -= (means @ slopes).reshape(intercept.shape)
+
+    def _centred(self) -> list[Any]:
         model = self._model
-        if not model.center_predictors:
-            return
         is_recent = hasattr(model, "conditional_parameters")
         components = model.conditional_parameters if is_recent else model.distributional_components
-        for component in components.values():
-            if term := component.intercept_term:
-                intercept = draws[term.alias or term.name]
-                for term in component.common_terms.values():
-                    means = np.ravel(term.data.mean(axis=0))
-                    slopes = draws[term.alias or term.name].reshape(len(intercept), len(means), -1)
-                    intercept -= (means @ slopes).reshape(intercept.shape)
+        return [x for x in components.values() if model.center_predictors and x.intercept_term]
 
-    def reported(self, draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def reported(self, names: list[str]) -> list[str]:
         """Bambi's `fit` leaves out offsets, and the likelihood's parameters for each row."""
         deterministics = {x.name for x in self.inner.deterministics}
         for_each_row = deterministics.intersection(self._model.family.likelihood.params)
-        return {
-            name: x
-            for name, x in draws.items()
-            if name not in for_each_row and not name.endswith("_offset")
-        }
+        return [x for x in names if x not in for_each_row and not x.endswith("_offset")]
 
     def arrange(self, data: "arviz.InferenceData") -> None:
         """Give a result the marks of Bambi's own, and its order of dimensions."""

@@ -1,13 +1,14 @@
 """A PyMC model as functions of one flat vector, in its unconstrained space."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from numba.core.dispatcher import Dispatcher
 from numpy.typing import ArrayLike
 from pytensor.compile import Function
 from pytensor.compile.sharedvalue import SharedVariable
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 
 InitialValues = Mapping[str, ArrayLike] | Mapping[Tensor, ArrayLike]
+_THREADED_SIZE, _COSTLY_SIZE = 20_000, 500_000
 
 
 class Density:
@@ -41,6 +43,7 @@ class Density:
         self.options = dict(compile_kwargs or {})
         self._vector = pt.tensor("vector", dtype="float64", shape=self.start.shape)
         self._logp = model.logp(jacobian=jacobian)
+        self._expansions: dict[tuple[str, ...], Function] = {}
 
     @property
     def is_random(self) -> bool:
@@ -53,37 +56,79 @@ class Density:
         names = {x.name: rv.name for x, rv in self.model.values_to_rvs.items()}
         return [names[x] for x, shape in self.shapes.items() for _ in range(math.prod(shape))]
 
+    @property
+    def is_transformed(self) -> np.ndarray:
+        transforms = {rv.name: x for rv, x in self.model.rvs_to_transforms.items()}
+        return np.array([transforms[name] is not None for name in self.labels])
+
+    @property
+    def is_costly(self) -> bool:
+        """Judged by the data's size and not by a clock, so that a seed gives one result."""
+        return self._data_size > _COSTLY_SIZE
+
+    @property
+    def suits_threads(self) -> bool:
+        """Whether a call leaves the GIL, and for long enough to repay handing it over."""
+        return self._data_size > _THREADED_SIZE and isinstance(self._compiled, partial)
+
+    def at(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log density and its gradient."""
+        self.evaluations += 1
+        try:
+            value, grad = self._compiled(point)
+        except np.linalg.LinAlgError:
+            return np.nan, point * np.nan
+        return float(value), np.asarray(grad, "float64")
+
     def __call__(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log density and its gradient at each row."""
+        """The same at each row."""
         values, grads = np.empty(len(points)), np.empty(points.shape)
         for i, x in enumerate(np.ascontiguousarray(points)):
-            try:
-                values[i], grads[i] = self._compiled(x)
-            except np.linalg.LinAlgError:
-                values[i] = grads[i] = np.nan
-        self.evaluations += len(points)
+            values[i], grads[i] = self.at(x)
         return values, grads
 
-    def variables(self, points: np.ndarray, transformed: bool = False) -> dict[str, np.ndarray]:
-        """The free variables and deterministics at each row, as the user wrote them."""
-        from pymc.util import is_transformed_name
+    def variables(
+        self, points: np.ndarray, names: Collection[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        """At each row. Unless `names` says, they are the free variables and the deterministics."""
+        names = [x.name for x in self.model.unobserved_RVs] if names is None else names
+        if (key := tuple(names)) not in self._expansions:
+            outputs = {x.name: x for x in self.model.unobserved_value_vars}
+            self._expansions[key] = self._in_python([outputs[name] for name in names])
+        function, found = self._expansions[key], {}
+        for i, point in enumerate(np.ascontiguousarray(points)):
+            for name, x in zip(names, function(point), strict=True):
+                if i == 0:
+                    found[name] = np.empty((len(points), *x.shape), x.dtype)
+                found[name][i] = x
+        return found
 
-        names, function = self._expansion
-        columns = zip(*map(function, np.ascontiguousarray(points)), strict=True)
-        pairs = zip(names, columns, strict=True)
-        return {
-            name: np.array(x) for name, x in pairs if transformed or not is_transformed_name(name)
-        }
+    def constrained(self, points: np.ndarray) -> np.ndarray:
+        """The free variables' entries as the user wrote them, along the last axis."""
+        rows = points.reshape(-1, points.shape[-1])
+        values = self.variables(rows, [x.name for x in self.model.free_RVs]).values()
+        return np.hstack([x.reshape(len(rows), -1) for x in values]).reshape(*points.shape[:-1], -1)
+
+    def prior_draws(self, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """A flat prior's variable stays at its start. There are none if another cannot be drawn."""
+        from pymc.initial_point import make_initial_point_fn
+
+        drawn = {x: "prior" for x in self.model.free_RVs if "flat" not in str(x.owner.op).lower()}
+        try:
+            with pytensor.config.change_flags(cxx=""):
+                draw = make_initial_point_fn(model=self.model, overrides=drawn)
+            points = list(map(draw, rng.integers(2**30, size=count).tolist()))
+        except (NotImplementedError, ValueError, np.linalg.LinAlgError):
+            return []
+        return [np.concatenate([np.ravel(x[name]) for name in self.shapes]) for x in points]
 
     def require_finite_start(self) -> None:
         value, grad = self(self.start[None])
         if np.isfinite(value).all() and np.isfinite(grad).all():
             return
-        data = [x for x in ancestors([self._logp]) if isinstance(x, Constant | SharedVariable)]
-        for x in (x for x in data if "float" in getattr(x, "dtype", "")):
-            values = x.data if isinstance(x, Constant) else x.get_value(borrow=True)
-            if isinstance(values, np.ndarray) and values.size > 1 and np.isnan(values).any():
-                name = x.name or f"an array of shape {values.shape}"
+        for name, values in self._data():
+            if values.dtype.kind == "f" and values.size > 1 and np.isnan(values).any():
+                name = name or f"an array of shape {values.shape}"
                 raise ValueError(
                     f"The model's data has NaN, in {name}. Drop or fill in those rows."
                 )
@@ -98,21 +143,33 @@ class Density:
             "Check the data against the distributions' support, or give other initvals=."
         )
 
+    def _data(self) -> Iterator[tuple[str | None, np.ndarray]]:
+        for x in (x for x in ancestors([self._logp]) if isinstance(x, Constant | SharedVariable)):
+            values = x.data if isinstance(x, Constant) else x.get_value(borrow=True)
+            if isinstance(values, np.ndarray):
+                yield x.name, values
+
     @cached_property
-    def _compiled(self) -> Function:
+    def _data_size(self) -> int:
+        return sum(x.size for _, x in self._data())
+
+    @cached_property
+    def _compiled(self) -> Callable[[np.ndarray], Sequence[np.ndarray]]:
         from pymc.pytensorf import compile, rewrite_pregrad
 
         logp, inputs = rewrite_pregrad(self._logp), self._value_variables
         grads = pytensor.grad(logp, inputs, disconnected_inputs="ignore")
         outputs = self._of_vector([logp, pt.concatenate([_plain(g).ravel() for g in grads])])
-        return compile(
+        function = compile(
             [self._vector], outputs, trust_input=True, on_unused_input="ignore", **self.options
         )
-
-    @cached_property
-    def _expansion(self) -> tuple[list[str], Function]:
-        outputs = self.model.unobserved_value_vars
-        return [x.name for x in outputs], self._in_python(outputs)
+        native = getattr(function.vm, "jit_fn", None)
+        if not isinstance(native, Dispatcher):
+            return function
+        # Unlike PyTensor's function, Numba's can run in several threads. It is not yet compiled.
+        native.targetoptions["nogil"] = True
+        shared = [x.get_value(borrow=True) for x in function.get_shared()]
+        return partial(_with_shared, native, shared)
 
     def _in_python(self, outputs: Sequence[Tensor]) -> Function:
         """For what is evaluated too seldom to repay compiling."""
@@ -137,6 +194,10 @@ class Density:
             parts.get(x, y)
             for x, y in zip(outputs, graph_replace(outputs, parts, strict=False), strict=True)
         ]
+
+
+def _with_shared(native: Dispatcher, shared: list[object], x: np.ndarray) -> Sequence[np.ndarray]:
+    return native(x, *shared)
 
 
 def _plain(x: Any) -> Tensor:

@@ -64,7 +64,7 @@ def fit(
     With a `tolerance` in nats, it stops once 500 steps raise the mean ELBO of all the data by less
     than that, and ends at the mean of their parameters.
 
-    With `verdict`, a mean-field or full-rank fit is checked as `approximate`'s is. It gives a
+    With `verdict`, a mean-field or full-rank fit is checked by a short run of NUTS. It gives a
     `ConvergenceWarning` if it has not converged or cannot hold the posterior, and `metrics` has
     `converged`, `reliable`, `elbo` and `pareto_k`. That compiles the log density once more.
     """

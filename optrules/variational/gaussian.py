@@ -1,11 +1,20 @@
 """A Gaussian whose covariance is a diagonal plus low rank, and its natural-gradient step."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
 _LEAST_CURVATURE = 0.01  # So that no step makes the fit more than ten times as wide.
+
+
+class Mixing(NamedTuple):
+    """A sparse matrix that correlates each group's effects, and its inverse."""
+
+    forward: sparse.csr_array
+    backward: sparse.csr_array
 
 
 @dataclass(frozen=True)
@@ -13,7 +22,8 @@ class Gaussian:
     """x = mean + L·z, for standard normal z.
 
     The `dense` entries can have any correlations, with one another and with the rest. Given them,
-    the rest are independent. So L is its `columns` for those entries, and a `diagonal` elsewhere.
+    the rest are independent, but for any `mixing`. So L is its `columns` for those entries, and
+    elsewhere the mixing times a `diagonal`.
     """
 
     mean: np.ndarray
@@ -21,6 +31,7 @@ class Gaussian:
     columns: np.ndarray
     diagonal: np.ndarray  # It is 0 at the dense entries.
     log_determinant: float
+    mixing: Mixing | None = None
 
     @classmethod
     def around(cls, mean: np.ndarray, dense: np.ndarray, scale: float) -> "Gaussian":
@@ -34,20 +45,54 @@ class Gaussian:
 
     @property
     def sd(self) -> np.ndarray:
-        return np.sqrt((self.columns**2).sum(axis=1) + self.diagonal**2)
+        own = self.mixing.forward**2 @ self.diagonal**2 if self.mixing else self.diagonal**2
+        return np.sqrt((self.columns**2).sum(axis=1) + own)
 
     @property
     def entropy(self) -> float:
         return self.log_determinant + self.mean.size * np.log(2 * np.pi * np.e) / 2
 
     def points(self, z: np.ndarray) -> np.ndarray:
-        return self.mean + z[..., self.dense] @ self.columns.T + z * self.diagonal
+        return self.mean + z[..., self.dense] @ self.columns.T + self.spread(z)
+
+    def spread(self, z: np.ndarray) -> np.ndarray:
+        """The part of L·z that comes from the rest."""
+        own = z * self.diagonal
+        return (self.mixing.forward @ own.T).T if self.mixing else own
 
     def whitened(self, grads: np.ndarray) -> np.ndarray:
         """Gradients with respect to z."""
-        result = grads * self.diagonal
-        result[:, self.dense] = grads @ self.columns
+        result = ((self._transposed @ grads.T).T if self.mixing else grads) * self.diagonal
+        result[..., self.dense] = grads @ self.columns
         return result
+
+    def standardized(self, points: np.ndarray) -> np.ndarray:
+        """The z of each point."""
+        offsets = points - self.mean
+        leading = offsets[..., self.dense] @ self._inverse.T
+        own = offsets - leading @ self.columns.T
+        z = (own @ self.mixing.backward.T if self.mixing else own) * self._reciprocals
+        z[..., self.dense] = leading
+        return z
+
+    def score(self, z: np.ndarray) -> np.ndarray:
+        """The gradient of its own log density, with respect to x."""
+        result = -z * self._reciprocals
+        result = result @ self.mixing.backward if self.mixing else result
+        result[..., self.dense] = -(z[..., self.dense] + result @ self.columns) @ self._inverse
+        return result
+
+    @cached_property
+    def _transposed(self) -> sparse.csr_array | None:
+        return self.mixing and self.mixing.forward.T.tocsr()
+
+    @cached_property
+    def _inverse(self) -> np.ndarray:
+        return np.linalg.inv(self.columns[self.dense])
+
+    @cached_property
+    def _reciprocals(self) -> np.ndarray:
+        return np.divide(1, self.diagonal, out=0 * self.diagonal, where=self.diagonal > 0)
 
     def narrowed(self, factor: float) -> "Gaussian":
         log_determinant = self.log_determinant + self.mean.size * np.log(factor)
@@ -102,9 +147,12 @@ class NaturalStep:
         move = np.zeros(q.mean.size)
         move[q.dense] = self._vectors @ (self._slope * inverse(self._sizes))
         move[rest] = self._own_slope * inverse(self._own) + self._following @ move[q.dense]
-        columns, diagonal = q.columns.copy(), q.diagonal.copy()
-        columns[rest] += length * diagonal[rest, None] * self._following
+        following, diagonal = np.zeros(q.columns.shape), q.diagonal.copy()
+        following[rest] = self._following
+        columns = q.columns + length * q.spread(following.T).T
         columns = columns @ (self._vectors * self._sizes ** (-length / 2)) @ self._vectors.T
         diagonal[rest] *= self._own ** (-length / 2)
         growth = -length / 2 * np.log(np.r_[self._sizes, self._own]).sum()
-        return Gaussian(q.points(move), q.dense, columns, diagonal, q.log_determinant + growth)
+        return Gaussian(
+            q.points(move), q.dense, columns, diagonal, q.log_determinant + growth, q.mixing
+        )

@@ -7,12 +7,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from optrules.minimizing.convergence import ConvergenceWarning, Progress
+from optrules.variational.chains import CHAINS, Chains
+from optrules.variational.comparing import at_own_draws, worst_variables
 from optrules.variational.density import Density
+from optrules.variational.diagnostics import diagnose
 from optrules.variational.gaussian import Gaussian
-from optrules.variational.verdict import judge
+from optrules.variational.nuts import NutsSettings
+from optrules.variational.whitened import Whitened
 
 if TYPE_CHECKING:
     import pymc as pm
+
+_DRAWS, _NOT_FINITE = 1000, "the log density is not finite at some of the draws"
 
 
 class Judge:
@@ -58,11 +64,12 @@ class Judge:
 
     def figures(self, progressbar: bool) -> dict[str, float]:
         """What `metrics` shows. It warns if the fit is not to be trusted."""
-        q = self._gaussian()
-        with Progress(progressbar) as progress:
-            verdict = judge(self._density, q, np.random.default_rng(0), progress)
-        worst = f" The worst: {'; '.join(verdict.faults)}." if verdict.faults else ""
-        if not verdict.stationary:
+        q, rng, density = self._gaussian(), np.random.default_rng(0), self._density
+        with Progress(progressbar) as progress, np.errstate(all="ignore"):
+            own = at_own_draws(density, q, _DRAWS, rng)
+            faults = self._faults(q, rng, progress) if np.isfinite(own.elbo) else [_NOT_FINITE]
+        worst = f" The worst: {'; '.join(faults)}." if faults else ""
+        if not own.is_level:
             message = (
                 f"The fit has not converged.{worst} Take more steps, or use optrules.approximate."
             )
@@ -76,10 +83,23 @@ class Judge:
                 f"Mean-field cannot hold this posterior.{worst} Use optrules.approximate, which "
                 "fits the correlations."
             )
-        if not (reliable := verdict.stationary and not verdict.faults):
+        if not (reliable := own.is_level and not faults):
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
-        figures = {"elbo": verdict.elbo, "pareto_k": verdict.pareto_k}
-        return {**figures, "converged": verdict.stationary, "reliable": reliable}
+        figures = {"elbo": own.elbo, "pareto_k": own.pareto_k}
+        return {**figures, "converged": own.is_level, "reliable": reliable}
+
+    def _faults(self, q: Gaussian, rng: np.random.Generator, progress: Progress) -> list[str]:
+        """Against a short run of NUTS that starts from the fit."""
+        density, chains = self._density, Chains(Whitened(self._density, [q], [0]), rng, progress)
+        chains.extend(NutsSettings(tune=50, draws=_DRAWS // CHAINS, max_depth=5))
+        sizes = diagnose(chains.kept["points"], chains.kept["values"]).size
+        better = chains.kept["points"].reshape(-1, q.mean.size)
+        fitted = q.points(rng.standard_normal(better.shape))
+        faults = worst_variables(density.variables(fitted), density.variables(better), _DRAWS / 2)
+        if not faults and (not sizes.min() > _DRAWS / 10 or chains.kept["diverging"].mean() > 0.01):
+            name = density.labels[np.nan_to_num(sizes).argmin()]
+            return [f"the posterior of {name} is too far from Gaussian to check"]
+        return faults
 
     def _gaussian(self) -> Gaussian:
         values = {

@@ -75,7 +75,8 @@ def find_map(
     if not result.converged:
         text = f"find_map did not converge. {result.message}{advice}"
         warnings.warn(text, ConvergenceWarning, stacklevel=2)
-    values = density.variables(best[None], transformed=include_transformed)
+    names = [x.name for x in model.unobserved_value_vars] if include_transformed else None
+    values = density.variables(best[None], names)
     if bambi:
         bambi.uncentre_intercepts(values)
     return {name: x[0, ...] for name, x in values.items()}
@@ -104,15 +105,8 @@ def _edges(
     problem: Problem, density: Density, x: np.ndarray, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of the entries at the edge of their support, those where the density is level, or rises."""
-    names = [rv.name for rv in density.model.free_RVs]
-
-    def values_at(x: np.ndarray) -> np.ndarray:
-        values = density.variables(x[None])
-        return np.concatenate([values[name].ravel() for name in names])
-
-    level, rising = np.zeros((2, len(x)), bool)
-    is_transformed = {rv.name: bool(x) for rv, x in density.model.rvs_to_transforms.items()}
-    candidates = (abs(x) > _FAR) & [is_transformed[name] for name in problem.labels]
+    values_at, (level, rising) = density.constrained, np.zeros((2, len(x)), bool)
+    candidates = (abs(x) > _FAR) & density.is_transformed
     with np.errstate(all="ignore"):
         here, values = problem(x), values_at(x)
         slack = max(tolerance, NOISE * problem.eps * abs(here.loss))

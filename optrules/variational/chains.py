@@ -1,0 +1,125 @@
+"""Runs NUTS for longer, or with smaller steps, until its draws can be trusted."""
+
+import numpy as np
+
+from optrules.minimizing.convergence import Progress
+from optrules.variational.diagnostics import diagnose
+from optrules.variational.nuts import Draws, NutsSettings, run_nuts
+from optrules.variational.whitened import Whitened
+
+CHAINS = 4
+_LEAST_SIZE, _MOST_R_HAT, _MOST_SD_ERROR, _MOST_DIVERGING = 250, 1.025, 0.06, 0.002
+_TARGETS = (0.8, 0.95, 0.99)
+# A heavy tail's SD may never settle, and the draws are right all the same.
+_MOST_FOR_AN_SD = 8000
+
+
+class Chains:
+    """`kept` has the draws so far, with the unconstrained "points" and the variables' "values"."""
+
+    def __init__(self, target: Whitened, rng: np.random.Generator, progress: Progress) -> None:
+        self._target, self._rng, self._progress = target, rng, progress
+        self.kept: Draws = {}
+        self.made = 0
+        self._ends = np.array([self._start() for _ in range(CHAINS)])
+
+    @property
+    def count(self) -> int:
+        return self.kept["energy"].size if self.kept else 0
+
+    def extend(self, settings: NutsSettings, afresh: bool = False) -> None:
+        density, before = self._target.density, self._target.density.evaluations
+
+        def show() -> None:
+            count = density.evaluations - before
+            self._progress.show(f"Sampling {CHAINS * settings.draws} draws: {count} gradients")
+
+        new = run_nuts(self._target, self._ends, settings, self._rng, density.suits_threads, show)
+        z = new.pop("z")
+        self._ends, self.made = z[:, -1].copy(), self.made + CHAINS * settings.draws
+        new["points"] = self._target.points(z, self._rng)
+        new["values"] = density.constrained(new["points"])
+        if self.kept and not afresh:
+            new = {name: np.concatenate([x, new[name]], axis=1) for name, x in self.kept.items()}
+        self.kept = new
+
+    def run(self, least: int, most: int) -> list[str]:
+        """Keep at least so many draws, and make at most so many. Returns what is still wrong."""
+        wanted, (accept, *higher), afresh = max(least, 2000), _TARGETS, True
+        while True:
+            kept = 0 if afresh else self.count
+            length = max(min(wanted - kept, most - self.made), least - kept, 8 * CHAINS)
+            tune = 100 if not self.made else 200
+            self.extend(NutsSettings(tune, -(-length // CHAINS), accept), afresh)
+            checks = diagnose(self.kept["points"], self.kept["values"])
+            r_hat, size = checks.r_hat.max(), np.nan_to_num(checks.size.min(), nan=1)
+            diverging = self.kept["diverging"].mean()
+            shortfall = max(_LEAST_SIZE / size, (r_hat - 1) / (_MOST_R_HAT - 1))
+            faults = self._faults(shortfall > 1, checks.size, r_hat, diverging)
+            if self.count < 0.7 * _MOST_FOR_AN_SD:
+                for_sds = (checks.sd_error.max() / _MOST_SD_ERROR) ** 2
+                shortfall = max(shortfall, min(for_sds, _MOST_FOR_AN_SD / self.count))
+            slows = bool(diverging > _MOST_DIVERGING and higher)
+            if self.made >= most or not (slows or shortfall > 1):
+                return faults
+            if slows:
+                accept, *higher = higher
+            # Draws with divergences are biased, and those of chains far apart are still warm-up.
+            afresh = slows or r_hat > 1.5
+            wanted = self.count if slows else int(self.count * min(max(1.2 * shortfall, 1.5), 4))
+
+    def _faults(
+        self, is_slow: bool, sizes: np.ndarray, r_hat: float, diverging: float
+    ) -> list[str]:
+        labels, found = np.array(self._target.density.labels), []
+        if diverging > _MOST_DIVERGING:
+            found.append(
+                f"{diverging:.1%} of the draws diverged. The posterior has a funnel or a hard edge. "
+                "Switch a hierarchy between its centred and non-centred form, or tighten its priors."
+            )
+        if is_slow:
+            worst = list(dict.fromkeys(labels[np.argsort(np.nan_to_num(sizes))[:5]].tolist()))
+            cause = (
+                "The chains drift or disagree, so the posterior may be improper or have many modes. "
+                "Give proper priors, and order any parts that can swap places."
+                if r_hat > 1.2
+                else "The chains move slowly. Raise max_draws."
+            )
+            found.append(
+                f"R-hat is {r_hat:.2f} and the effective sample size {np.nanmin(sizes):.0f}, at "
+                f"worst, for {', '.join(worst)}. {cause}"
+            )
+        return found
+
+    def _start(self) -> np.ndarray:
+        """A draw of the Gaussian, or a point nearer its mean if the density is not finite there."""
+        z = self._rng.standard_normal(self._target.fits[0].mean.size)
+        for _ in range(30):
+            value, slope = self._target(z)
+            if np.isfinite(value + slope.sum()):
+                break
+            z /= 2
+        return z
+
+
+def representative(values: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Places of `count` evenly spread draws among all chains', laid end to end.
+
+    Of many such sets, it is the one whose means and SDs are nearest to those of all the draws.
+    """
+    values = values.reshape(-1, values.shape[-1])
+    values = values[:, values.std(axis=0) > 0]
+    mean, sd, edges = (
+        values.mean(axis=0),
+        values.std(axis=0),
+        np.linspace(0, len(values), count + 1),
+    )
+
+    def misfit(places: np.ndarray) -> float:
+        some = values[places]
+        errors = np.r_[0, (some.mean(axis=0) - mean) / sd, some.std(axis=0) / sd - 1]
+        return abs(errors).max()
+
+    tries = min(64, 1 + 2**25 // (count * values.shape[1] or 1))
+    sets = rng.integers(edges[:-1].astype(int), edges[1:].astype(int), (tries, count))
+    return min(sets, key=misfit)
