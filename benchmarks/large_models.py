@@ -12,7 +12,7 @@ Reference = dict[str, dict[str, Any]]
 
 
 def many_rows(rows: int = 100_000) -> tuple[pm.Model, Reference]:
-    """A logistic regression on 50 predictors. With so many rows, Laplace's method is exact enough."""
+    """A logistic regression on 50 predictors. So many rows make Laplace's method exact."""
     rng = np.random.default_rng(0)
     x = rng.standard_normal((rows, 50)) + 0.5 * rng.standard_normal((rows, 1))
     y = rng.random(rows) < expit(x @ rng.normal(0, 0.2, 50))

@@ -126,8 +126,8 @@ def test_embeddings_learn(example):
 
 
 def test_the_posterior_is_plotted(example):
-    ours, default = numbers(r"off by (\S+)", example("posterior", "--steps", "200"))
-    assert ours < 0.25 < default
+    ours, gaussian = numbers(r"SD (\S+) times", example("posterior", mode="NUMBA"))
+    assert gaussian < 0.8 < ours < 1.25
 
 
 def test_the_curve_fit_matches_nist_and_then_its_bound(example):

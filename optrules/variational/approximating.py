@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     import pymc as pm
 
 _ALL_DENSE, _MOST_DENSE = 300, 100
-_OFF_CENTRE = 5  # In the SDs of a Gaussian, which are too small along a funnel.
 
 
 def approximate(
@@ -127,11 +126,11 @@ class _Stages:
         if not max_draws:
             return
         if len(fits) == 1:
-            self._chains = chains = self._chains_in_funnel()
+            q, funnel = funnel_of(density, ascent.q, rng)
+            target = Whitened(density, [q], [0], funnel)
         else:
-            self._chains = chains = Chains(
-                Whitened(density, *zip(*fits, strict=True)), rng, self._progress
-            )
+            target = Whitened(density, [x.q for x in fits], [x.elbo for x in fits])
+        self._chains = chains = Chains(target, rng, self._progress)
         if density.is_costly and len(fits) == 1 and self._own.is_level:
             chains.extend(NutsSettings(tune=20, draws=25, max_depth=4))
             points = chains.kept["points"].reshape(chains.count, -1)
@@ -141,24 +140,9 @@ class _Stages:
         self.faults, self._is_checked = chains.run(draws, max_draws), True
         if len(fits) > MOST_MODES:
             self.faults.append(
-                f"It has more than {MOST_MODES} modes, so some may be missing. Order any parts that "
-                "can swap places, and fix any signs that can flip."
+                f"It has more than {MOST_MODES} modes, so some may be missing. Order any parts "
+                "that can swap places, and fix any signs that can flip."
             )
-
-    def _chains_in_funnel(self) -> Chains:
-        """The ELBO is nearly level along a funnel, so the fit may have stopped far from its middle."""
-        density, ascent = self._density, self._ascent
-        for moves_left in reversed(range(3)):
-            q, funnel = funnel_of(density, ascent.q, self._rng)
-            chains = Chains(Whitened(density, [q], [0], funnel), self._rng, self._progress)
-            if funnel is None or not moves_left:
-                break
-            chains.extend(NutsSettings(tune=40, draws=30, max_depth=6))
-            middle = chains.kept["points"].mean(axis=(0, 1))
-            if abs(q.standardized(middle)[funnel.scales]).max() < _OFF_CENTRE:
-                break
-            ascent.move_to(middle)
-        return chains
 
     def draws(self, count: int) -> Draws:
         """The unconstrained "points", and the sampler's statistics."""

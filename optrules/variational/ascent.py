@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, optimize
 
 from optrules.minimizing.convergence import Progress
 from optrules.variational.density import Density
 from optrules.variational.gaussian import Gaussian, NaturalStep
 from optrules.variational.group_effects import groups_among, with_groups_whitened
 
-_WIDENING_ROUNDS, _MOST_ROUNDS, _AVERAGING_ROUNDS, _REGROUPINGS = 10, 200, 20, 4
+_WIDENING_ROUNDS, _MOST_ROUNDS, _AVERAGING_ROUNDS, _REFITTING_ROUNDS = 10, 200, 20, 4
 _TOLERANCE, _WIDEST, _FAR = 0.05, 1e40, 1e12
 
 
@@ -34,18 +34,17 @@ class Ascent:
         self.q = Gaussian.around(density.start if start is None else start, dense, 0.01)
         self.converged, self.elbo = False, -np.inf
         self._density, self._rng, self._progress = density, rng, progress
+        self._groups = groups_among(density, self.q.rest)
         # The noise in a promise grows with the number of unknowns.
         self._tolerance = _TOLERANCE * max(1, density.start.size / 100)
 
     def run(self) -> None:
         with np.errstate(all="ignore"):
             promise = self._climb()
-            for _ in range(_REGROUPINGS):
-                if not self._regroup():
-                    break
-                promise = self._climb()
             self._refuse_ridges()
             self._refuse_plateaus()
+            if self.q.rest.size and self.q.dense.size:
+                self._follow_ridge()
             if promise < 100 * self._tolerance:
                 self.converged = self._average() < 20 * self._tolerance
 
@@ -53,7 +52,8 @@ class Ascent:
         """Raise the ELBO on one set of draws. Returns what the last step promised."""
         z = self.q.balanced_draws(self._rng)
         here, length, stalls = self._widen(z, self._finite_trial(z)), 1.0, 0
-        for _ in range(_MOST_ROUNDS):
+        for count in range(_MOST_ROUNDS):
+            here = self._regrouped(z, here) if count < 10 or count % 5 == 0 else here
             step, self.elbo = NaturalStep(self.q, z, here.grads), here.elbo
             if step.promise < _TOLERANCE or stalls == 3:
                 break
@@ -66,26 +66,46 @@ class Ascent:
             self._refuse_improper()
         return step.promise
 
-    def move_to(self, mean: np.ndarray) -> None:
-        """Fit the covariance again, about another mean."""
-        self.q = replace(self.q, mean=mean)
-        for _ in range(_REGROUPINGS):
-            self._regroup(least_gain=0)
-            z = self.q.balanced_draws(self._rng)
-            here = self._trial(self.q, z)
-            if here.elbo > -np.inf:
-                q = replace(NaturalStep(self.q, z, here.grads).taken(1), mean=mean)
-                self.q = q if self._trial(q, z).elbo > here.elbo else self.q
+    def _follow_ridge(self) -> None:
+        """Move the dense entries' mean by L-BFGS, and fit all else anew at each of its points.
 
-    def _regroup(self, least_gain: float = 10) -> bool:
-        """Fit the correlations within groups, and keep them if they gain so many tolerances."""
-        if not (groups := groups_among(self._density, self.q.rest)):
-            return False
-        q = with_groups_whitened(self._density, self.q, groups, self._rng)
-        z = q.balanced_draws(self._rng)
-        gain = self._trial(q, z).elbo - self._trial(self.q, z).elbo
-        self.q = q if gain > least_gain * self._tolerance else self.q
-        return self.q is q
+        With many groups, the effects' spread holds their scale in place, and natural steps crawl.
+        """
+        z, axes = self.q.balanced_draws(self._rng), self.q.columns
+        best, at, height = self.q, np.zeros(axes.shape[1]), -np.inf
+
+        def loss(t: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal best, at, height
+            self.q = replace(best, mean=best.mean + axes @ (t - at))
+            if (here := self._trial(self.q, z)).elbo == -np.inf:
+                return 1e3 - height, 0 * t
+            for _ in range(_REFITTING_ROUNDS):
+                before, here = here.elbo, self._regrouped(z, here)
+                step = NaturalStep(self.q, z, here.grads)
+                here = self._better(step.taken(1, moves_dense=False), z, here)
+                if here.elbo < before + 0.1:
+                    break
+            if here.elbo > height:
+                best, at, height = self.q, t.copy(), here.elbo
+            return -here.elbo, -here.grads.mean(axis=0) @ axes
+
+        options = {"maxfun": 30, "gtol": 0.05, "ftol": 0, "maxls": 8}
+        optimize.minimize(loss, at, jac=True, method="L-BFGS-B", options=options)
+        self.q, self.elbo = best, height
+
+    def _regrouped(self, z: np.ndarray, here: _Trial) -> _Trial:
+        """Fit the correlations within groups. Without them, it would shrink one effect away."""
+        if not self._groups:
+            return here
+        return self._better(
+            with_groups_whitened(self._density, self.q, self._groups, self._rng), z, here
+        )
+
+    def _better(self, q: Gaussian, z: np.ndarray, here: _Trial) -> _Trial:
+        if (there := self._trial(q, z)).elbo <= here.elbo:
+            return here
+        self.q = q
+        return there
 
     def _widen(self, z: np.ndarray, here: _Trial) -> _Trial:
         """Grow the fit about its start, since a narrow one pulls a hierarchy into its funnel."""

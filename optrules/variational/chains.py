@@ -74,14 +74,15 @@ class Chains:
         labels, found = np.array(self._target.density.labels), []
         if diverging > _MOST_DIVERGING:
             found.append(
-                f"{diverging:.1%} of the draws diverged. The posterior has a funnel or a hard edge. "
-                "Switch a hierarchy between its centred and non-centred form, or tighten its priors."
+                f"{diverging:.1%} of the draws diverged, even with small steps. The posterior has "
+                "a funnel or a hard edge. Switch a hierarchy between its centred and non-centred "
+                "form, or tighten its priors."
             )
         if is_slow:
             worst = list(dict.fromkeys(labels[np.argsort(np.nan_to_num(sizes))[:5]].tolist()))
             cause = (
-                "The chains drift or disagree, so the posterior may be improper or have many modes. "
-                "Give proper priors, and order any parts that can swap places."
+                "The chains drift or disagree, so the posterior may be improper or have many "
+                "modes. Give proper priors, and order any parts that can swap places."
                 if r_hat > 1.2
                 else "The chains move slowly. Raise max_draws."
             )

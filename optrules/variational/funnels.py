@@ -1,14 +1,17 @@
 """Straightens funnels: the unknowns' spread and centre follow the few that set their scale."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from optrules.variational.density import Density
 from optrules.variational.gaussian import Gaussian
+from optrules.variational.group_effects import groups_among, within_groups
 
-_MOST_GLOBALS, _LEAST_SHARE, _LEAST_GAIN, _TRIAL_DRAWS = 12, 0.2, 0.3, 4
+_MOST_GLOBALS, _LEAST_SHARE, _LEAST_GAIN, _TRIAL_DRAWS, _MOST_WIDENING = 12, 0.2, 0.3, 4, 4
+Corrected = tuple[float, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -17,29 +20,42 @@ class Funnel:
 
     With t those entries, each other one follows dz/dt = shifts + rates·z, less the part of that
     which the Gaussian has. This covers the centred form, the non-centred one and those between.
+    Then one entry of each of the `pairs` within a group gains t·shears times the other.
     """
 
     scales: np.ndarray
     rates: np.ndarray
     shifts: np.ndarray
+    shears: np.ndarray
+    pairs: np.ndarray
 
-    def forward(self, u: np.ndarray) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-        """z, and what `backward` needs."""
-        t = u[..., self.scales]
-        growth, shift = t @ self.rates + 1e-9, t @ self.shifts
+    def forward(self, u: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], Corrected]]:
+        """z, and what turns a slope there into the log Jacobian and the whole slope along u."""
+        t, (first, second) = u[self.scales], self.pairs
+        growth, shift = t.dot(self.rates) + 1e-9, t.dot(self.shifts)
         rise = np.expm1(growth)
         excess, stretched = rise / growth - 1, u + u * rise
-        return stretched + shift * excess, (growth, shift, rise, excess, stretched)
+        z = stretched + shift * excess
+        if first.size:
+            shear = t.dot(self.shears)
+            z += np.bincount(second, shear * stretched[first], z.size)
 
-    def backward(
-        self, slope: np.ndarray, parts: tuple[np.ndarray, ...]
-    ) -> tuple[float, np.ndarray]:
-        """The log of the map's Jacobian, and the whole gradient with respect to u."""
-        growth, shift, rise, excess, stretched = parts
-        by_growth = slope * (stretched + shift * (rise - excess) / growth) + 1
-        result = slope + slope * rise
-        result[self.scales] += self.rates @ by_growth + self.shifts @ (slope * excess)
-        return growth.sum(), result
+        def backward(slope: np.ndarray) -> Corrected:
+            along = self.shifts.dot(slope * excess)
+            by_growth = slope * shift * (rise - excess) / growth + 1
+            if first.size:
+                along += self.shears.dot(slope[second] * stretched[first])
+                slope = slope + np.bincount(first, shear * slope[second], z.size)
+            result = slope + slope * rise
+            result[self.scales] += along + self.rates.dot(by_growth + slope * stretched)
+            return growth.sum(), result
+
+        return z, backward
+
+    def only(self, kept: list[bool] | np.ndarray) -> "Funnel":
+        by_scale = self.scales, self.rates, self.shifts, self.shears
+        scales, rates, shifts, shears = (x[kept] for x in by_scale)
+        return Funnel(scales, rates, shifts, shears, self.pairs)
 
 
 def funnel_of(
@@ -69,6 +85,15 @@ def funnel_of(
     found = np.array([changes(i, z) for i in scales])
     rates = np.zeros((scales.size, q.mean.size))
     rates[:, rest] = np.mean(found[..., rest] * z[:, rest], axis=1)
+    pairs, shears = np.zeros((2, 0), int), np.zeros((scales.size, 0))
+    for table in groups_among(density, rest):
+        blocks, (i, j) = (
+            np.array([within_groups(x, z, table) for x in found]),
+            np.triu_indices(table.shape[1], 1),
+        )
+        rates[:, table] = blocks.diagonal(0, 2, 3)
+        pairs = np.hstack([pairs, [table[:, i].ravel(), table[:, j].ravel()]])
+        shears = np.hstack([shears, 2 * blocks[..., i, j].reshape(scales.size, -1)])
     matrices = z[:, others].T @ found[..., others] / len(z)
     blend = np.tensordot(rng.uniform(0.5, 1.5, scales.size), matrices, 1)
     vectors = np.linalg.eigh(blend + blend.T)[1]
@@ -79,18 +104,29 @@ def funnel_of(
     moves[:, leading] = 0
     shifts = q.standardized(q.mean + moves)
     shifts[:, leading] = 0
-    each = [Funnel(*(x[[k]] for x in (scales, rates, shifts))) for k in range(scales.size)]
-    kept = [_helps(density, q, x, rng) for x in each]
-    return q, Funnel(scales[kept], rates[kept], shifts[kept]) if any(kept) else None
+    funnel = Funnel(scales, rates, shifts, shears, pairs)
+    kept = [_helps(density, q, funnel.only(scales == i), rng) for i in scales]
+    return _along_principal_axes(q, funnel.only(kept)) if any(kept) else (q, None)
+
+
+def _along_principal_axes(q: Gaussian, funnel: Funnel) -> tuple[Gaussian, Funnel]:
+    """Once straightened, the scales lose the curvature that the funnel gave them, and correlate."""
+    lost = 2 * funnel.rates @ funnel.rates.T + funnel.shears @ funnel.shears.T
+    shares, axes = np.linalg.eigh(lost)
+    axes /= np.sqrt(np.maximum(1 - shares, _MOST_WIDENING**-2))
+    columns, places = q.columns.copy(), np.isin(q.dense, funnel.scales)
+    columns[:, places] = columns[:, places] @ axes
+    rates, shifts, shears = (axes.T @ x for x in (funnel.rates, funnel.shifts, funnel.shears))
+    return replace(q, columns=columns), replace(funnel, rates=rates, shifts=shifts, shears=shears)
 
 
 def _helps(density: Density, q: Gaussian, funnel: Funnel, rng: np.random.Generator) -> bool:
     """Whether it fits the posterior better far out, on both sides of its one scale."""
     for side in (-3, 3):
-        u = rng.standard_normal((20, q.mean.size))
-        u = np.vstack([u, -u])
+        u = rng.standard_normal((50, q.mean.size))
         u[:, funnel.scales] = side
-        bent, straight = (density(q.points(z))[0].mean() for z in (funnel.forward(u)[0], u))
+        z = np.array([funnel.forward(x)[0] for x in u])
+        bent, straight = (density(q.points(x))[0].mean() for x in (z, u))
         if not bent + side * funnel.rates.sum() > straight + _LEAST_GAIN:
             return False
     return True

@@ -137,7 +137,7 @@ class NaturalStep:
         sizes, slopes = np.r_[self._sizes, self._own], np.r_[self._slope, self._own_slope]
         return float(np.sum(slopes**2 / sizes + sizes - 1 - np.log(sizes)) / 2)
 
-    def taken(self, length: float) -> Gaussian:
+    def taken(self, length: float, moves_dense: bool = True) -> Gaussian:
         q, rest = self._q, self._rest
 
         def inverse(sizes: np.ndarray) -> np.ndarray:
@@ -145,7 +145,7 @@ class NaturalStep:
             return length / np.where(sizes < 1, sizes**length, sizes)
 
         move = np.zeros(q.mean.size)
-        move[q.dense] = self._vectors @ (self._slope * inverse(self._sizes))
+        move[q.dense] = self._vectors @ (self._slope * inverse(self._sizes)) * moves_dense
         move[rest] = self._own_slope * inverse(self._own) + self._following @ move[q.dense]
         following, diagonal = np.zeros(q.columns.shape), q.diagonal.copy()
         following[rest] = self._following

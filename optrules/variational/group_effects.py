@@ -15,7 +15,9 @@ _MOST_EFFECTS, _DRAWS, _LEAST_CURVATURE = 8, 24, 1e-4
 
 def groups_among(density: Density, entries: np.ndarray) -> list[np.ndarray]:
     """Tables with a row of unknowns for each group. A variable's longest axis counts its groups."""
-    by_length, end = defaultdict(list), 0
+    if not entries.size:
+        return []
+    by_length, end = defaultdict[int, list[np.ndarray]](list), 0
     for shape in density.shapes.values():
         start, end = end, end + math.prod(shape)
         places = np.arange(start, end).reshape(shape)
@@ -35,18 +37,28 @@ def with_groups_whitened(
     slopes = q.whitened(density(q.points(z))[1])
     if not np.isfinite(slopes).all():
         return q
-    old = q.mixing or Mixing(*[sparse.eye_array(q.mean.size)] * 2)
-    forward, backward = sparse.eye_array(q.mean.size).tolil(), sparse.eye_array(q.mean.size).tolil()
-    growth = 0.0
+    size, growth = q.mean.size, 0.0
+    forward = backward = identity = sparse.eye_array(size, format="csr")
     for table in groups:
-        own, pull = z[:, table].transpose(1, 2, 0), slopes[:, table].transpose(1, 0, 2)
-        curvature = -np.linalg.solve(own @ own.mT, own @ pull)
-        sizes, vectors = np.linalg.eigh((curvature + curvature.mT) / 2)
+        sizes, vectors = np.linalg.eigh(-within_groups(slopes, z, table))
         sizes, scales = np.maximum(abs(sizes), _LEAST_CURVATURE)[:, None], q.diagonal[table]
         growth -= np.log(sizes).sum() / 2
-        rows, columns = (x.ravel() for x in np.broadcast_arrays(table[..., None], table[:, None]))
-        for matrix, power in [(forward, -0.5), (backward, 0.5)]:
-            blocks = vectors * sizes**power @ vectors.mT * scales[..., None] / scales[:, None]
-            matrix[rows, columns] = blocks.ravel()
-    mixing = Mixing((old.forward @ forward).tocsr(), (backward @ old.backward).tocsr())
+        units = scales[..., None] / scales[:, None]
+        forward = forward + _change(vectors * sizes**-0.5 @ vectors.mT * units, table, size)
+        backward = backward + _change(vectors * sizes**0.5 @ vectors.mT * units, table, size)
+    old = q.mixing or Mixing(identity, identity)
+    mixing = Mixing(old.forward @ forward, backward @ old.backward)
     return replace(q, mixing=mixing, log_determinant=q.log_determinant + growth)
+
+
+def within_groups(slopes: np.ndarray, z: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """For each group, the symmetric matrix that best gives its slopes from its z."""
+    own, pull = z[:, table].transpose(1, 2, 0), slopes[:, table].transpose(1, 0, 2)
+    found = np.linalg.solve(own @ own.mT, own @ pull)
+    return (found + found.mT) / 2
+
+
+def _change(blocks: np.ndarray, table: np.ndarray, size: int) -> sparse.csr_array:
+    """What puts these blocks into an identity matrix, at their groups' rows and columns."""
+    places = tuple(x.ravel() for x in np.broadcast_arrays(table[..., None], table[:, None]))
+    return sparse.csr_array(((blocks - np.eye(table.shape[1])).ravel(), places), (size, size))

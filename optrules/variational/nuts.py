@@ -51,8 +51,8 @@ def run_nuts(
     by_nutpie = sampler_name() == "nutpie"
 
     def until_ended(z: np.ndarray) -> tuple[float, np.ndarray]:
-        if has_ended:
-            raise InterruptedError
+        if has_ended:  # Let it finish at no cost. An exception can make nutpie panic.
+            return -z @ z / 2, -z
         value, slope = target(z)
         return value, slope + 1e-30  # nutpie cannot start where a slope is exactly 0.
 
@@ -68,6 +68,7 @@ def run_nuts(
                 show()
         finally:
             has_ended = True
+            pool.shutdown(cancel_futures=True)
     chains = [x.result() for x in futures]
     return {name: np.stack([chain[name] for chain in chains]) for name in chains[0]}
 

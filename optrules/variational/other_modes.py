@@ -15,7 +15,6 @@ from optrules.variational.nuts import NutsSettings
 from optrules.variational.whitened import Whitened
 
 MOST_MODES = 8
-_MOST_FAILURES = 3
 _NEGLIGIBLE = 10  # In nats of ELBO below the best.
 _BLUR = 0.3
 
@@ -30,8 +29,9 @@ def fits_of_modes(
 ) -> list[Fit]:
     """A Gaussian for each mode that has some mass, the heaviest first. One more than the most."""
     fits, failures = [Fit(first.q, first.elbo)], 0
+    most_failures = 1 if density.is_costly or first.q.rest.size else 3
     for peak in _other_peaks(density, first.q, rng, progress):
-        if failures == _MOST_FAILURES or len(fits) > MOST_MODES:
+        if failures == most_failures or len(fits) > MOST_MODES:
             break
         if any(_is_near(x.q.standardized(peak)) for x in fits):
             continue

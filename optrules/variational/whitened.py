@@ -35,9 +35,9 @@ class Whitened:
     def __call__(self, z: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density and its gradient."""
         if self._funnel:
-            z, parts = self._funnel.forward(z)
+            z, backward = self._funnel.forward(z)
             value, slope = self._of_first(z)
-            growth, slope = self._funnel.backward(slope, parts)
+            growth, slope = backward(slope)
             return value + growth, slope
         if len(self.fits) == 1:
             return self._of_first(z)
@@ -48,12 +48,13 @@ class Whitened:
 
     def points(self, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The draws of the posterior that these stand for."""
-        if len(self.fits) == 1:
-            return np.array(
-                [self.fits[0].points(self._funnel.forward(x)[0] if self._funnel else x) for x in z]
-            )
         rows, count = z.reshape(-1, z.shape[-1]), len(self.fits)
-        picked = [np.argmax(self._terms(x)[0] + rng.gumbel(size=count)) for x in rows]
+        if count == 1:
+            points = np.empty(rows.shape)
+            for i, u in enumerate(rows):
+                points[i] = self.fits[0].points(self._funnel.forward(u)[0] if self._funnel else u)
+            return points.reshape(z.shape)
+        picked = [int(np.argmax(self._terms(x)[0] + rng.gumbel(size=count))) for x in rows]
         return np.reshape(
             [self.fits[k].points(x) for k, x in zip(picked, rows, strict=True)], z.shape
         )

@@ -4,6 +4,7 @@ import sys
 import warnings
 
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from harness import ROOT, assert_close
@@ -13,56 +14,120 @@ from hypothesis import strategies as st
 import optrules
 from optrules import ConvergenceWarning, approximate
 from optrules.minimizing.convergence import Progress
+from optrules.variational import chains, nuts
 from optrules.variational.ascent import Ascent
 
 pm = pytest.importorskip("pymc")
 sys.path.append(str(ROOT / "benchmarks"))
-from real_models import POSTERIORS, build, compare, group_effects  # noqa: E402
+from large_models import many_groups, many_rows  # noqa: E402
+from real_models import POSTERIORS, REFERENCES, build, compare, group_effects  # noqa: E402
 
-pytestmark = [pytest.mark.oldest, pytest.mark.filterwarnings("error::optrules.ConvergenceWarning")]
-# These models are too small to repay compiling.
-QUICK = {"progressbar": False, "random_seed": 0, "compile_kwargs": {"mode": "FAST_COMPILE"}}
+pytestmark = pytest.mark.filterwarnings("error::optrules.ConvergenceWarning")
+QUIET = {"progressbar": False, "random_seed": 0}
+# For what takes too few gradients to repay compiling.
+QUICK = {**QUIET, "compile_kwargs": {"mode": "FAST_COMPILE"}}
+GAUSSIAN = {**QUICK, "max_draws": 0}
+
+
+def assert_right(posterior, reference):
+    error, ratio = compare(posterior, reference)
+    assert error < 0.25
+    assert 0.8 < ratio < 1.25
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        "kilpisjarvi",
+        "radon_like",
         *(
-            pytest.param(x, marks=pytest.mark.slow_on_oldest)
-            for x in ("eight_schools", "logearn_interaction", "mesquite", "diamonds")
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in sorted({*POSTERIORS, "logistic_centred", "hsgp", "horseshoe", "stoch_vol"})
         ),
     ],
 )
-def test_it_matches_the_reference_where_a_gaussian_can(name):
-    posterior = approximate(build(name), **QUICK).posterior
-    error, ratio = compare(posterior, POSTERIORS[name]["reference"])
-    assert error < 0.25
-    assert 0.8 < ratio < 1.25
+def test_it_matches_the_reference(name):
+    posterior = approximate(build(name), **QUIET).posterior
+    assert_right(posterior, REFERENCES[name])
     assert posterior.attrs["converged"] == posterior.attrs["reliable"] == 1
-    assert posterior.attrs["gradient_evaluations"] <= 5000
+    assert posterior.attrs["method"].startswith("NUTS")
+
+
+def squared():
+    pm.Normal("y", pm.Normal("x", 0.5, 5) ** 2, 1, observed=[9, 9.2, 8.8])
 
 
 @pytest.mark.parametrize(
-    ("name", "worst"),
-    [("gp_pois_regr", "rho|alpha"), pytest.param("slopes", "tau|rho", marks=pytest.mark.slow)],
+    ("define", "mean", "sd"),
+    [
+        (squared, 0.18, 2.99),
+        pytest.param(
+            lambda: pm.NormalMixture("x", [0.3, 0.7], [-5, 5], 1), 2, 4.69, marks=pytest.mark.slow
+        ),
+    ],
 )
-@pytest.mark.slow_on_oldest
-def test_it_warns_where_no_gaussian_can(name, worst):
-    with pytest.warns(ConvergenceWarning, match=f"The worst: .*({worst}).*pm.sample"):
-        assert not approximate(build(name), **QUICK).posterior.attrs["reliable"]
+def test_each_mode_gets_its_weight(define, mean, sd):
+    with pm.Model():
+        define()
+        posterior = approximate(**QUIET).posterior
+    assert posterior.attrs["modes"] == 2
+    assert_close(posterior["x"].values.mean(), mean, 0, 0.1 * sd)
+    assert_close(posterior["x"].values.std(), sd, 0.05)
 
 
-@pytest.mark.slow_on_oldest
-def test_even_importance_ratios_do_not_make_a_fit_reliable():
-    with pm.Model(), pytest.warns(ConvergenceWarning, match="x"):
+@pytest.mark.slow
+def test_heavy_tails_are_reached():
+    with pm.Model():
         pm.StudentT("x", nu=3)
-        assert not approximate(**QUICK).posterior.attrs["reliable"]
+        draws = approximate(draws=4000, **QUIET).posterior["x"].values
+    assert_close(np.quantile(abs(draws), 0.95), 3.182, 0.15)
+
+
+@pytest.mark.slow
+def test_a_centred_funnel():
+    with pm.Model():
+        pm.Normal("v", 0, pt.exp(pm.Normal("x", 0, 3) / 2), shape=9)
+        assert_right(approximate(**QUIET).posterior, {"x": {"mean": 0, "sd": 3}})
+
+
+@pytest.mark.parametrize(("make", "method"), [(many_rows, "Gaussian"), (many_groups, "NUTS")])
+@pytest.mark.slow
+def test_large_models(make, method):
+    model, reference = make()
+    posterior = approximate(model, **QUIET).posterior
+    assert_right(posterior, reference)
+    assert posterior.attrs["method"].startswith(method)
+    assert posterior.attrs["reliable"]
+
+
+@pytest.mark.oldest
+def test_pymcs_nuts_stands_in_for_nutpie(monkeypatch):
+    monkeypatch.setattr(nuts, "find_spec", lambda name: None)
+    settings, rng = nuts.NutsSettings(50, 300), np.random.default_rng(0)
+
+    def gamma(z):
+        return 3 * z[0] - np.exp(z[0]), 3 - np.exp(z)
+
+    draws = nuts.run_nuts(gamma, np.zeros((2, 1)), settings, rng, False, lambda: None)
+    assert draws["z"].shape == (2, 300, 1) and not draws["diverging"].any()
+    assert_close([np.exp(draws["z"]).mean(), np.exp(draws["z"]).std()], [3, 3**0.5], 0.2)
+
+
+def test_too_few_draws_warn_of_the_cause_and_none_give_the_gaussian():
+    with pm.Model():
+        pm.Gamma("x", 2, 1)
+        with pytest.warns(ConvergenceWarning, match="for x.*Raise max_draws"):
+            capped = approximate(draws=100, max_draws=100, **QUICK).posterior.attrs
+        quick = approximate(**GAUSSIAN).posterior.attrs
+    assert capped["method"].startswith("NUTS") and quick["method"] == "Gaussian"
+    assert not capped["reliable"] and not quick["reliable"]
 
 
 class Normal:
     def __init__(self, mean, root):
         self.mean, self.root, self.start, self.evaluations = mean, root, 0 * mean, 0
+
+    def at(self, point):
+        return [x[0] for x in self(point[None])]
 
     def __call__(self, points):
         self.evaluations += len(points)
@@ -72,7 +137,6 @@ class Normal:
 
 @settings(max_examples=25)
 @given(st.integers(1, 30), st.integers(0, 99), st.integers(0, 6))
-@pytest.mark.slow_on_oldest
 def test_a_gaussian_is_found_exactly_in_any_units(size, seed, decades):
     rng = np.random.default_rng(seed)
     units = 10 ** rng.uniform(-decades, decades, size)
@@ -87,23 +151,21 @@ def test_a_gaussian_is_found_exactly_in_any_units(size, seed, decades):
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
-@pytest.mark.slow_on_oldest
 def test_a_model_in_other_units(unit):
     data = POSTERIORS["mesquite"]["data"]
     x = np.column_stack([np.ones(46), data["diam1"], np.array(data["diam2"]) / unit])
     y = np.array(data["weight"]) * unit
     with pm.Model():
         pm.Normal("y", x @ pm.Flat("beta", shape=3), pm.HalfFlat("sigma"), observed=y)
-        posterior = approximate(**QUICK).posterior
+        posterior = approximate(**GAUSSIAN).posterior
     inverse = np.linalg.pinv(x / abs(x).max(axis=0)) / abs(x).max(axis=0)[:, None]
     variance = np.sum((y - x @ inverse @ y) ** 2) / (46 - 3 - 3)  # Of Student's t.
     exact = {"mean": inverse @ y, "sd": np.sqrt(variance * (inverse**2).sum(axis=1))}
-    error, ratio = compare(posterior, {"beta": exact})
-    assert error < 0.25
-    assert 0.8 < ratio < 1.25
+    assert_right(posterior, {"beta": exact})
 
 
-def test_the_result_is_like_that_of_pm_sample():
+@pytest.mark.oldest
+def test_the_result_is_like_that_of_pm_sample(tmp_path):
     import arviz
 
     with pm.Model(coords={"place": ["north", "south"], "row": range(40)}) as model:
@@ -111,24 +173,45 @@ def test_the_result_is_like_that_of_pm_sample():
         level, sigma = pm.Normal("level", 0, 10, dims="place"), pm.HalfNormal("sigma")
         pm.Deterministic("gap", level[1] - level[0])
         pm.Normal("y", level[x], sigma, observed=np.sin(np.arange(40)), dims="row")
-    found = approximate(model, draws=50, **QUICK)
+    found = approximate(model, **QUIET)
     assert type(found) is type(pm.sample_prior_predictive(1, model=model))
+    assert "prior" not in found and "prior_predictive" not in found
     posterior = found.posterior
     assert set(posterior.data_vars) == {"level", "sigma", "gap"}
-    assert dict(posterior["level"].sizes) == {"chain": 1, "draw": 50, "place": 2}
+    assert dict(posterior["level"].sizes) == {"chain": 4, "draw": 250, "place": 2}
     assert_close(posterior["gap"].values, posterior["level"].diff("place").values[..., 0])
     assert (posterior["sigma"].values > 0).all()
     assert_close(found.observed_data["y"].values, np.sin(np.arange(40)))
-    assert "level[south]" in arviz.summary(found, kind="stats").index
-    again = approximate(model, draws=50, **QUICK).posterior
-    assert (again["gap"].values == posterior["gap"].values).all()
+    assert float(arviz.summary(found).loc["level[south]", "r_hat"]) < 1.03
+    if hasattr(arviz, "diagnose"):
+        assert not arviz.diagnose(found, rhat_max=1.03, show_diagnostics=False)
+    with model, pytensor.config.change_flags(mode="FAST_COMPILE"):
+        pm.compute_log_likelihood(found, progressbar=False, compile_kwargs=QUICK["compile_kwargs"])
+        some = found.isel(draw=slice(5))
+        predicted = pm.sample_posterior_predictive(some, **QUICK).posterior_predictive
+    assert predicted["y"].shape == (4, 5, 40)
+    assert np.isfinite(arviz.loo(found, pointwise=True).pareto_k).all()
+    found.to_netcdf(tmp_path / "fit.nc")
+    assert arviz.from_netcdf(tmp_path / "fit.nc").posterior.attrs["reliable"] == 1
 
 
-@pytest.mark.slow_on_oldest
+def test_a_seed_gives_the_same_draws_and_var_names_chooses_among_them():
+    with pm.Model():
+        pm.Deterministic("wide", pm.Normal("x") * np.ones(100_000))
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            options = {"draws": 30, "max_draws": 40, **QUICK}
+            whole, part = approximate(**options), approximate(var_names=["x"], **options)
+        with pytest.raises(ValueError, match="no unobserved variable 'X'"):
+            approximate(var_names=["X"])
+    assert set(part.posterior.data_vars) == {"x"}
+    assert whole.posterior["wide"].shape == (3, 10, 100_000)
+    assert_close(part.posterior["x"].values, whole.posterior["x"].values, 0)
+
+
 def test_the_elbo_of_a_conjugate_model_is_its_evidence():
     with pm.Model():
         pm.Normal("y", pm.Normal("mu"), 1, observed=2.0)
-        attrs = approximate(**QUICK).posterior.attrs
+        attrs = approximate(**GAUSSIAN).posterior.attrs
     assert_close(attrs["elbo"], -np.log(4 * np.pi) / 2 - 1, 0, 0.01)
     assert attrs["pareto_k"] < 0.7
 
@@ -141,12 +224,11 @@ def test_correlated_coefficients_among_many_group_effects(groups):
     assert_close(posterior["beta"].values.std(axis=(0, 1)), sd, 0.2)
 
 
-@pytest.mark.slow_on_oldest
 def test_a_nan_density_shortens_the_step():
     with pm.Model():
         x = pm.Flat("x", initval=30.0)
         pm.Potential("gamma", 99 * pt.log(x) - 100 * x)
-        draws = approximate(**QUICK).posterior["x"].values
+        draws = approximate(**GAUSSIAN).posterior["x"].values
     assert_close([draws.mean(), draws.std()], [1, 0.1], 0.1)
 
 
@@ -157,6 +239,12 @@ def test_a_nan_density_shortens_the_step():
         (lambda: pm.Normal("y", pm.Normal("a") + 0 * pm.Flat("b"), observed=1.0), "improper.* b "),
         (lambda: pm.Normal("y", pm.Normal("a") * np.array([1, np.nan]), observed=[1, 2]), "NaN"),
         (lambda: pm.Exponential("y", pm.Normal("a", -1), observed=1.0), "at the start, for y"),
+        (lambda: pm.HalfFlat("a"), "improper.* a "),
+        (lambda: pm.Normal("y", pm.Flat("a") + pm.Flat("b"), observed=[1.0, 2.0]), "improper"),
+        (
+            lambda: pm.Bernoulli("y", logit_p=pm.Flat("a") * np.r_[-1, 1], observed=[0, 1]),
+            "improper",
+        ),
         (lambda: None, "at least one free variable"),
         (
             lambda: pm.Normal(
@@ -166,7 +254,6 @@ def test_a_nan_density_shortens_the_step():
         ),
     ],
 )
-@pytest.mark.slow_on_oldest
 def test_a_model_that_it_cannot_fit_is_refused(define, message):
     with pm.Model():
         define()
@@ -174,27 +261,16 @@ def test_a_model_that_it_cannot_fit_is_refused(define, message):
             approximate(**QUICK)
 
 
-@pytest.mark.parametrize("kind", ["sum", "separated"])
-@pytest.mark.slow_on_oldest
-def test_a_less_plain_improper_posterior_is_not_passed(kind):
-    with pm.Model(), pytest.raises((ValueError, ConvergenceWarning), match="improper"):
-        if kind == "sum":
-            pm.Normal("y", pm.Flat("a") + pm.Flat("b"), observed=[1.0, 2.0])
-        else:
-            pm.Bernoulli("y", logit_p=pm.Flat("a") * np.array([-1, 1]), observed=[0, 1])
-        approximate(**QUICK)
-
-
-@pytest.mark.slow_on_oldest
-def test_ctrl_c_returns_the_fit_so_far(monkeypatch):
-    def interrupt(self):
+@pytest.mark.parametrize("stage", [(Ascent, "_average"), (nuts, "wait"), (chains, "diagnose")])
+def test_ctrl_c_returns_the_fit_so_far(monkeypatch, stage):
+    def interrupt(*args, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Ascent, "_average", interrupt)
+    monkeypatch.setattr(*stage, interrupt)
     with pm.Model(), pytest.warns(ConvergenceWarning, match="interrupted"):
         pm.Normal("mu", 50, 2)
-        posterior = approximate(**QUICK).posterior
-    assert not posterior.attrs["converged"]
+        posterior = approximate(draws=200, max_draws=200, **QUICK).posterior
+    assert not posterior.attrs["reliable"]
     assert abs(posterior["mu"].values.mean() - 50) < 1
 
 
@@ -207,7 +283,7 @@ def fitted(name, *args, **options):
 
 def error_of_means(approx, name):
     ordering, mean = approx.groups[0].ordering, approx.groups[0].shared_params["mu"].get_value()
-    known = POSTERIORS[name]["reference"]
+    known = REFERENCES[name]
     return max(
         abs((mean[ordering[x][1]] - known[x]["mean"]) / known[x]["sd"]).max()
         for x in known.keys() & ordering.keys()
@@ -244,6 +320,7 @@ def test_a_longer_fit_is_never_worse(tmp_path):
     assert elbos[1] > elbos[0] - 1
 
 
+@pytest.mark.oldest
 @pytest.mark.slow_on_oldest
 def test_fit_stops_when_the_elbo_has_settled():
     with pm.Model():
@@ -258,8 +335,9 @@ def test_bambi_predicts_from_the_result():
     bambi, pandas = pytest.importorskip("bambi"), pytest.importorskip("pandas")
     x = np.linspace(0, 9, 40)
     model = bambi.Model("y ~ x", pandas.DataFrame({"x": x, "y": 5 + 2 * x + np.sin(9 * x)}))
-    found = approximate(model, **QUICK)
-    assert found.posterior.attrs["reliable"]
+    found = approximate(model, **GAUSSIAN)
+    alone = approximate(model, var_names=["Intercept"], **GAUSSIAN).posterior
+    assert_close(alone["Intercept"].values, found.posterior["Intercept"].values, 0)
     predicted = model.predict(found, data=pandas.DataFrame({"x": [0.0, 10]}), inplace=False)
     groups = [x for x in ("predictions", "posterior") if hasattr(predicted, x)]
     assert_close(predicted[groups[0]]["mu"].values.mean(axis=(0, 1)), np.array([5, 25]), 0.05)
@@ -273,8 +351,7 @@ def test_a_bambi_result_is_laid_out_as_its_own_fit_and_keeps_edits():
     model.build()
     with model.backend.model as inner:
         pm.Deterministic("twice", 2 * inner["x"])
-    with warnings.catch_warnings(action="ignore", category=optrules.ConvergenceWarning):
-        posterior = approximate(model, **QUICK).posterior
+    posterior = approximate(model, **GAUSSIAN).posterior
     assert set(posterior.data_vars) == {"Intercept", "x", "sigma", "1|g", "1|g_sigma", "twice"}
     assert posterior["1|g"].dims == ("chain", "draw", "g__factor_dim")
     assert posterior.attrs["modeling_interface"] == "bambi"
