@@ -40,6 +40,7 @@ nav:
       - regularization.md
       - groups.md
       - averaging.md
+      - curve-fit.md
       - minimize.md
       - line-search.md
   - Running:

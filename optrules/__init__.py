@@ -28,6 +28,7 @@ from optrules.constraints import (
     unit_norm,
 )
 from optrules.cpu.threads import get_num_threads, set_num_threads
+from optrules.curves.curve_fit import curve_fit
 from optrules.defining.kinds import Count, Fraction, Limit, NonNegative
 from optrules.groups import partition
 from optrules.minimizing.convergence import ConvergenceWarning
@@ -118,6 +119,7 @@ __all__ = [
     "clip_update",
     "clip_value",
     "compat",
+    "curve_fit",
     "decorrelate",
     "distributed",
     "ema",

@@ -15,7 +15,7 @@ from optrules.toolkit import (
     Axis,
     Inner,
     Limit,
-    Number,
+    NumberOrArray,
     Selector,
     State,
     Tensor,
@@ -98,14 +98,29 @@ def box(
     grads: list[Tensor],
     state: State,
     t: Tensor,
-    low: Number,
-    high: Number,
+    low: NumberOrArray,
+    high: NumberOrArray,
     *,
     only: Selector = None,
     exclude: Selector = None,
 ) -> list[Tensor]:
-    """After each step, bring every entry into [low, high]. Either may be infinite."""
-    if isinstance(low, float) and isinstance(high, float) and low > high:
+    """After each step, bring every entry into [low, high].
+
+    Either may be infinite, or an array that broadcasts to each parameter's shape.
+    """
+    low, high = (np.array(x) if isinstance(x, tuple) else x for x in (low, high))
+    for p, shape in (
+        (p, x.shape) for p in params for x in (low, high) if isinstance(x, np.ndarray)
+    ):
+        own = state[p].shape_of_parameter
+        if len(shape) > len(own) or any(
+            a not in (1, b) for a, b in zip(shape[::-1], own[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"box has bounds of shape {shape}, but {p.name} has shape {own}. Choose its "
+                "parameters with only=."
+            )
+    if all(isinstance(x, float | np.ndarray) for x in (low, high)) and np.any(low > high):
         raise ValueError(f"box's low must not be above its high, but {low} > {high}.")
     return [_into(p, step, low, high) for p, step in zip(params, inner(grads), strict=True)]
 

@@ -130,9 +130,9 @@ def test_the_posterior_is_plotted(example):
     assert gaussian < 0.8 < ours < 1.25
 
 
-def test_the_curve_fit_matches_nist_and_then_its_bound(example):
-    free, bounded = re.findall(r"converged in .* size (\S+),", example("curve_fit"))
-    assert (free, bounded) == ("699.642", "680")
+def test_the_curve_fit_matches_nist(example):
+    printed = example("curve_fit")
+    assert "size   700 ± 16" in printed and "It converged" in printed
 
 
 @pytest.mark.slow

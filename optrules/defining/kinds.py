@@ -100,6 +100,23 @@ class Numeric(Kind):
             return text
 
 
+class NumericOrArray(Numeric):
+    """An array is held as nested tuples, so that rules compare, print and go into configs."""
+
+    def clean(self, value: object, where: str) -> Any:
+        if isinstance(value, Variable) or not (isinstance(value, list | tuple) or np.ndim(value)):  # type: ignore[arg-type]
+            return super().clean(value, where)
+        try:
+            array = np.asarray(value, "float64")
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"{where} must be a number or an array of them, not {value!r}."
+            ) from None
+        if np.isnan(array).any():
+            raise ValueError(f"{where} has NaN or None. Use infinity for no limit.")
+        return Kind().clean(array.tolist(), where)
+
+
 def value_at(schedule: Callable[[int], SupportsFloat], k: int) -> float | None:
     """The schedule's number for a plain int, if it has one. It need only work on symbolic input."""
     try:
@@ -301,6 +318,7 @@ WHOLE_NUMBER = Numeric("a whole number of 0 or more", lambda x: x >= 0 and x % 1
 # For annotating options. They are `Any` because one annotation serves two sides: the caller gives a
 # `NumericValue`, and the rule's function gets a float or a float64 scalar.
 Number = Annotated[Any, Numeric()]
+NumberOrArray = Annotated[Any, NumericOrArray()]
 NumberOrInt = Annotated[Any, Numeric(keeps_int=True)]
 NonNegative = Annotated[Any, _NON_NEGATIVE]
 Rate = Annotated[Any, replace(_NON_NEGATIVE, is_rate=True)]

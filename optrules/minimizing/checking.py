@@ -69,6 +69,8 @@ class MinimumCheck:
         if gain > slack and not flat.any() and (lower := self._lower_along(step, self._noise)):
             return Finding(False, errors, flat, held, lower)
 
+        if is_near and not flat.any() and model.is_like_gauss_newton():
+            return Finding(True, errors, flat, held)
         vector, downward = model.softest()
         flat[free] |= downward
         lower = None

@@ -28,6 +28,10 @@ class Hessian:
         scaled = np.array(columns) * self._sizes
         return (scaled + scaled.T) / 2
 
+    def along(self, v: np.ndarray) -> np.ndarray:
+        """The product with a vector, in units of the sizes."""
+        return self._sizes * self._times(v * self._sizes, self._eps**0.4 / abs(v).max())
+
     def times(self, v: np.ndarray, scales: np.ndarray) -> np.ndarray:
         """The product with a vector, in units of `scales`."""
         # Rounding would swallow the move of an entry that is small only by chance.

@@ -9,7 +9,8 @@ import numpy as np
 from optrules.minimizing.convergence import Progress, is_interrupt
 from optrules.minimizing.on_arrays import solver_points
 from optrules.minimizing.problem import Point, Problem
-from optrules.minimizing.watch import Result, Watch
+from optrules.minimizing.result import Result
+from optrules.minimizing.watch import Watch
 from optrules.solvers.lbfgs import lbfgs
 
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-3}
@@ -39,7 +40,7 @@ def run(
     searches: bool = True,
     has_minimum: bool = True,
     restate: Callable[[Point, int], Problem] | None = None,
-) -> tuple[Result, np.ndarray]:
+) -> tuple[Result, Point]:
     """Return the result and the best point, which the problem shows even after an error.
 
     `points_from` also gets the entries to hold. Unless the problem `has_minimum`, the rule runs
@@ -71,7 +72,7 @@ def run(
                 result = watch.verdict("interrupted")
             return result, watch.end
     finally:
-        problem.show(watch.end if watch else problem.start)
+        problem.show(watch.end.x if watch else problem.start)
 
 
 def _stops(answer: object) -> bool:

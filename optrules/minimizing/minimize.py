@@ -15,13 +15,14 @@ from pytensor.graph.basic import Variable
 from optrules.calling.arguments import read_arguments
 from optrules.calling.rules import is_rule
 from optrules.defining.presets import as_rule
-from optrules.graph import Tensor
+from optrules.graph import Shape, Tensor
 from optrules.minimizing.convergence import ConvergenceWarning
 from optrules.minimizing.loop import check_limits, run
 from optrules.minimizing.on_arrays import solver_of, solver_points
 from optrules.minimizing.problem import Compiled, Point, Problem, SharedProblem, SumOfSquares, flat
 from optrules.minimizing.restated import Envelope
-from optrules.minimizing.watch import Result
+from optrules.minimizing.result import Result
+from optrules.minimizing.uncertainty import Uncertainty, from_hessian, from_jacobian
 from optrules.solvers.lbfgs import lbfgs
 from optrules.stacks.parameters import as_list, labelled, refuse_shared_memory, shared_parameters
 from optrules.stacks.stack import Layer, Stack, resolve
@@ -89,7 +90,7 @@ def minimize(
     # Every call has the same inputs, so `accumulate` leaves the loss as it is.
     changes = {x.definition for x in layers if x.definition.changes_loss}
     changes.discard(accumulate.definition)
-    result, _ = run(
+    result, end = run(
         problem,
         points_from,
         tolerance=tolerance,
@@ -104,7 +105,34 @@ def minimize(
         warnings.warn(
             f"minimize did not converge. {result.message}", ConvergenceWarning, stacklevel=2
         )
-    return result
+    if changes or not all(limits.values()):
+        return result
+    shapes, options = {p.label: p.shape for p in trained}, stack.layers[-1].rule.options
+    estimate = partial(_uncertainty, whole, shapes, end, options.get("residuals"))
+    return result.with_uncertainty(estimate, len(end.x))
+
+
+def _uncertainty(
+    whole: SharedProblem, shapes: dict[str, Shape], end: Point, residuals: Tensor | None
+) -> Uncertainty:
+    """It leaves the parameters as they are now, which need not be where the run ended."""
+    now = whole.current()
+    try:
+        point = end
+        if end.jacobian is None:
+            point = (whole if residuals is None else SumOfSquares(whole, "It", residuals, 2**27))(
+                end.x
+            )
+        if not abs(point.loss - end.loss) <= whole.eps**0.5 * abs(end.loss):
+            raise ValueError(
+                "The loss has changed since the run, so its errors are lost. Run it again."
+            )
+        if point.residuals is None or point.jacobian is None:
+            return from_hessian(whole, shapes, point)
+        squares, count = point.residuals @ point.residuals, point.residuals.size
+        return from_jacobian(whole, shapes, end.x, point.jacobian, squares, count)
+    finally:
+        whole.show(now)
 
 
 def _fixed_bounds(layer: Layer) -> Bounds | None:
@@ -126,7 +154,7 @@ def _runs_on_arrays(stack: Stack) -> bool:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, int | float | tuple)
 
 
 def _compiled_points(

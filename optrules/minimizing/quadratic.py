@@ -10,7 +10,7 @@ from optrules.minimizing.hessian import Hessian
 from optrules.minimizing.problem import Point, Problem
 
 _ALWAYS_DENSE, _NEVER_DENSE = 20, 500  # Entries.
-_LEAST_PRODUCTS = 500
+_LEAST_PRODUCTS, _SHRUNK = 500, 1e-3
 
 
 class Direction(NamedTuple):
@@ -58,6 +58,29 @@ class Quadratic:
         pull = -self._slope / self._sizes * scales
         step, _ = self._solve(pull, 1e-4 * np.linalg.norm(pull))
         return Direction(step * scales / self._sizes, norms == 0)
+
+    def is_like_gauss_newton(self) -> bool:
+        """Whether the residuals' own curvature is too weak beside JᵀJ to make a saddle.
+
+        Powers of their ratio must shrink a random vector, which a ratio of 1 or more seldom allows.
+        """
+        jacobian, residuals = self._point.jacobian, self._point.residuals
+        if jacobian is None or residuals is None or not 0 < self._point.loss < np.inf:
+            return False
+        columns = jacobian[:, self._free] * self._sizes
+        gram = columns.T @ columns * (2 * self._point.loss / (residuals @ residuals))
+        if not (np.isfinite(gram).all() and (norms := np.sqrt(gram.diagonal())).all()):
+            return False
+        values, vectors = np.linalg.eigh(gram / norms / norms[:, None])
+        if not values[0] > self._eps**0.5:
+            return False
+        root = vectors / np.sqrt(values) / norms[:, None]
+        v = self._rng.standard_normal(len(values))
+        for _ in range(4):
+            v = root.T @ self._hessian.along(root @ v) - v
+            if not (size := np.linalg.norm(v)) < 1 + len(v) ** 0.5 / 4 or size < _SHRUNK:
+                break
+        return bool(size < _SHRUNK)
 
     def softest(self) -> Direction:
         """The direction in which the loss curves up the least."""

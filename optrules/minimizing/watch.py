@@ -1,11 +1,10 @@
 """Follows a run, keeps its best point, and decides when and why it ends."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from optrules.minimizing.checking import Finding, MinimumCheck
 from optrules.minimizing.problem import NOISE, Point, Problem
+from optrules.minimizing.result import Result
 
 _POLISH = 0.01  # A search is cheap to go on with, so it aims this far inside the tolerance.
 _SMALLEST_SIZE = 1e-3  # Of an entry's largest so far, for entries whose optimum is near zero.
@@ -40,30 +39,6 @@ _PUBLIC_REASONS = {
 }
 
 
-@dataclass(frozen=True)
-class Result:
-    """How a run of `minimize` ended, or for a callback how it stands.
-
-    Attributes:
-        converged: Whether the parameters are within the tolerance of a local minimum.
-        reason: "converged", "max_steps", "stalled", "flat", "unbounded", "nan", "callback" or
-            "interrupted". A callback sees "running".
-        loss: The loss at the parameters.
-        gradient_norm: Its gradient's Euclidean norm, without the entries that press on a bound.
-        steps: How many times the rule was called.
-        evaluations: At how many points the loss was evaluated, with those that check the result.
-        message: The reason as a sentence, with what to try.
-    """
-
-    converged: bool
-    reason: str
-    loss: float
-    gradient_norm: float
-    steps: int
-    evaluations: int
-    message: str
-
-
 class Watch:
     """`searches` is for rules that never go uphill. Unless the problem `has_minimum`, as it has
     not under a penalty or a constraint that is no bound, it only waits for the rule to rest.
@@ -81,8 +56,8 @@ class Watch:
         self.held = self._culprits = np.zeros(len(first.x), bool)
 
     @property
-    def end(self) -> np.ndarray:
-        return (self.best.for_user or self.best).x
+    def end(self) -> Point:
+        return self.best.for_user or self.best
 
     def fault(self, point: Point) -> str | None:
         """Why the run cannot go on from this point, if it cannot."""

@@ -39,13 +39,27 @@ def bound_vectors(
     sizes = [math.prod(p.shape) for p in params]
     low, high = np.full(sum(sizes), -np.inf), np.full(sum(sizes), np.inf)
     for chosen, *limits in all_bounds:
+        spread = [_by_entry(x, params, chosen) if isinstance(x, tuple) else x for x in limits]
         for dtype in {p.variable.dtype for p in chosen}:
             inside = np.repeat([p in chosen and p.variable.dtype == dtype for p in params], sizes)
             # As the parameters hold them, or else one at its bound would seem to be beside it.
-            least, most = ((xp.zeros(()) + x).astype(dtype) for x in limits)
+            least, most = ((xp.zeros(()) + x).astype(dtype) for x in spread)
             low = xp.where(inside, xp.maximum(low, least), low)
             high = xp.where(inside, xp.minimum(high, most), high)
     return low, high
+
+
+def _by_entry(
+    array: tuple[object, ...], params: list[Parameter], chosen: list[Parameter]
+) -> np.ndarray:
+    try:
+        parts = [np.broadcast_to(np.array(array if p in chosen else 0), p.shape) for p in params]
+    except ValueError:
+        raise ValueError(
+            f"Bounds of shape {np.array(array).shape} do not fit all of "
+            f"{', '.join(p.label for p in chosen)}. Choose their parameters with only=."
+        ) from None
+    return np.concatenate([x.ravel() for x in parts], dtype="float64")
 
 
 class Objective(Supplied):

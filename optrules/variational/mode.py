@@ -66,17 +66,17 @@ def find_map(
     advice = ""
     if not result.converged and result.reason != "interrupted":
         # The unconstrained space never reaches a mode on the edge of the support.
-        on_edge, rising = _edges(problem, density, best, tolerance or 1e-6)
+        on_edge, rising = _edges(problem, density, best.x, tolerance or 1e-6)
         if rising.any():
             advice = _NO_MODE.format(names=problem.labels[rising.argmax()])
         elif on_edge.any():
-            problem.hold(best, on_edge)
+            problem.hold(best.x, on_edge)
             result, best = solve(max_steps=max_steps - result.steps)
     if not result.converged:
         text = f"find_map did not converge. {result.message}{advice}"
         warnings.warn(text, ConvergenceWarning, stacklevel=2)
     names = [x.name for x in model.unobserved_value_vars] if include_transformed else None
-    values = density.variables(best[None], names)
+    values = density.variables(best.x[None], names)
     if bambi:
         bambi.uncentre_intercepts(values)
     return {name: x[0, ...] for name, x in values.items()}

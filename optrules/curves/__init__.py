@@ -1,0 +1,1 @@
+"""`curve_fit`: a front end on the loop of `minimize`."""

@@ -1,0 +1,111 @@
+"""A curve's weighted, robust residuals, as a problem for Levenberg-Marquardt."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from optrules.curves.models import CurveModel
+from optrules.minimizing.problem import Point, Problem
+
+# SciPy's: h(z), h'(z) and h' + 2z·h'', where z is the square of a residual over `f_scale`.
+LOSSES: dict[str, Callable[[np.ndarray], tuple[np.ndarray, ...]] | None] = {
+    "linear": None,
+    "huber": lambda z: (
+        np.where(z > 1, 2 * z**0.5 - 1, z),
+        np.maximum(z, 1) ** -0.5,
+        1.0 * (z <= 1),
+    ),
+    "soft_l1": lambda z: (2 * z / (1 + (1 + z) ** 0.5), (1 + z) ** -0.5, (1 + z) ** -1.5),
+    "cauchy": lambda z: (np.log1p(z), 1 / (1 + z), (1 - z) / (1 + z) ** 2),
+    "arctan": lambda z: (np.arctan(z), 1 / (1 + z * z), (1 - 3 * z * z) / (1 + z * z) ** 2),
+}
+
+
+@dataclass
+class Observations:
+    """`sigma` is None, a vector of SDs, or a covariance's Cholesky factor."""
+
+    x: object
+    y: np.ndarray
+    sigma: np.ndarray | None
+
+    def weighted(self, rows: np.ndarray) -> np.ndarray:
+        if self.sigma is None:
+            return rows
+        if self.sigma.ndim == 1:
+            return (rows.T / self.sigma).T
+        return linalg.solve_triangular(self.sigma, rows, lower=True, check_finite=False)
+
+
+class CurveProblem(Problem):
+    """`model` gives all of the curve at once."""
+
+    def __init__(self, model: CurveModel, data: Observations, loss: str, f_scale: float) -> None:
+        self.model, self._data, self._loss, self._f_scale = model, data, LOSSES[loss], f_scale
+        self._y = data.y.ravel()
+
+    def __call__(self, x: np.ndarray) -> Point:
+        r, jacobian = self._linearized(x)
+        if self._loss:
+            r, factor = self._softened(r)
+            jacobian *= factor[:, None]
+        return Point(x, float(r @ r), 2 * (r @ jacobian), r, jacobian)
+
+    def loss_at(self, x: np.ndarray) -> float:
+        return float(np.sum(self.residuals_at(x) ** 2))
+
+    def residuals_at(self, x: np.ndarray) -> np.ndarray:
+        self.evaluations += 1
+        r = self._data.weighted(self.curve(x) - self._y)
+        return self._softened(r)[0] if self._loss else r
+
+    def gradient_at(self, x: np.ndarray) -> Point:
+        self.evaluations += 1
+        return self(x)
+
+    def is_faithful(self, x: np.ndarray) -> bool:
+        """Whether it has been the curve of a plain call of `f`."""
+        return self.model.is_faithful(x)
+
+    def curve(self, x: np.ndarray) -> np.ndarray:
+        return self._flat(self.model(x))
+
+    def slopes(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The curve and its Jacobian. Where that is not known, or is 0·∞, it takes differences."""
+        found = self.model.with_slopes(x) if self.model.is_exact else None
+        curve = self.curve(x) if found is None else self._flat(found.value)
+        jacobian, (low, high) = np.zeros((len(curve), len(x)), order="F"), self.bounds
+        for i in np.flatnonzero(low < high).tolist():
+            jacobian[:, i] = np.nan if found is None else self._flat(found.slopes.get(i, 0.0))
+        for i in np.flatnonzero(~np.isfinite(jacobian.sum(axis=0))).tolist():
+            column = jacobian[:, i]
+            differences = self._slope(self.curve, x, curve, i)
+            jacobian[:, i] = np.where(np.isfinite(column), column, differences)
+        return curve, jacobian
+
+    def information(self, point: Point) -> np.ndarray:
+        """J such that JᵀJ is the curvature of half the loss, as SciPy takes it."""
+        if not self._loss and point.jacobian is not None:
+            return point.jacobian
+        r, jacobian = self._linearized(point.x)
+        curvatures = self._loss((r / self._f_scale) ** 2)[2] if self._loss else 1 + 0 * r
+        return jacobian * np.sqrt(np.maximum(curvatures, self.eps))[:, None]
+
+    def _flat(self, values: np.ndarray | float) -> np.ndarray:
+        if np.shape(values) == self._y.shape:
+            return np.asarray(values)
+        return np.broadcast_to(values, self._data.y.shape).ravel()
+
+    def _linearized(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        curve, jacobian = self.slopes(x)
+        return self._data.weighted(curve - self._y), self._data.weighted(jacobian)
+
+    def _softened(self, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Residuals whose squares are the robust loss, and their slopes by the plain ones."""
+        assert self._loss is not None
+        z = np.maximum((r / self._f_scale) ** 2, 1e-200)
+        value, slope, _ = self._loss(z)
+        shrinking = np.sqrt(value / z)
+        return r * shrinking, slope / shrinking

@@ -1,0 +1,122 @@
+"""Exact derivatives of a NumPy function, by calling it on values that carry their own slopes.
+
+Nothing is recorded or cached, so a Python branch or a changed global is always followed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from scipy import special
+
+# For each argument: its slope's factor, from the arguments and the result.
+_FACTORS: dict[np.ufunc, tuple[Callable[..., Any], ...]] = {
+    np.add: (lambda a, b, y: 1, lambda a, b, y: 1),
+    np.subtract: (lambda a, b, y: 1, lambda a, b, y: -1),
+    np.multiply: (lambda a, b, y: b, lambda a, b, y: a),
+    np.divide: (lambda a, b, y: 1 / b, lambda a, b, y: -y / b),
+    np.power: (lambda a, b, y: b * a ** (b - 1), lambda a, b, y: special.xlogy(y, a)),
+    np.maximum: (lambda a, b, y: a >= b, lambda a, b, y: a < b),
+    np.minimum: (lambda a, b, y: a <= b, lambda a, b, y: a > b),
+    np.hypot: (lambda a, b, y: a / y, lambda a, b, y: b / y),
+    np.arctan2: (lambda a, b, y: b / (a * a + b * b), lambda a, b, y: -a / (a * a + b * b)),
+    np.logaddexp: (lambda a, b, y: np.exp(a - y), lambda a, b, y: np.exp(b - y)),
+    np.positive: (lambda a, y: 1,),
+    np.negative: (lambda a, y: -1,),
+    np.absolute: (lambda a, y: np.copysign(1, a),),
+    np.reciprocal: (lambda a, y: -y * y,),
+    np.square: (lambda a, y: 2 * a,),
+    np.sqrt: (lambda a, y: 0.5 / y,),
+    np.exp: (lambda a, y: y,),
+    np.expm1: (lambda a, y: y + 1,),
+    np.log: (lambda a, y: 1 / a,),
+    np.log2: (lambda a, y: 1 / (a * np.log(2)),),
+    np.log10: (lambda a, y: 1 / (a * np.log(10)),),
+    np.log1p: (lambda a, y: 1 / (1 + a),),
+    np.sin: (lambda a, y: np.cos(a),),
+    np.cos: (lambda a, y: -np.sin(a),),
+    np.tan: (lambda a, y: 1 + y * y,),
+    np.arcsin: (lambda a, y: (1 - a * a) ** -0.5,),
+    np.arccos: (lambda a, y: -((1 - a * a) ** -0.5),),
+    np.arctan: (lambda a, y: 1 / (1 + a * a),),
+    np.sinh: (lambda a, y: np.cosh(a),),
+    np.cosh: (lambda a, y: np.sinh(a),),
+    np.tanh: (lambda a, y: np.cosh(a) ** -2,),
+    special.expit: (lambda a, y: y * special.expit(-a),),
+    special.erf: (lambda a, y: 2 / np.pi**0.5 * np.exp(-a * a),),
+    special.erfc: (lambda a, y: -2 / np.pi**0.5 * np.exp(-a * a),),
+    special.gamma: (lambda a, y: y * special.digamma(a),),
+    special.gammaln: (lambda a, y: special.digamma(a),),
+}
+_STEPWISE = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal, np.sign}
+
+
+class Dual(NDArrayOperatorsMixin):
+    """`slopes` has the derivative by each parameter that it depends on. Those broadcast to it.
+
+    Whatever would lose the slopes, such as `float` or `np.asarray`, raises `TypeError`.
+    """
+
+    __slots__ = ("slopes", "value")
+
+    def __init__(self, value: Any, slopes: dict[int, Any]) -> None:
+        self.value, self.slopes = value, slopes
+
+    def __array__(self, *args: object, **options: object) -> np.ndarray:
+        raise TypeError("An array cannot hold derivatives.")
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __array_ufunc__(self, function: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        # `y += x` names y as `out`, and then takes the result in its place.
+        if method != "__call__" or options.keys() - {"out"}:
+            return NotImplemented
+        if function in _STEPWISE:
+            return function(*map(_value, args))
+        if function not in _FACTORS:
+            return NotImplemented
+        values = [x.value if type(x) is Dual else x for x in args]
+        result = Dual(function(*values), {})
+        for x, factor_of in zip(args, _FACTORS[function], strict=True):
+            if type(x) is Dual:
+                result.gain(x.slopes, factor_of(*values, result.value))
+        return result
+
+    def __array_function__(self, function: Any, types: object, args: Any, options: Any) -> Any:
+        if function is np.where and len(args) == 3:
+            condition, *choices = args
+            slopes = [getattr(x, "slopes", {}) for x in choices]
+            result = Dual(np.where(*map(_value, args)), {})
+            for i in slopes[0] | slopes[1]:
+                result.slopes[i] = np.where(_value(condition), *(x.get(i, 0) for x in slopes))
+            return result
+        if function is np.clip and len(args) == 3 and not options:
+            value, low, high = args
+            value = value if low is None else np.maximum(value, low)
+            return value if high is None else np.minimum(value, high)
+        if function in (np.sum, np.mean, np.cumsum, np.ravel) and args[0] is self:
+            return self._mapped(lambda x: function(x, *args[1:], **options))
+        return NotImplemented
+
+    def __getitem__(self, index: Any) -> "Dual":
+        return self._mapped(lambda x: x[index])
+
+    def ravel(self) -> "Dual":
+        return self._mapped(np.ravel)
+
+    def gain(self, slopes: dict[int, Any], factor: Any) -> None:
+        is_one = type(factor) is int and factor == 1
+        for i, slope in slopes.items():
+            part = slope if is_one else slope * factor
+            self.slopes[i] = self.slopes[i] + part if i in self.slopes else part
+
+    def _mapped(self, linear: Callable[[np.ndarray], np.ndarray]) -> "Dual":
+        shape = np.shape(self.value)
+        slopes = {i: linear(np.broadcast_to(x, shape)) for i, x in self.slopes.items()}
+        return Dual(linear(self.value), slopes)
+
+
+def _value(x: object) -> Any:
+    return x.value if isinstance(x, Dual) else x

@@ -1,0 +1,99 @@
+"""What `curve_fit` returns."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+from scipy import special
+
+from optrules.curves.curve_problem import CurveProblem, Observations
+from optrules.curves.given import as_x
+from optrules.curves.models import CurveModel
+from optrules.minimizing.result import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Prediction(NamedTuple):
+    """The curve, and the two edges of its confidence band."""
+
+    y: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class CurveFit(Result):
+    """A `Result` that also unpacks as `values, covariance`. Its `loss` is χ².
+
+    Attributes:
+        values: The parameters, in the order that `f` takes them.
+        params: The same, by name.
+        exact_derivatives: False if `f` had to be differenced.
+    """
+
+    values: np.ndarray
+    params: dict[str, float]
+    exact_derivatives: bool
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter((self.values, self.covariance))
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return (self.values, self.covariance)[index]
+
+    def __str__(self) -> str:
+        return super().__str__() + " Its derivatives are differences." * (
+            not self.exact_derivatives
+        )
+
+    def attached(
+        self, f: Callable[..., Any], data: Observations, bounds: tuple[np.ndarray, np.ndarray]
+    ) -> Self:
+        vars(self).update(_f=f, _data=data, _bounds=bounds)
+        return self
+
+    def predict(self, x: object, level: float = 0.95) -> Prediction:
+        """The curve at x, with the band that holds the true curve at each point with this chance.
+
+        The band comes from the curve's slopes. It is infinite where the curve depends on a
+        parameter that the data do not determine.
+        """
+        if not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, not {level}.")
+        with np.errstate(all="ignore"):
+            model = CurveModel(vars(self)["_f"], x := as_x(x), self.values)
+            if not model.is_faithful(self.values):
+                model.call_plainly()
+            shape = model.shape or np.shape(x)
+            problem = CurveProblem(model, Observations(x, np.zeros(shape), None), "linear", 1)
+            problem.bounds = vars(self)["_bounds"]
+            curve, jacobian = problem.slopes(self.values)
+            width = self._uncertainty.along(jacobian)
+        width *= special.stdtrit(self._uncertainty.freedom, (1 + level) / 2)
+        return Prediction(*(y.reshape(shape) for y in (curve, curve - width, curve + width)))
+
+    def plot(self, level: float = 0.95) -> "Figure":
+        """A pyplot figure of the data, the curve, its band and the residuals."""
+        from matplotlib import pyplot
+
+        data: Observations = vars(self)["_data"]
+        x, y, sigma = data.x, data.y, data.sigma
+        if not isinstance(x, np.ndarray) or x.ndim != 1 or x.shape != y.shape:
+            raise ValueError("plot needs x and y to be vectors of one length. Use predict.")
+        errors = np.linalg.norm(sigma, axis=1) if sigma is not None and sigma.ndim == 2 else sigma
+        grid = np.linspace(x.min(), x.max(), 400)
+        figure, (above, below) = pyplot.subplots(
+            2, sharex=True, height_ratios=[3, 1], layout="constrained"
+        )
+        curve, *edges = self.predict(grid, level)
+        above.errorbar(x, y, errors, fmt="k.", label="data")
+        above.plot(grid, curve, label="fit")
+        above.fill_between(grid, *edges, alpha=0.3, label=f"{level:.0%} confidence band")
+        above.legend()
+        below.errorbar(x, y - self.predict(x).y, errors, fmt="k.")
+        below.axhline(0)
+        below.set(ylabel="residual")
+        return figure

@@ -1,0 +1,150 @@
+"""Checks the arguments of `curve_fit`, and puts them in one form."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from optrules.curves.curve_problem import Observations
+from optrules.defining.spelling import suggestion
+
+Start = ArrayLike | Mapping[str, float] | None
+Limits = tuple[ArrayLike, ArrayLike] | Mapping[str, tuple[float | None, float | None]]
+
+
+def as_x(x: object) -> Any:
+    """As in SciPy, anything but a sequence of numbers goes to `f` as it is."""
+    is_table = hasattr(x, "columns")
+    is_numbers = isinstance(x, list | tuple | float | int) or hasattr(x, "__array__")
+    return _floats(x, "x") if is_numbers and not is_table else x
+
+
+def observations(
+    x: object, y: ArrayLike, sigma: ArrayLike | None, nan_policy: str | None
+) -> Observations:
+    if nan_policy not in (None, "raise", "omit"):
+        raise ValueError(f'nan_policy must be "raise" or "omit", not {nan_policy!r}.')
+    xs, ys = as_x(x), _floats(y, "y")
+    sigmas = None if sigma is None else _floats(sigma, "sigma")
+    if sigmas is not None and sigmas.size == 1:
+        sigmas = np.full(ys.shape, sigmas.item())
+    if sigmas is not None and sigmas.shape not in (ys.shape, (ys.size, ys.size)):
+        raise ValueError(
+            f"sigma must be a number, an array like y, or y's covariance. It has shape "
+            f"{sigmas.shape}, and y {ys.shape}."
+        )
+    if nan_policy == "omit":
+        if ys.ndim != 1 or not isinstance(xs, np.ndarray) or xs.shape[-1:] != ys.shape:
+            raise ValueError('nan_policy="omit" needs a vector y, with an entry of x for each.')
+        kept = np.isfinite(ys) & np.isfinite(xs).reshape(-1, len(ys)).all(axis=0)
+        xs, ys = xs[..., kept], ys[kept]
+        sigmas = None if sigmas is None else sigmas[np.ix_(*[kept] * sigmas.ndim)]
+    for name, values in [("x", xs), ("y", ys)]:
+        if isinstance(values, np.ndarray) and not (good := np.isfinite(values)).all():
+            raise ValueError(
+                f"{name} has NaN or infinity, first at {np.argwhere(~good)[0].tolist()}. Drop "
+                'those points, or pass nan_policy="omit".'
+            )
+    return Observations(xs, ys, None if sigmas is None else _root(sigmas, ys))
+
+
+def _floats(values: Any, name: str) -> np.ndarray:
+    if np.iscomplexobj(values):
+        raise TypeError(f"{name} must be real. Join its real and imaginary parts.")
+    if str(getattr(values, "dtype", "")).startswith(("datetime", "timedelta")):
+        raise TypeError(f"{name} holds times. Convert them to numbers in a unit that you choose.")
+    try:
+        if isinstance(values, np.ma.MaskedArray):
+            return np.ma.filled(values.astype("float64"), np.nan)
+        return np.asarray(values, "float64")
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must hold numbers: {error}") from None
+
+
+def _root(sigma: np.ndarray, y: np.ndarray) -> np.ndarray:
+    if not np.isfinite(sigma).all():
+        raise ValueError("sigma has NaN or infinity.")
+    if sigma.shape == y.shape:
+        if not (sigma > 0).all():
+            raise ValueError(f"sigma must be above 0, but its least is {sigma.min()}.")
+        return sigma.ravel()
+    try:
+        return np.linalg.cholesky(sigma)
+    except np.linalg.LinAlgError:
+        raise ValueError("sigma is a covariance, so it must be positive definite.") from None
+
+
+def parameter_names(f: Callable[..., object], p0: Start) -> list[str]:
+    """Those of `f` after x. If it takes `*args`, `p0` says how many there are."""
+    try:
+        listed = list(inspect.signature(f).parameters.values())
+    except ValueError:
+        listed = []
+    named = [x for x in listed if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)][1:]
+    names, is_open = [x.name for x in named], any(x.kind == x.VAR_POSITIONAL for x in listed)
+    if isinstance(p0, Mapping):
+        needed = [i for i, x in enumerate(named, 1) if x.name in p0 or x.default is x.empty]
+        names = names[: max(needed, default=0)]
+        names += [x for x in p0 if x not in names and (is_open or not listed)]
+    elif p0 is not None:
+        count = np.size(p0)
+        if (
+            listed
+            and not is_open
+            and not sum(x.default is x.empty for x in named) <= count <= len(named)
+        ):
+            raise ValueError(f"p0 has {count} values, but f takes {', '.join(names)}.")
+        names = [*names, *(f"p{i}" for i in range(len(names), count))][:count]
+    if not names:
+        raise ValueError("f must take x and then the parameters. If it takes *args, give p0.")
+    return names
+
+
+def limits(bounds: Limits | None, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    pair: Any = (-np.inf, np.inf) if bounds is None else bounds
+    if isinstance(pair, Mapping):
+        given = _by_name(pair, names, [(None, None)] * len(names), "bounds")
+        pair = [
+            [sign * np.inf if x[i] is None else x[i] for x in given]
+            for i, sign in enumerate([-1, 1])
+        ]
+    elif hasattr(pair, "lb"):  # SciPy's `Bounds`.
+        pair = pair.lb, pair.ub
+    try:
+        low, high = (np.array(np.broadcast_to(x, len(names)), "float64") for x in pair)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"bounds must be (lows, highs), each a number or one for each of {', '.join(names)}, "
+            "or a dict from names to (low, high)."
+        ) from None
+    for i in np.flatnonzero(~(low <= high)):
+        raise ValueError(f"The bounds of {names[i]} leave no value: {low[i]} to {high[i]}.")
+    return low, high
+
+
+def start_within(p0: Start, names: list[str], low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """One that is not given starts at 1, or as near as SciPy would within its bounds."""
+    with np.errstate(invalid="ignore"):
+        choices = [(low + high) / 2, low + 1, high - 1, np.ones(len(names))]
+    start = np.select(list(np.isfinite(choices)), choices)
+    if isinstance(p0, Mapping):
+        start = _floats(_by_name(p0, names, start.tolist(), "p0"), "p0")
+    elif p0 is not None:
+        start = _floats(p0, "p0").ravel().copy()
+    for i in np.flatnonzero(~(np.isfinite(start) & (low <= start) & (start <= high))):
+        raise ValueError(
+            f"{names[i]} starts at {start[i]}, but must be finite and in [{low[i]}, {high[i]}]."
+        )
+    return start
+
+
+def _by_name(given: Mapping[str, Any], names: list[str], others: list[Any], what: str) -> list[Any]:
+    require_known(list(given), names, what)
+    return [given.get(name, other) for name, other in zip(names, others, strict=True)]
+
+
+def require_known(given: list[str], names: list[str], what: str) -> None:
+    for name in (x for x in given if x not in names):
+        raise ValueError(f"{what} names {name!r}, which f does not take. {suggestion(name, names)}")

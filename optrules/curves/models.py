@@ -1,0 +1,105 @@
+"""A user's model on given x, as values and a Jacobian."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import graph_inputs, io_toposort
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+
+from optrules.curves.duals import Dual
+
+
+class CurveModel:
+    """`is_exact` turns false once `f` has refused to give derivatives."""
+
+    def __init__(self, f: Callable[..., Any], x: object, start: np.ndarray) -> None:
+        self._f, self._x, self.is_exact = f, x, True
+        self._function: Callable[..., Any] = self._plain
+        first = f(x, *start)
+        if isinstance(first, Variable):
+            params = [pt.dscalar() for _ in start]
+            try:
+                self._function = _interpreter(params, f(x, *params))
+            except TypeError:  # It branches on a parameter.
+                self.is_exact = False
+            first = self._function(*start)
+        if np.iscomplexobj(first):
+            raise TypeError("f must return real numbers. Join the real and imaginary parts.")
+        self.shape = np.shape(first)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray(self._function(*values), "float64")
+
+    def with_slopes(self, values: np.ndarray) -> Dual | None:
+        try:
+            result = self._function(*(Dual(x, {i: 1.0}) for i, x in enumerate(values)))
+        except Exception:  # Other code refuses a `Dual` in any way that it likes.
+            result = None
+        self.is_exact = isinstance(result, Dual)
+        return result if self.is_exact else None
+
+    def is_faithful(self, values: np.ndarray) -> bool:
+        """Whether it is what a plain call gives here."""
+        if not self.is_exact and self._function == self._plain:
+            return True
+        found, plain = self.with_slopes(values), np.asarray(self._plain(*values), "float64")
+        own = found.value if found is not None else self(values)
+        return np.allclose(own, plain, 1e-9, 1e-12 * abs(plain).max(initial=0), equal_nan=True)
+
+    def call_plainly(self) -> None:
+        self._function, self.is_exact = self._plain, False
+
+    def _plain(self, *values: object) -> Any:
+        result = self._f(self._x, *values)
+        return _interpreter([], result)() if isinstance(result, Variable) else result
+
+
+def _interpreter(inputs: Sequence[Variable], output: Variable) -> Callable[..., Any]:
+    """Runs a graph with NumPy's functions, so that nothing is compiled and a `Dual` can pass."""
+    known: dict[Variable, Any] = {}
+    for x in set(graph_inputs([output])) - set(inputs):
+        if not isinstance(x, Constant | SharedVariable):
+            raise ValueError(f"f uses the symbolic input {x}, which has no value.")
+        value = x.data if isinstance(x, Constant) else x.get_value()
+        # PyTensor narrows a number that float32 can hold, and NumPy would then compute in that.
+        known[x] = value.astype("float64") if getattr(x, "dtype", "") == "float32" else value
+    steps = [(_function_for(node), node) for node in io_toposort(inputs, [output])]
+
+    def run(*args: object) -> Any:
+        values = known | dict(zip(inputs, args, strict=True))
+        for function, node in steps:
+            values.update(zip(node.outputs, function(*map(values.get, node.inputs)), strict=True))
+        return values[output]
+
+    return run
+
+
+def _function_for(node: Apply) -> Callable[..., Sequence[object]]:
+    op = node.op
+    if isinstance(op, DimShuffle) and op.is_left_expand_dims:
+        return lambda x: [
+            x if isinstance(x, Dual) else np.reshape(x, (1,) * len(op.augment) + np.shape(x))
+        ]
+    if isinstance(op, Elemwise) and (spec := getattr(op.scalar_op, "nfunc_spec", None)):
+        module, _, name = spec[0].rpartition(".")
+        function = getattr(import_module(module or "numpy"), name)
+        if len(node.inputs) > spec[1]:
+            return lambda *args: [reduce(function, args)]
+        return lambda *args: [function(*args)]
+    return partial(_performed, node)
+
+
+def _performed(node: Apply, *args: object) -> list[object]:
+    given = [
+        np.asarray(x, v.dtype) if isinstance(v, pt.TensorVariable) else x
+        for x, v in zip(args, node.inputs, strict=True)
+    ]
+    results: list[list[object]] = [[None] for _ in node.outputs]
+    node.op.perform(node, given, results)
+    return [x for (x,) in results]

@@ -1,0 +1,251 @@
+"""`curve_fit` and the errors of every solver, against SciPy, NIST and closed forms."""
+
+import math
+import pickle
+import sys
+import warnings
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from harness import ROOT, assert_close
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import optimize, stats
+
+import optrules
+from optrules import box, curve_fit, lbfgs, levenberg_marquardt, minimize
+from optrules.curves import duals
+
+sys.path.append(str(ROOT / "benchmarks"))
+import nist
+
+pytestmark = [pytest.mark.fast, pytest.mark.filterwarnings("error::optrules.ConvergenceWarning")]
+TIGHT = {"method": "trf", "jac": "3-point", "ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
+QUICK = {"mode": "FAST_COMPILE", "progressbar": False}
+
+
+def decay(x, size, rate, floor):
+    return size * np.exp(-rate * x) + floor
+
+
+def measured(count=30, seed=0):
+    x = np.linspace(0, 6, count)
+    return x, decay(x, 3, 0.7, 0.5) + np.random.default_rng(seed).normal(0, 0.1, count)
+
+
+X, Y = measured()
+
+
+def assert_same(ours, theirs):
+    assert_close(ours[0], theirs[0], 1e-5)
+    assert_close(ours[1], theirs[1], 1e-3, 1e-6 * abs(theirs[1]).max())
+
+
+@pytest.mark.parametrize("name", nist.PROBLEMS)
+def test_nists_values_and_errors(name):
+    for start in (0, 1):
+        values, errors = nist.fit_digits(curve_fit, name, start)
+        assert values >= 6
+        # Lanczos1's residuals are 1e-13, so float64 holds only three digits of them.
+        assert errors >= (3 if name == "Lanczos1" else 4)
+
+
+@settings(max_examples=30)
+@given(
+    st.integers(0, 99),
+    st.sampled_from(["linear", "huber", "soft_l1", "cauchy", "arctan"]),
+    st.sampled_from([None, 0.2, 0.1 + X / 10, 0.04 * 0.5 ** abs(X[:, None] - X)]),
+    st.booleans(),
+)
+def test_the_arguments_mean_what_they_do_in_scipy(seed, loss, sigma, absolute_sigma):
+    x, y = measured(seed=seed)
+    y[5] += 1
+    options = {"sigma": sigma, "absolute_sigma": absolute_sigma, "loss": loss, "f_scale": 2}
+    options |= {"p0": [3, 1, 0.5], "bounds": (-1, 10)}
+    assert_same(
+        curve_fit(decay, x, y, **options), optimize.curve_fit(decay, x, y, **options, **TIGHT)
+    )
+
+
+@pytest.mark.parametrize("function", duals._FACTORS, ids=lambda x: x.__name__)
+def test_each_derivative(function):
+    at = np.array([0.3, 0.8])[: function.nin]
+    found = function(*(duals.Dual(x, {i: 1.0}) for i, x in enumerate(at))).slopes
+    wanted = optimize.approx_fprime(at, lambda x: function(*x))
+    assert_close(np.array(list(found.values())), wanted, 1e-5, 1e-7)
+
+
+def adds_in_place(x, size, rate, floor):
+    y = np.zeros_like(x)
+    y += size * np.exp(-rate * x)
+    return np.where(x < 0, 0, np.clip(y, None, 99) + floor)
+
+
+def writes_through_out(x, size, rate, floor):
+    y = np.zeros_like(x)
+    np.exp(-rate * x, out=y)
+    return size * y + floor
+
+
+@pytest.mark.parametrize(
+    ("f", "is_exact"),
+    [
+        (lambda x, a, b, c: a * pt.exp(-b * x) + c, True),
+        (lambda x, a, b, c: decay(x, a, b if b > 0.8 else np.sqrt(b * b), c), True),
+        (adds_in_place, True),
+        (lambda x, *p: decay(x, *p), True),
+        (writes_through_out, False),
+        (lambda x, a, b, c: [a * math.exp(-b * t) + c for t in x], False),
+        (lambda x, a, b, c: a * pt.exp(-(b if b > 0 else 0) * x) + c, False),
+        (lambda x, a, b, c: pt.stack([a, c]) @ pt.stack([pt.exp(-b * x), 1 + 0 * x]), False),
+    ],
+)
+def test_any_way_of_writing_the_model(f, is_exact):
+    fit = curve_fit(f, X, Y, [1, 1, 1])
+    assert_same(fit, optimize.curve_fit(decay, X, Y, **TIGHT))
+    assert fit.exact_derivatives == is_exact == ("differences" not in str(fit))
+    assert_close(fit.predict(X).y, decay(X, *fit.values))
+
+
+def test_a_changed_global_is_followed():
+    def line(x, slope):
+        return unit * slope * pt.as_tensor(x)
+
+    for unit in (1, 5):
+        assert_close(curve_fit(line, [1, 2, 3], [2, 4, 6]).values[0], 2 / unit)
+
+
+def test_zero_times_infinity_in_a_derivative():
+    t = np.arange(9.0)
+    fit = curve_fit(lambda t, a, k, n: a / (1 + (t / k) ** n), t, 3 / (1 + (t / 2) ** 0.7))
+    assert_close(fit.values, np.array([3, 2, 0.7]), 1e-6)
+
+
+@pytest.mark.parametrize("f", [decay, lambda x, a, b, c: decay(x - x.min(), a, b, c)])
+@pytest.mark.parametrize("fixed", [(), ["a"]])
+def test_many_points(f, fixed):
+    x, y = measured(20_000)
+    fit = curve_fit(lambda x, a, b, c: f(x, a, b, c), x, y, [3, 1, 1], 0.1 + x, fixed=fixed)
+    known = (lambda x, b, c: decay(x, 3, b, c)) if fixed else decay
+    free = slice(len(fixed), None)
+    wanted = optimize.curve_fit(known, x, y, sigma=0.1 + x, **TIGHT)
+    assert_same((fit.values[free], fit.covariance[free, free]), wanted)
+
+
+@pytest.mark.parametrize("count", [30, 20_000])
+def test_what_the_data_do_not_determine_has_no_finite_error(count):
+    x, y = measured(count)
+    fit = curve_fit(lambda x, a, b, rate, floor: decay(x, a * b, rate, floor), x, y)
+    assert set(fit.notes) == {"a", "b"} and fit.standard_errors["a"] == np.inf
+    plain = curve_fit(decay, x, y)
+    assert_close(fit.standard_errors["rate"], plain.standard_errors["rate"], 0.03)
+    assert_close(fit.predict(1.0).high, plain.predict(1.0).high, 0.01)
+    assert "(not determined by the data)" in str(fit)
+    with warnings.catch_warnings(action="ignore"):
+        assert set(curve_fit(lambda x, a, idle: a * x, x, y).notes) == {"idle"}
+
+
+def test_bounds_and_fixed_values_by_name():
+    fit = curve_fit(decay, X, Y, {"size": 2}, bounds={"rate": (None, 0.5)}, fixed={"floor": 0.4})
+    assert fit.notes == {"rate": "on a bound", "floor": "fixed"}
+    assert np.isnan(fit.standard_errors["rate"]) and fit.standard_errors["floor"] == 0
+    shape = np.exp(-0.5 * X)
+    assert_close(fit.values, np.array([shape @ (Y - 0.4) / (shape @ shape), 0.5, 0.4]), 1e-7)
+
+
+def test_the_band_of_a_line_is_the_textbooks():
+    fit, known = curve_fit(lambda x, a, b: a + b * x, X, Y), stats.linregress(X, Y)
+    assert_close(fit.standard_errors["b"], known.stderr)
+    middle, _, high = fit.predict([0])
+    assert_close((high - middle)[0], stats.t.ppf(0.975, 28) * known.intercept_stderr)
+    assert "Strong correlations: a and b -0.859" in str(fit)
+
+
+def test_pandas_lists_and_missing_points():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"x": [*X, 1, np.inf], "y": [*Y, None, 1]}, index=range(5, 37))
+    fit = curve_fit(decay, table.x, table.y, sigma=[1] * 32, nan_policy="omit")
+    assert_same(fit, curve_fit(decay, list(X), list(Y)))
+    assert_same(pickle.loads(pickle.dumps(fit)), fit)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"y": np.where(X > 5.9, np.nan, Y)}, r"y has NaN .* \[29\]"),
+        ({"y": np.ma.masked_greater(Y, 3)}, "y has NaN"),
+        ({"x": X[:2], "y": Y[:2]}, "3 parameters to fit, but only 2"),
+        ({"y": Y[:9]}, r"f returns shape \(30,\)"),
+        ({"y": Y[:, None]}, r"f returns shape \(30,\)"),
+        ({"sigma": X}, "sigma must be above 0"),
+        ({"sigma": -np.eye(30)}, "positive definite"),
+        ({"p0": [1, 1]}, "p0 has 2 values"),
+        ({"p0": {"Rate": 1}}, "p0 names 'Rate'"),
+        ({"p0": [1, 1, 9], "bounds": (0, 5)}, "floor starts at 9"),
+        ({"bounds": {"rate": (2, 1)}}, "bounds of rate"),
+        ({"fixed": "flor"}, "fixed names 'flor'"),
+        ({"loss": "l1"}, "loss cannot be"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(ValueError, match=message):
+        curve_fit(decay, **{"x": X, "y": Y} | options)
+
+
+def test_minimize_has_errors_from_the_jacobian():
+    w = pytensor.shared(np.ones(3), "w")
+    r = w[0] * pt.exp(-w[1] * X) + w[2] - Y
+    result = minimize((r**2).mean(), [w], levenberg_marquardt(residuals=r), **QUICK)
+    assert_same((w.get_value(), result.covariance), optimize.curve_fit(decay, X, Y, **TIGHT))
+    assert result.standard_errors["w"].shape == (3,)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+def test_minimize_has_errors_from_the_hessian(unit):
+    data = (Y - Y.mean()) * unit
+    mean, sd = pytensor.shared(0.1 * unit, "mean"), pytensor.shared(1.0 * unit, "sd")
+    loss = (pt.log(sd) + ((data - mean) / sd) ** 2 / 2).sum()
+    result = minimize(loss, [mean, sd], **QUICK)
+    mean.set_value(7.0)
+    wanted = data.std() / np.sqrt([30, 60])
+    assert_close(np.array(list(result.standard_errors.values())), wanted, 1e-4)
+    assert mean.get_value() == 7
+    assert pickle.loads(pickle.dumps(result)).standard_errors == result.standard_errors
+
+
+def test_a_likelihood_that_leaves_a_direction_open_or_whose_data_has_changed():
+    w, data = pytensor.shared(np.ones(3), "w"), pytensor.shared(Y, "data")
+    loss = ((w[0] + w[1] - data) ** 2).sum() / 2 + (w[2] - 2) ** 2 / 2
+    result = minimize(loss, [w], **QUICK)
+    assert set(result.notes) == {"w[0]", "w[1]"}
+    assert_close(result.standard_errors["w"][2], 1, 1e-6)
+    result = minimize(loss, [w], **QUICK)
+    data.set_value(2 * Y)
+    with pytest.raises(ValueError, match="has changed"):
+        result.covariance  # noqa: B018
+
+
+@pytest.mark.parametrize("rule", [lbfgs, optrules.sgd(learning_rate=0.2)])
+def test_box_takes_arrays(rule):
+    w = pytensor.shared(np.zeros((2, 3)), "w")
+    bounded = box(rule, [[-np.inf], [0]], np.array([1, 2, np.inf]))
+    assert optrules.from_config(optrules.to_config(bounded)) == bounded
+    assert optrules.from_config(repr(bounded)) == bounded
+    target = np.array([[3, -3, 3], [3, -3, 3]])
+    assert minimize(((w - target) ** 2).sum(), [w], bounded, **QUICK).converged
+    assert_close(w.get_value(), np.array([[1, -3, 3], [1, 0, 3]]), 1e-5)
+    with pytest.raises(ValueError, match=r"shape \(2,\).*only="):
+        minimize(w.sum(), [w], box(rule, [0, 0], 1), **QUICK)
+
+
+def test_arrays_of_bounds_in_updates_and_on_arrays():
+    w, arrays = pytensor.shared(np.zeros(2), "w"), [np.zeros(2, "float32") for _ in range(20)]
+    updates = box(lbfgs, 0, [1, 2])(((w - 5) ** 2).sum(), [w])
+    step = pytensor.function([], updates=updates, mode="FAST_COMPILE")
+    for _ in range(4):
+        step()
+    optimizer = optrules.Optimizer(box(optrules.sgd(learning_rate=5), 0, [1, 2]), arrays)
+    optimizer.step([x - 1 for x in arrays])
+    assert w.get_value().tolist() == arrays[-1].tolist() == [1, 2]
