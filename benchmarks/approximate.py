@@ -16,7 +16,7 @@ from timing import cold
 
 import optrules
 
-MOST_SECONDS = 400
+MOST_SECONDS = 240
 
 
 def problem(name: str) -> tuple[Any, dict[str, Any]]:

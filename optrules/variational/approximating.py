@@ -73,7 +73,9 @@ def approximate(
     model = continuous_model(bambi.inner if bambi else model, "approximate")
     names = _chosen_names(model, var_names, bambi)
     rng = np.random.default_rng(random_seed)
-    density = Density(model, first_point(model, initvals, rng), compile_kwargs=compile_kwargs)
+    point = first_point(model, initvals, rng)
+    density = Density(model, point, compile_kwargs=compile_kwargs, seed=int(rng.integers(2**30)))
+    density.unroll_angles()
     if density.is_random:
         raise ValueError(
             "This model's log density is random, as it is with pm.Minibatch. Use optrules.fit, or "
@@ -132,7 +134,7 @@ class _Stages:
             target = Whitened(density, [x.q for x in fits], [x.elbo for x in fits])
         self._chains = chains = Chains(target, rng, self._progress)
         if density.is_costly and len(fits) == 1 and self._own.is_level:
-            chains.extend(NutsSettings(tune=20, draws=25, max_depth=4))
+            chains.extend(NutsSettings(tune=10, draws=15, max_depth=3))
             points = chains.kept["points"].reshape(chains.count, -1)
             if not chains.kept["diverging"].any() and is_all_but_exact(density, ascent.q, points):
                 self._is_checked, self._chains = True, None

@@ -9,6 +9,7 @@ from optrules.variational.whitened import Whitened
 
 CHAINS = 4
 _LEAST_SIZE, _MOST_R_HAT, _MOST_SD_ERROR, _MOST_DIVERGING = 250, 1.025, 0.06, 0.002
+_AT_A_WALL = 0.25  # With so many divergences, smaller steps would only meet the same edge later.
 _TARGETS = (0.8, 0.95, 0.99)
 # A heavy tail's SD may never settle, and the draws are right all the same.
 _MOST_FOR_AN_SD = 8000
@@ -60,7 +61,7 @@ class Chains:
                 for_sds = (checks.sd_error.max() / _MOST_SD_ERROR) ** 2
                 shortfall = max(shortfall, min(for_sds, _MOST_FOR_AN_SD / self.count))
             slows = bool(diverging > _MOST_DIVERGING and higher)
-            if self.made >= most or not (slows or shortfall > 1):
+            if self.made >= most or diverging > _AT_A_WALL or not (slows or shortfall > 1):
                 return faults
             if slows:
                 accept, *higher = higher
@@ -72,6 +73,12 @@ class Chains:
         self, is_slow: bool, sizes: np.ndarray, r_hat: float, diverging: float
     ) -> list[str]:
         labels, found = np.array(self._target.density.labels), []
+        if diverging > _AT_A_WALL:
+            return [
+                f"{diverging:.0%} of the draws diverged, so the density or its gradient is not "
+                "finite just beside them. Look for a probability that rounds to 0 or 1, or for "
+                "a limit that no prior states."
+            ]
         if diverging > _MOST_DIVERGING:
             found.append(
                 f"{diverging:.1%} of the draws diverged, even with small steps. The posterior has "

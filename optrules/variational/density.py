@@ -17,6 +17,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
+from optrules.defining.spelling import suggestion
 from optrules.graph import Tensor
 
 if TYPE_CHECKING:
@@ -36,8 +37,10 @@ class Density:
         point: dict[str, np.ndarray],
         jacobian: bool = True,
         compile_kwargs: Mapping[str, object] | None = None,
+        seed: int | None = None,
     ) -> None:
-        self.model, self.evaluations = model, 0
+        """`seed` is for deterministics that draw random numbers."""
+        self.model, self.evaluations, self._seed = model, 0, seed
         self.shapes = {name: np.shape(x) for name, x in point.items()}
         self.start = np.concatenate([np.ravel(x) for x in point.values()], dtype="float64")
         self.options = dict(compile_kwargs or {})
@@ -70,6 +73,15 @@ class Density:
     def suits_threads(self) -> bool:
         """Whether a call leaves the GIL, and for long enough to repay handing it over."""
         return self._data_size > _THREADED_SIZE and isinstance(self._compiled, partial)
+
+    def unroll_angles(self) -> None:
+        """An angle's density repeats for ever. Weigh it by a window whose turns add up to 1."""
+        from pymc.logprob.transforms import CircularTransform
+
+        for rv, transform in self.model.rvs_to_transforms.items():
+            if isinstance(transform, CircularTransform):
+                x = self.model.rvs_to_values[rv]
+                self._logp -= (pt.softplus(2 * (x - np.pi)) + pt.softplus(-2 * (x + np.pi))).sum()
 
     def at(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density and its gradient."""
@@ -123,9 +135,13 @@ class Density:
         return [np.concatenate([np.ravel(x[name]) for name in self.shapes]) for x in points]
 
     def require_finite_start(self) -> None:
-        value, grad = self(self.start[None])
-        if np.isfinite(value).all() and np.isfinite(grad).all():
-            return
+        """If only the gradient fails, as that of a distance does at 0, start nearby."""
+        value, grad = self.at(self.start)
+        nearby = np.random.default_rng(0).uniform(-0.1, 0.1, (10, self.start.size))
+        for start in [self.start, *(self.start + nearby)] if np.isfinite(value) else []:
+            if np.isfinite(np.hstack(self.at(start))).all():
+                self.start = start
+                return
         for name, values in self._data():
             if values.dtype.kind == "f" and values.size > 1 and np.isnan(values).any():
                 name = name or f"an array of shape {values.shape}"
@@ -135,9 +151,7 @@ class Density:
         terms = [*self.model.basic_RVs, *self.model.potentials]
         logps = self._in_python([self.model.logp([x]) for x in terms])(self.start)
         faulty = [x.name for x, logp in zip(terms, logps, strict=True) if not np.isfinite(logp)]
-        faulty = faulty or list(
-            dict.fromkeys(np.array(self.labels)[~np.isfinite(grad[0])].tolist())
-        )
+        faulty = faulty or list(dict.fromkeys(np.array(self.labels)[~np.isfinite(grad)].tolist()))
         raise ValueError(
             f"The log density or its gradient is not finite at the start, for {', '.join(faulty)}. "
             "Check the data against the distributions' support, or give other initvals=."
@@ -177,7 +191,9 @@ class Density:
 
         with pytensor.config.change_flags(cxx=""):
             outputs = self._of_vector(list(map(_plain, outputs)))
-            return compile([self._vector], outputs, mode="FAST_COMPILE", on_unused_input="ignore")
+            return compile(
+                [self._vector], outputs, self._seed, mode="FAST_COMPILE", on_unused_input="ignore"
+            )
 
     @property
     def _value_variables(self) -> list[Tensor]:
@@ -224,5 +240,14 @@ def first_point(
 ) -> dict[str, np.ndarray]:
     from pymc.initial_point import make_initial_point_fn
 
-    with pytensor.config.change_flags(cxx=""):
-        return make_initial_point_fn(model=model, overrides=initvals)(int(rng.integers(2**30)))
+    if not isinstance(initvals, Mapping | None):
+        raise TypeError(f"initvals must be one dict from variables to values, not {initvals!r}.")
+    names = [x.name for x in [*model.free_RVs, *model.value_vars]]
+    for name in (x for x in initvals or () if isinstance(x, str) and x not in names):
+        raise ValueError(f"initvals names {name!r}, which is not free. {suggestion(name, names)}")
+    try:
+        with pytensor.config.change_flags(cxx=""):
+            return make_initial_point_fn(model=model, overrides=initvals)(int(rng.integers(2**30)))
+    except TypeError as error:
+        error.add_note("Check that each of initvals has its variable's shape.")
+        raise

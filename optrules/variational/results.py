@@ -25,10 +25,11 @@ def as_inference_data(
     coords, dims = conversion.coords_and_dims_for_inferencedata(model)
     groups = {}
     for group, draws in [("posterior", values), ("sample_stats", stats)]:
+        own_dims = dims if draws is values else {}  # A variable may have a statistic's name.
         shaped = {
             name: x.reshape(chains, count // chains, *x.shape[1:]) for name, x in draws.items()
         }
-        groups[group] = conversion.dict_to_dataset(shaped, coords=coords, dims=dims)
+        groups[group] = conversion.dict_to_dataset(shaped, coords=coords, dims=own_dims)
     groups["posterior"].attrs.update(attrs)
     # PyMC adds the observed and constant data only to a result that has some draws.
     data = pm.to_inference_data(prior={"placeholder": np.zeros(1)}, model=model)

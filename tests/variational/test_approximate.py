@@ -10,6 +10,7 @@ import pytest
 from harness import ROOT, assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import special
 
 import optrules
 from optrules import ConvergenceWarning, approximate
@@ -87,6 +88,37 @@ def test_a_centred_funnel():
     with pm.Model():
         pm.Normal("v", 0, pt.exp(pm.Normal("x", 0, 3) / 2), shape=9)
         assert_right(approximate(**QUIET).posterior, {"x": {"mean": 0, "sd": 3}})
+
+
+@pytest.mark.parametrize("centre", [0, 3])
+@pytest.mark.slow
+def test_an_angle(centre):
+    with pm.Model():
+        pm.VonMises("angle", centre, 2)
+        angles = approximate(**QUIET).posterior["angle"].values
+    assert_close(np.exp(1j * (angles - centre)).mean().real, special.i1(2) / special.i0(2), 0.06)
+    assert abs(np.sin(angles - centre).mean()) < 0.08
+
+
+@pytest.mark.slow
+def test_a_wall_of_nan_is_reported_at_once():
+    x = np.linspace(-2, 2, 12)
+    with pm.Model(), pytest.warns(ConvergenceWarning, match="diverged.*not finite"):
+        pm.Bernoulli("y", pm.math.invprobit(pm.Normal("a", 0, 10) * x), observed=x > 0)
+        approximate(**QUIET)
+
+
+def test_a_start_with_no_gradient_a_statistics_name_and_a_random_deterministic():
+    beacons = np.array([[0, 0], [5, 0], [0, 5]])
+    with pm.Model(coords={"axis": ["x", "y"]}):
+        at = pm.Normal("diverging", 0, 5, dims="axis")
+        pm.Deterministic("noisy", at + pm.Normal.dist())
+        pm.Normal("d", pt.sqrt(((at - beacons) ** 2).sum(1)), 0.3, observed=[2.8, 3.6, 3.6])
+        first, second = (approximate(**GAUSSIAN).posterior for _ in range(2))
+        with pytest.raises(ValueError, match="initvals names 'at'"):
+            approximate(initvals={"at": [1, 1]})
+    assert_close(first["diverging"].values.mean(), 2, 0.05)
+    assert_close(first["noisy"].values, second["noisy"].values, 0)
 
 
 @pytest.mark.parametrize(("make", "method"), [(many_rows, "Gaussian"), (many_groups, "NUTS")])
