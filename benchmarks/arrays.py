@@ -10,7 +10,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -20,7 +19,7 @@ from timing import cold, race, report
 
 import optrules
 from optrules import adamw, clip, low_precision, nan_guard
-from optrules.arrays import views
+from optrules.arrays import on_cuda, views
 from optrules.cuda import driver
 
 LARGE, SMALL = [(2000, 1000)] * 8, [(32, 32), (32,)] * 500
@@ -158,17 +157,11 @@ def host() -> None:
     with tempfile.TemporaryDirectory() as folder:
         fake = FakeGpu(Path(folder))
         fake.queue = lambda *_: None
-        package = SimpleNamespace(driver=fake.driver, compiler=fake.compiler)
-        modules = {
-            "pycuda": package,
-            "pycuda.driver": fake.driver,
-            "pycuda.compiler": fake.compiler,
-        }
+        fake.install(setattr)
         interface = property(lambda x: views._on_host(x, ""))
         with (
-            mock.patch.dict(sys.modules, modules),
-            mock.patch.multiple(driver, _library=lambda: fake, start=lambda: fake.driver),
-            mock.patch.multiple(driver, _require_target=bool, home_of=lambda *_: driver.device(0)),
+            mock.patch.object(driver, "home_of", lambda *_: driver.device(0)),
+            mock.patch.object(on_cuda, "torch_device", driver.device),
             mock.patch.object(torch.Tensor, "__cuda_array_interface__", interface),
         ):
             steps = {

@@ -7,19 +7,13 @@ from typing import Protocol
 import numpy as np
 
 from optrules.arrays.views import View
+from optrules.cuda.driver import MemoryBlock as MemoryBlock
 from optrules.graph import Shape
 from optrules.plan.dataflow import Dataflow
 from optrules.plan.loops import Layouts
 
 # Takes the buffers' addresses, and the bytes for the block that `follow` gave.
 Run = Callable[[np.ndarray, bytes], None]
-
-
-class MemoryBlock(Protocol):
-    """The memory lasts as long as this does."""
-
-    @property
-    def address(self) -> int: ...
 
 
 class Memory(Protocol):

@@ -56,11 +56,7 @@ class _TorchOnCuda(Library):
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        cuda = self.xp.cuda
-        with (
-            cuda.stream(cuda.default_stream(self._device)),
-            self.xp.autocast("cuda", enabled=False),
-        ):
+        with self.xp.autocast("cuda", enabled=False):
             yield
 
 

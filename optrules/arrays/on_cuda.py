@@ -6,7 +6,8 @@ import numpy as np
 
 from optrules.arrays.backend import Memory, Run
 from optrules.arrays.device_libraries import library_of
-from optrules.arrays.views import View, is_on_device, view_of
+from optrules.arrays.torch_device import torch_device
+from optrules.arrays.views import View, is_on_device, torch_tensor, view_of
 from optrules.cuda import driver
 from optrules.cuda.program import Mirror, Program
 from optrules.plan.dataflow import Dataflow, Requirement
@@ -20,7 +21,10 @@ class Cuda:
     def __init__(self, arrays: Sequence[object], labels: list[str]) -> None:
         views = (view_of(x, label) for x, label in zip(arrays, labels, strict=True))
         homes = (driver.home_of(x.address, x.label) for x in views if x.high and x.on_device)
-        self._device = device = next(homes, None) or driver.device(0)
+        device = next(homes, None) or driver.device(0)
+        if isinstance(arrays[0], torch_tensor()):
+            device = torch_device(device.ordinal)
+        self._device = device
         self.memory: Memory = device
         self._library = library_of(arrays[0], device)
         self._requirements: tuple[Requirement, ...] = ()
@@ -32,9 +36,12 @@ class Cuda:
                 f"{view.label} is in main memory, with no __cuda_array_interface__. "
                 "Give an array that is on the GPU."
             )
-        if view.high and (home := driver.home_of(view.address, view.label)) is not self._device:
+        if (
+            view.high
+            and (home := driver.home_of(view.address, view.label).ordinal) != self._device.ordinal
+        ):
             raise ValueError(
-                f"{view.label} is on GPU {home.ordinal}, but the optimizer is on GPU "
+                f"{view.label} is on GPU {home}, but the optimizer is on GPU "
                 f"{self._device.ordinal}. Move it there."
             )
 

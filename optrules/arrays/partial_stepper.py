@@ -37,6 +37,6 @@ class PartialStepper:
         self._own = [new for new in numbers.values() if new not in others]
         self._shared = [buffers[new] for new in self._own]
 
-    def run(self, array: object, grad: object, stream: int | None) -> None:
+    def run(self, array: object, grad: object) -> None:
         self._stepper.addresses[self._own] = self._whole.addresses[self._shared]
-        self._stepper.run([array], [grad], None, stream, {}, even_if_absent=True)
+        self._stepper.run([array], [grad], None, None, {}, even_if_absent=True)

@@ -92,6 +92,11 @@ def view_of(array: Any, label: str) -> View:
             layout = tuple(stride for _, stride in axes)
             low = sum(min(0, (n - 1) * stride) for n, stride in axes)
             high = sum(max(0, (n - 1) * stride) for n, stride in axes) + size
+    if high and not address:
+        raise TypeError(
+            f"{label} is a {type(array).__name__} with no memory of its own. Give a plain array, "
+            "or for DTensors use optrules.torch.Optimizer."
+        )
     if high and any(x % size for x in (address, *(layout or ()))):
         raise ValueError(f"{label} has elements that do not start at multiples of {size} bytes.")
     unordered = on_device and stream is None and not is_torch

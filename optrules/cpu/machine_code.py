@@ -27,6 +27,13 @@ def address_of(function: ir.Function, effort: int = 3) -> int:
     return engine.get_function_address(function.name)
 
 
+def processor() -> tuple[str, int]:
+    """The name that LLVM knows it by, and the bits in its widest vectors."""
+    _, name, features = cpu_target.target_context.codegen().magic_tuple()
+    has = set(features.split(","))
+    return name, 512 if "+avx512f" in has else 256 if "+avx" in has else 128
+
+
 @cache
 def _compiler() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine]:
     triple, processor, features = cpu_target.target_context.codegen().magic_tuple()

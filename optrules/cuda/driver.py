@@ -1,84 +1,59 @@
-"""Every call to pycuda and to the CUDA driver.
-
-All work goes to the default stream of a device's primary context. pycuda can neither use another
-library's stream nor tell whose a pointer is, so those two jobs call the driver itself.
-"""
+"""One GPU: its memory, its kernels, and the order of its work with other libraries' streams."""
 
 import ctypes
-import shutil
-import subprocess
-import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from types import ModuleType
-from typing import TYPE_CHECKING
+from importlib.util import find_spec
+from typing import Protocol
 
 import numpy as np
 
-from optrules.cuda.grid import THREADS
-
-if TYPE_CHECKING:
-    from pycuda.driver import DeviceAllocation, Module
-
-# Without fused multiply-adds, a value that two stages both compute has the same bits in each.
-NVCC_OPTIONS = ["-std=c++17", "-fmad=false", "--disable-warnings"]
+from optrules.cuda import bindings, nvrtc
+from optrules.cuda.bindings import DEFAULT_STREAM, NOT_READY, Freeing, Launch, call
 
 # From cuda.h.
-_NO_DEVICE, _NOT_READY, _STREAM_LEGACY, _EVENT_DISABLE_TIMING = 100, 600, 1, 2
+_NO_DEVICE, _EVENT_DISABLE_TIMING = 100, 2
 _POINTER_ATTRIBUTES = (ctypes.c_int * 3)(1, 2, 9)  # CONTEXT, MEMORY_TYPE, DEVICE_ORDINAL
 
 
 def available() -> bool:
-    """Whether there are pycuda, a driver, a GPU, and an nvcc that targets it. It never raises."""
+    """Whether there are a driver, a GPU, and an NVRTC that targets it. It never raises."""
     try:
-        _require_target(0)
+        _target(0)
     except Exception:
         return False
     return True
 
 
+def describe(ordinal: int) -> str:
+    return f"{_target(ordinal)}, through {'pycuda' if find_spec('pycuda') else 'the driver'}"
+
+
 @cache
-def start() -> ModuleType:
-    """Return `pycuda.driver`, initialized, or raise an error that says what is missing."""
+def start() -> None:
+    """Start the driver, or raise an error that says what is missing."""
     try:
-        import pycuda
-    except ImportError as error:
-        raise ImportError(
-            "optrules.gpu needs pycuda: pip install pycuda, or pip install '.[gpu]' in a clone."
-        ) from error
-    try:
-        status = _library().cuInit(0)  # pycuda's own init crashes on the toolkit's stub driver.
+        status = bindings.library().cuInit(0)
     except OSError as error:
         raise RuntimeError(f"There is no NVIDIA driver ({error}). Install one.") from error
     if status == _NO_DEVICE:
         raise RuntimeError("The NVIDIA driver finds no GPU. Check CUDA_VISIBLE_DEVICES.")
     if status:
         raise RuntimeError(f"The NVIDIA driver does not start: CUDA error {status}.")
-    if not shutil.which("nvcc"):
-        raise RuntimeError("optrules.gpu needs nvcc on the PATH. It comes with the CUDA toolkit.")
-    import pycuda.driver
-
-    pycuda.driver.init()
-    return pycuda.driver
 
 
-def _require_target(ordinal: int) -> None:
-    """Each toolkit compiles for only some generations of card."""
-    target = "sm_{}{}".format(*start().Device(ordinal).compute_capability())
-    if target not in (known := _nvcc_targets()):
+def _target(ordinal: int) -> str:
+    start()
+    if (target := bindings.target_of(ordinal)) not in (known := nvrtc.targets()):
         raise RuntimeError(
-            f"GPU {ordinal} is {target}, but the nvcc on the PATH compiles only for "
-            f"{', '.join(known)}. Install a CUDA toolkit that supports this card."
+            f"GPU {ordinal} is {target}, but NVRTC {nvrtc.version()} compiles only for "
+            f"{', '.join(known)}. Install a release of NVRTC that supports this card."
         )
-
-
-@cache
-def _nvcc_targets() -> list[str]:
-    return subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split()
+    return target
 
 
 def home_of(address: int, label: str) -> "Device":
@@ -86,11 +61,11 @@ def home_of(address: int, label: str) -> "Device":
     start()
     context, kind, ordinal = ctypes.c_uint64(), ctypes.c_uint(), ctypes.c_int()
     answers = (ctypes.c_void_p * 3)(*map(ctypes.addressof, (context, kind, ordinal)))
-    _call("cuPointerGetAttributes", 3, _POINTER_ATTRIBUTES, answers, ctypes.c_uint64(address))
+    call("cuPointerGetAttributes", 3, _POINTER_ATTRIBUTES, answers, ctypes.c_uint64(address))
     if not kind.value:
         raise ValueError(f"{label} points to memory that CUDA does not know. Was it freed?")
     home = device(ordinal.value)
-    if context.value not in (0, home.context.handle):  # Memory from a pool has no context.
+    if context.value not in (0, home.handle):  # Memory from a pool has no context.
         raise ValueError(
             f"{label} was not made in its GPU's primary context. With pycuda, import "
             "pycuda.autoprimaryctx in place of pycuda.autoinit."
@@ -98,119 +73,106 @@ def home_of(address: int, label: str) -> "Device":
     return home
 
 
-class DeviceBlock:
-    """An allocation, which is freed when this object goes."""
+class MemoryBlock(Protocol):
+    """The memory lasts as long as this does."""
 
-    def __init__(self, device: "Device", allocation: "DeviceAllocation", address: int) -> None:
+    @property
+    def address(self) -> int: ...
+
+
+class DeviceBlock:
+    def __init__(self, device: "Device", address: int, free: Freeing) -> None:
         self.address = address
-        # pycuda frees from another thread only if the context is already current there.
-        weakref.finalize(self, device.free, allocation).atexit = False
+        weakref.finalize(self, device.free, free).atexit = False
 
 
 class Device:
-    """One GPU. Call its methods inside `with device.current():`."""
+    """Call its methods inside `with device.current():`. It uses pycuda if that is installed."""
 
-    def __init__(self, ordinal: int) -> None:
-        _require_target(ordinal)
-        self._cuda, self.ordinal = start(), ordinal
-        self.context = self._cuda.Device(ordinal).retain_primary_context()
-        self._lock = threading.RLock()
-        self._modules: dict[str, Module] = {}
+    def __init__(self, ordinal: int, binding: type[bindings.DirectBinding] | None = None) -> None:
+        self.ordinal, self._target = ordinal, _target(ordinal)
+        usual = bindings.PycudaBinding if find_spec("pycuda") else bindings.DirectBinding
+        self._binding = (binding or usual)(ordinal)
+        self.handle, self._lock = self._binding.handle, threading.RLock()
+        self._modules: dict[str, Callable[[str, str], Launch]] = {}
         self._held: deque[tuple[ctypes.c_void_p, Sequence[object]]] = deque()
         self._spare_events: list[ctypes.c_void_p] = []
-        with self.current():
+        with Device.current(self):
             self._event = _new_event()
 
     @contextmanager
     def current(self, streams: Iterable[int | None] = ()) -> Iterator[None]:
         """Work queued inside comes after what `streams` hold now, and before what they get next."""
-        others = set(streams) - {None, 0, _STREAM_LEGACY}
         with self._lock:
-            self.context.push()
+            own = self._binding.stream
+            others = {x or DEFAULT_STREAM for x in streams if x is not None} - {own}
+            self._binding.push()
             try:
                 for stream in others:
-                    self._order(stream, _STREAM_LEGACY)
+                    self._order(stream, own)
                 yield
                 for stream in others:
-                    self._order(_STREAM_LEGACY, stream)
+                    self._order(own, stream)
             finally:
-                self.context.pop()
+                self._binding.pop()
 
-    def allocate(self, size: int) -> DeviceBlock:
+    def allocate(self, size: int) -> MemoryBlock:
         """Zeroed memory."""
-        size = max(size, 1)
         try:
-            memory = self._cuda.mem_alloc(size)
-        except self._cuda.MemoryError:
-            free, _ = self._cuda.mem_get_info()
+            return DeviceBlock(self, *self._binding.zeros(max(size, 1)))
+        except MemoryError:
             raise MemoryError(
-                f"GPU {self.ordinal} is out of memory: the optimizer needs {size:,} more bytes, "
-                f"and {free:,} are free."
+                f"GPU {self.ordinal} is out of memory: the optimizer needs {size:,} more bytes."
             ) from None
-        self._cuda.memset_d8(memory, 0, size)
-        return DeviceBlock(self, memory, int(memory))
 
-    def free(self, allocation: "DeviceAllocation") -> None:
-        with self.current():
-            allocation.free()  # The driver first waits for queued kernels.
+    def free(self, free: Freeing) -> None:
+        """This may be on any thread, in the middle of other work."""
+        with Device.current(self):
+            free()  # The driver first waits for queued kernels.
 
     def hold(self, arrays: Sequence[object]) -> None:
         """Keep the arrays alive until the work queued so far is done."""
-        while self._held and _library().cuEventQuery(self._held[0][0]) != _NOT_READY:
+        while self._held and bindings.library().cuEventQuery(self._held[0][0]) != NOT_READY:
             self._spare_events.append(self._held.popleft()[0])
         if arrays:
             event = self._spare_events.pop() if self._spare_events else _new_event()
-            _call("cuEventRecord", event, ctypes.c_void_p(_STREAM_LEGACY))
+            call("cuEventRecord", event, ctypes.c_void_p(self._binding.stream))
             self._held.append((event, arrays))
 
     def visible_int32(self) -> tuple[np.ndarray, DeviceBlock]:
         """A zero in host memory, which lasts as long as the block by which kernels write it."""
-        flags = self._cuda.host_alloc_flags.DEVICEMAP
-        number = self._cuda.pagelocked_zeros(1, np.int32, mem_flags=flags)
-        return number, DeviceBlock(self, number.base, int(number.base.get_device_pointer()))
+        number, address, free = self._binding.visible_int32()
+        return number, DeviceBlock(self, address, free)
 
     def upload(self, address: int, array: np.ndarray) -> None:
         if array.size:
-            self._cuda.memcpy_htod(address, np.ascontiguousarray(array))
+            self._binding.upload(address, np.ascontiguousarray(array))
 
     def download(self, address: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
         array = np.empty(shape, dtype)
         if array.size:
-            self._cuda.memcpy_dtoh(array, address)
+            self._binding.download(array, address)
         return array
 
     def synchronize(self) -> None:
-        self.context.synchronize()
+        self._binding.synchronize()
         self.hold(())
 
-    def kernel(self, source: str, name: str, signature: str) -> Callable[..., None]:
-        """Return `launch(blocks, *args)`. `signature` is the arguments' `struct` format."""
+    def kernel(self, source: str, name: str, signature: str) -> Launch:
+        """`signature` is the arguments' `struct` format."""
         if source not in self._modules:
-            from pycuda.compiler import SourceModule
+            self._modules[source] = self._binding.load(nvrtc.cubin(source, self._target))
+        return self._modules[source](name, signature)
 
-            self._modules[source] = SourceModule(source, options=NVCC_OPTIONS, no_extern_c=True)
-        call = self._modules[source].get_function(name).prepare(signature).prepared_async_call
-        return lambda blocks, *args: call((blocks, 1, 1), (THREADS, 1, 1), None, *args)
-
-    def _order(self, first: int | None, then: int | None) -> None:
-        _call("cuEventRecord", self._event, ctypes.c_void_p(first))
-        _call("cuStreamWaitEvent", ctypes.c_void_p(then), self._event, 0)
+    def _order(self, first: int, then: int) -> None:
+        call("cuEventRecord", self._event, ctypes.c_void_p(first))
+        call("cuStreamWaitEvent", ctypes.c_void_p(then), self._event, 0)
 
 
 device = cache(Device)
 
 
-@cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
 def _new_event() -> ctypes.c_void_p:
     event = ctypes.c_void_p()
-    _call("cuEventCreate", ctypes.byref(event), _EVENT_DISABLE_TIMING)
+    call("cuEventCreate", ctypes.byref(event), _EVENT_DISABLE_TIMING)
     return event
-
-
-def _call(name: str, *args: object) -> None:
-    if status := getattr(_library(), name)(*args):
-        raise RuntimeError(f"{name} failed with CUDA error {status}.")

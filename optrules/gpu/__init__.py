@@ -1,4 +1,4 @@
-"""Rules as fused CUDA kernels. This imports without pycuda, a driver or a GPU."""
+"""Rules as fused CUDA kernels. This imports without NVRTC, a driver or a GPU."""
 
 from optrules.cuda.driver import available
 from optrules.gpu.jax_mode import fused

@@ -94,7 +94,7 @@ class Engine:
         state.cover_absent()
         for i, p in enumerate(self.params if self._locals else ()):
             grads[i] = self._local_gradient(p, grads[i])
-        self._stepper.run(self._arrays(), grads, loss, self._stream(), {})
+        self._stepper.run(self._arrays(), grads, loss, None, {})
         for local in self._locals.values():
             local.finish()
 
@@ -104,7 +104,7 @@ class Engine:
         if place in self.state.waiting:
             self.state.start([place])
         grad = self._local_gradient(p, grad)
-        self._partial(place).run(self._array(p), grad, self._stream())
+        self._partial(place).run(self._array(p), grad)
         if p in self._locals:
             self._locals[p].finish()
 
@@ -117,7 +117,7 @@ class Engine:
         for i in (i for i in left if moves_absent or self.tensors[i].grad is not None):
             self.step_one(i)
             self.tensors[i].grad = None
-        self._partial(None).run(self._array(self.params[0]), None, self._stream())
+        self._partial(None).run(self._array(self.params[0]), None)
 
     def _partial(self, place: int | None) -> PartialStepper:
         if place not in self._alone:
@@ -138,10 +138,6 @@ class Engine:
 
     def _array(self, p: Parameter) -> torch.Tensor:
         return self._locals[p].tensor() if p in self._locals else p.array
-
-    def _stream(self) -> int | None:
-        first = self.tensors[0]
-        return torch.cuda.current_stream(first.device).cuda_stream if first.is_cuda else None
 
 
 def _local_for(p: Parameter) -> Local | None:

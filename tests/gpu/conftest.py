@@ -2,14 +2,12 @@
 
 import shutil
 import sys
-from functools import cache
+import zlib
 from types import SimpleNamespace
 
 import pytest
 from fake_cuda import FakeGpu
 from fake_xla import run_callbacks_on
-
-from optrules.cuda import driver
 
 
 @pytest.fixture(scope="session")
@@ -25,14 +23,11 @@ def fake(request, monkeypatch):
     if request.config.getoption("hardware"):
         pytest.skip("this looks inside the stand-in for a GPU")
     gpu = request.getfixturevalue("_stand_in")
-    package = SimpleNamespace(driver=gpu.driver, compiler=gpu.compiler)
-    for name, module in [("", package), (".driver", gpu.driver), (".compiler", gpu.compiler)]:
-        monkeypatch.setitem(sys.modules, f"pycuda{name}", module)
-    monkeypatch.setattr(driver, "_library", lambda: gpu)
-    monkeypatch.setattr(driver, "shutil", SimpleNamespace(which=str))
-    monkeypatch.setattr(driver, "_nvcc_targets", lambda: ["sm_75", "sm_90"])
-    monkeypatch.setattr(driver, "start", cache(driver.start.__wrapped__))
-    monkeypatch.setattr(driver, "device", cache(driver.Device))
+    monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=gpu.driver))
+    monkeypatch.setitem(sys.modules, "pycuda.driver", gpu.driver)
+    # Half of the tests go through pycuda, and half straight to the driver.
+    by_name = zlib.crc32(request.node.name.encode()) % 2
+    gpu.install(monkeypatch.setattr, with_pycuda=getattr(request, "param", by_name))
     for log in (gpu.waits, gpu.launches, gpu.compiled):
         log.clear()
     yield gpu

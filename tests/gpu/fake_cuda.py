@@ -15,10 +15,13 @@ import subprocess
 import tempfile
 import threading
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+
+from optrules.cuda import bindings, driver, nvrtc
 
 HERE = Path(__file__).parent
 COMPILE = ["g++", "-std=c++17", "-ffp-contract=off", "-fcf-protection=none"]
@@ -102,13 +105,13 @@ class FakeGpu:
             MemoryError=OutOfMemoryError,
             host_alloc_flags=SimpleNamespace(DEVICEMAP=2),
             mem_alloc=self._mem_alloc,
-            mem_get_info=lambda: (self.free_bytes, 2**40),
+            module_from_buffer=self._module,
             memset_d8=lambda to, byte, size: self.write(int(to), bytes([byte]) * size),
             memcpy_htod=self._memcpy_htod,
             memcpy_dtoh=self._memcpy_dtoh,
             pagelocked_zeros=self._pagelocked_zeros,
         )
-        self.compiler = SimpleNamespace(SourceModule=self._source_module)
+        self._known = {}  # By the handles that the driver gives out.
 
     def ask(self, request, address=0, data=b"", size=None, first=0, count=0):
         size = len(data) if size is None else size
@@ -151,6 +154,16 @@ class FakeGpu:
         assert self.contexts, "No context is current."
         return self.contexts[-1]
 
+    def install(self, set_attribute, with_pycuda=False):
+        """Put it where the driver and NVRTC would be."""
+        set_attribute(bindings, "library", lambda: self)
+        set_attribute(nvrtc, "cubin", lambda source, target: source.encode())
+        set_attribute(nvrtc, "targets", lambda: ["sm_75", "sm_90"])
+        set_attribute(nvrtc, "version", lambda: "13.0")
+        set_attribute(driver, "find_spec", lambda name: with_pycuda)
+        set_attribute(driver, "start", cache(driver.start.__wrapped__))
+        set_attribute(driver, "device", cache(driver.Device))
+
     # pycuda
 
     def _device(self, ordinal):
@@ -160,13 +173,11 @@ class FakeGpu:
             pop=lambda: self.contexts.pop(),
             synchronize=lambda: self._wait("synchronize"),
         )
-        return SimpleNamespace(
-            retain_primary_context=lambda: context, compute_capability=lambda: self.capability
-        )
+        return SimpleNamespace(retain_primary_context=lambda: context)
 
-    def _wait(self, name):
+    def _wait(self, name, stream=DEFAULT_STREAM):
         self.waits.append((name, self.current))
-        self.streams[DEFAULT_STREAM].run()
+        self.streams[stream].run()
 
     def _mem_alloc(self, size):
         assert size > 0
@@ -189,9 +200,9 @@ class FakeGpu:
     def _pagelocked_zeros(self, shape, dtype, mem_flags):
         return np.ndarray(shape, dtype, self.mapped(8))
 
-    def _source_module(self, source, options, no_extern_c):
-        assert no_extern_c
-        self.compiled.append(source)
+    def _module(self, code):
+        """Its "machine code" is the source."""
+        self.compiled.append(source := code.decode())
         prelude, texts = split(source)
         # Rules share many stages word for word, so each text is compiled once.
         names = [f"stage_{hashlib.sha256((prelude + x).encode()).hexdigest()}" for x in texts]
@@ -214,25 +225,97 @@ class FakeGpu:
         address, home = self.ask(FIND, data=place.encode()), self.current
         assert address
 
+        def launch(grid, block, data, stream=DEFAULT_STREAM):
+            assert (grid[1:], block, self.current) == ((1, 1), (256, 1, 1), home)
+            assert 0 < grid[0] < 2**31
+            assert len(data) <= 4096
+            first = max(0, grid[0] - (self.last_blocks or grid[0]))
+            self.launches.append(name)
+            self.queue(lambda: self.ask(LAUNCH, address, data, first=first, count=grid[0]), stream)
+
         def prepare(signature):
             def call(grid, block, stream, *args):
-                assert (grid[1:], block, stream, self.current) == ((1, 1), (256, 1, 1), None, home)
-                assert 0 < grid[0] < 2**31
-                assert all(type(x) in (int, bytes) for x in args)
-                data = struct.pack(signature, *args)
-                assert len(data) <= 4096
-                first = max(0, grid[0] - (self.last_blocks or grid[0]))
-                self.launches.append(name)
-                self.queue(lambda: self.ask(LAUNCH, address, data, first=first, count=grid[0]))
+                assert stream is None and all(type(x) in (int, bytes) for x in args)
+                launch(grid, block, struct.pack(signature, *args))
 
             return SimpleNamespace(prepared_async_call=call)
 
-        return SimpleNamespace(prepare=prepare)
+        return SimpleNamespace(prepare=prepare, launch=launch)
 
     # The driver
 
     def cuInit(self, flags):
         return self.status
+
+    def _give(self, answer, thing, number=None):
+        answer._obj.value = number = number or next(self._handles)
+        self._known[number] = thing
+        return 0
+
+    def cuDeviceGet(self, card, ordinal):
+        card._obj.value = ordinal
+        return 0
+
+    def cuDeviceGetAttribute(self, answer, attribute, card):
+        answer._obj.value = self.capability[attribute - 75]
+        return 0
+
+    def cuDevicePrimaryCtxRetain(self, context, card):
+        context._obj.value = self.context_handle(card.value)
+        return 0
+
+    def cuCtxPushCurrent_v2(self, context):
+        self.contexts.append(context.value - self.context_handle(0))
+
+    def cuCtxPopCurrent_v2(self, context):
+        self.contexts.pop()
+
+    def cuStreamSynchronize(self, stream):
+        self._wait("synchronize", stream.value)
+
+    def cuMemAlloc_v2(self, address, size):
+        try:
+            memory = self._mem_alloc(size.value)
+        except OutOfMemoryError:
+            return 2
+        return self._give(address, memory, int(memory))
+
+    def cuMemFree_v2(self, address):
+        self._known.pop(address.value).free()
+
+    def cuMemsetD8Async(self, address, byte, size, stream):
+        self.write(address.value, bytes([byte]) * size.value, stream.value)
+
+    def cuMemHostAlloc(self, host, size, flags):
+        memory = self.mapped(8)
+        return self._give(host, memory, np.frombuffer(memory, "uint8").ctypes.data)
+
+    def cuMemHostGetDevicePointer_v2(self, address, host, flags):
+        address._obj.value = self._known[host.value].address
+
+    def cuMemFreeHost(self, host):
+        assert host.value in self._known
+
+    def cuMemcpyHtoDAsync_v2(self, target, source, size, stream):
+        self.write(target.value, ctypes.string_at(source.value, size.value), stream.value)
+
+    def cuMemcpyDtoHAsync_v2(self, target, source, size, stream):
+        def copy():
+            ctypes.memmove(target.value, self.ask(READ, source.value, size=size.value), size.value)
+
+        self.queue(copy, stream.value)
+
+    def cuModuleLoadData(self, module, code):
+        return self._give(module, self._module(code))
+
+    def cuModuleGetFunction(self, function, module, name):
+        return self._give(function, self._known[module.value].get_function(name.decode()))
+
+    def cuLaunchKernel(self, function, *args):
+        *shape, shared_bytes, stream, each, extra = args
+        assert (shared_bytes, each, extra[0], extra[2], extra[4]) == (0, None, 1, 2, None)
+        data = ctypes.string_at(extra[1], ctypes.c_size_t.from_address(extra[3]).value)
+        self._known[function.value].launch(tuple(shape[:3]), tuple(shape[3:]), data, stream.value)
 
     def cuPointerGetAttributes(self, count, attributes, answers, pointer):
         found = (x for start, x in list(self.homes.items()) if 0 <= pointer.value - start < x[0])

@@ -1,13 +1,20 @@
-"""Other libraries' arrays. All but the first test need a real GPU."""
+"""Other libraries' arrays. Those that take `hardware` need a real GPU."""
+
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from fake_cuda import Allocation
 from harness import assert_close, normal
 from on_device import DeviceArray
 
 import optrules
 from optrules import adam, clip, gpu, sgd
-from optrules.arrays.views import fingerprints
+from optrules.arrays import on_cuda
+from optrules.arrays.torch_device import TorchDevice
+from optrules.arrays.views import fingerprints, view_of
 
 SGD = sgd(learning_rate=0.1)
 
@@ -23,8 +30,69 @@ def test_a_torch_tensor_that_changes_in_place_is_noticed():
         assert fingerprints([x], moving=False) != before
 
 
+@pytest.fixture
+def like_torch(fake, monkeypatch):
+    """The parts of torch's CUDA interface that a step uses. Its current device is 0."""
+    state = SimpleNamespace(device=0, stream=0, allocated=[], recorded=[])
+
+    class Tensor(DeviceArray):
+        dtype = property(lambda self: np.dtype(self.__cuda_array_interface__["typestr"]).name)
+        layout = "torch.strided"
+
+        def is_neg(self):
+            return False
+
+        def is_contiguous(self):
+            raise RuntimeError  # So that each step reads the interface.
+
+    @contextmanager
+    def device(ordinal):
+        before, state.device, depth = state.device, ordinal, len(fake.contexts)
+        assert not depth or before == ordinal
+        yield
+        state.device = before
+
+    def zeros(size, dtype, device):
+        memory = Allocation(fake, size)
+        fake.write(memory.address, bytes(size), state.stream or 1)
+        state.allocated.append(size)
+        return SimpleNamespace(data_ptr=lambda: memory.address, record_stream=state.recorded.append)
+
+    cuda = SimpleNamespace(
+        device=device, current_stream=lambda: SimpleNamespace(cuda_stream=state.stream)
+    )
+    autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=len))
+    module = SimpleNamespace(
+        Tensor=Tensor, cuda=cuda, zeros=zeros, uint8="uint8", autograd=autograd
+    )
+    monkeypatch.setitem(sys.modules, "torch", module)
+    monkeypatch.setattr(on_cuda, "torch_device", TorchDevice)
+    return state, Tensor
+
+
+def test_torchs_tensors_step_on_its_current_stream_and_in_its_memory(fake, like_torch):
+    state, tensor = like_torch
+    p, g = tensor(np.zeros(5)), tensor(np.ones(5))
+    fake.waits.clear()
+    optimizer = optrules.Optimizer(sgd(learning_rate=1, momentum=0.5), [p])
+    assert state.allocated and "mem_alloc" not in dict(fake.waits)
+    optimizer.step([g])
+    state.stream, queued = 7, len(fake.streams[1].work)
+    fake.write(g.address, np.full(5, 3.0).tobytes(), stream=99)
+    fake.queue(fake.streams[1].run, 7), fake.queue(fake.streams[99].run, 7)
+    optimizer.step([g])
+    assert len(fake.streams[1].work) == queued and state.recorded
+    assert_close(np.frombuffer(fake.read(p.address, 40, stream=7)), -4.5)
+
+
+def test_an_array_with_no_memory_is_named():
+    described = {"shape": (3,), "typestr": "<f4", "data": (0, False), "version": 3}
+    with pytest.raises(TypeError, match=r"no memory of its own.*DTensors"):
+        view_of(SimpleNamespace(__cuda_array_interface__=described), "w")
+
+
 def test_pycuda(hardware):
-    import pycuda.autoprimaryctx  # noqa: F401
+    pytest.importorskip("pycuda.autoprimaryctx")
     from pycuda import gpuarray
 
     start, g = normal(0, [(5, 7), (5, 7)])

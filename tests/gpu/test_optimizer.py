@@ -399,18 +399,19 @@ def test_out_of_memory(fake, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "missing", ["needs pycuda", "no NVIDIA driver", "no GPU", "error 34", "nvcc", "sm_61"]
+    "missing", ["no NVIDIA driver", "no GPU", "error 34", "need NVRTC", "sm_61"]
 )
 def test_each_missing_piece_has_its_own_error(fake, monkeypatch, missing):
     def no_library():
         raise OSError("libcuda.so.1: cannot open shared object file")
 
-    if missing == "needs pycuda":
-        monkeypatch.setitem(sys.modules, "pycuda", None)
-    elif missing == "no NVIDIA driver":
-        monkeypatch.setattr(driver, "_library", no_library)
-    elif missing == "nvcc":
-        monkeypatch.setattr(driver.shutil, "which", lambda name: None)
+    def no_compiler():
+        raise ImportError("The CUDA kernels need NVRTC.")
+
+    if missing == "no NVIDIA driver":
+        monkeypatch.setattr(driver.bindings, "library", no_library)
+    elif missing == "need NVRTC":
+        monkeypatch.setattr(driver.nvrtc, "targets", no_compiler)
     elif missing == "sm_61":
         monkeypatch.setattr(fake, "capability", (6, 1))
     else:

@@ -1,8 +1,9 @@
-"""The printed text, and what nvcc makes of it."""
+"""The printed text, and what NVRTC makes of it."""
 
 import re
-import shutil
-import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytensor
@@ -24,66 +25,78 @@ from harness import Late, python
 
 import optrules
 from optrules import adam, clip, gpu, max_norm, momentum, nan_guard, sgd, wrapper
-from optrules.cuda.driver import NVCC_OPTIONS
+from optrules.cuda import nvrtc
 
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
-_compiled = set()
-
-
-def nvcc(folder, source, *options):
-    (folder / "kernels.cu").write_text(source)
-    command = ["nvcc", *NVCC_OPTIONS, *options, "kernels.cu", "-o", "out"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stderr
+needs_nvrtc = pytest.mark.skipif(not find_spec("nvidia"), reason="NVRTC is not installed")
+TARGETS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100"]
 
 
-def assert_compiles_without_spills(folder, rules, *targets):
+def assert_compiles_without_spills(rules, *targets, dtypes=("float32", "float64")):
     """Rules share many stages word for word, so each text is compiled once."""
     stages = {}
     for made in rules:
-        for dtype in ("float32", "float64"):
+        for dtype in dtypes:
             prelude, texts = split(gpu.source(made, dtype))
             stages |= dict.fromkeys(texts)
-    new = [x for x in stages if x not in _compiled]
-    source = prelude + "\n".join(x.replace("stage_N", f"stage_{i}") for i, x in enumerate(new))
-    report = nvcc(folder, source, "--fatbin", "--resource-usage", *targets)
-    spills = re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", report)
-    assert len(spills) >= 2 * (len(new) + 1)
-    assert set(spills) == {("0", "0")}
-    _compiled.update(new)
+    source = prelude + "\n".join(x.replace("stage_N", f"stage_{i}") for i, x in enumerate(stages))
+    for target in targets:
+        report = nvrtc.compiled_by_nvrtc(source, target, "--ptxas-options=-v", "--no-cache").log
+        spills = re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", report)
+        assert len(spills) >= len(stages) + 1
+        assert set(spills) == {("0", "0")}, target
 
 
-@needs_nvcc
-@pytest.mark.parametrize("part", range(3))
+@needs_nvrtc
+@pytest.mark.parametrize("part", range(len(TARGETS)))
+def test_nvrtc_compiles_every_rule_for_some_target(part):
+    rules = [example(definition) for definition in PRINTABLE[part :: len(TARGETS)]]
+    assert_compiles_without_spills(rules, TARGETS[part], dtypes=["float32"])
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.slow
-def test_nvcc_compiles_every_rule(part, tmp_path):
-    rules = [example(definition) for definition in PRINTABLE[part::3]]
-    both_from_one_pass = "-gencode=arch=compute_75,code=[sm_75,sm_90]"
-    assert_compiles_without_spills(tmp_path, [*rules, *map(guarded, rules)], both_from_one_pass)
+def test_nvrtc_compiles_every_rule_for_every_target(target):
+    rules = [example(definition) for definition in PRINTABLE]
+    assert_compiles_without_spills([*rules, *map(guarded, rules)], target)
 
 
-@needs_nvcc
-def test_nvcc_compiles_users_rules_and_the_widest_stack(tmp_path):
+@needs_nvrtc
+def test_nvrtc_compiles_users_rules_and_the_widest_stack():
     widest = max_norm(clip(nan_guard(momentum(optrules.adasecant), patience=3)), 2)
     narrow = nan_guard(optrules.low_precision(optrules.lamb, bits=8))
     cosine = adam(learning_rate=optrules.schedules.cosine(0.1, 10))
-    targets = [f"-gencode=arch=compute_{x},code=sm_{x}" for x in (75, 90)]
     own = [from_formula(FUSABLE[name]) for name in ("the step", "masks", "any", "special")]
-    assert_compiles_without_spills(tmp_path, [widest, cosine, narrow, *own], *targets)
+    assert_compiles_without_spills([widest, cosine, narrow, *own], "sm_90")
 
 
-@needs_nvcc
-def test_float32_is_moved_16_bytes_at_a_time_and_computed_in_float32(tmp_path):
-    nvcc(tmp_path, gpu.source(clip(nan_guard(adam))), "--ptx", "-arch=sm_90")
-    kernels = (tmp_path / "out").read_text().split(".entry ")
+@needs_nvrtc
+def test_compiled_code_is_cached_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        nvrtc, "pytensor", SimpleNamespace(config=SimpleNamespace(base_compiledir=tmp_path))
+    )
+    source = gpu.source(sgd)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(nvrtc.cubin, [source] * 2, ["sm_90"] * 2)
+    monkeypatch.delattr(nvrtc, "compiled_by_nvrtc")
+    assert first.startswith(b"\x7fELF") and nvrtc.cubin(source, "sm_90") in (first, second)
+    assert [x.suffix for x in tmp_path.glob("*/*")] == [".cubin"]
+
+
+@needs_nvrtc
+def test_float32_is_moved_16_bytes_at_a_time_and_computed_in_float32():
+    def ptx(rule):
+        return (
+            nvrtc.compiled_by_nvrtc(gpu.source(rule), "compute_90").code.decode().split(".entry ")
+        )
+
+    kernels = ptx(clip(nan_guard(adam)))
     step = kernels[-1]
     assert (step.count("ld.global.v4.f32"), step.count("st.global.v4.f32")) == (4, 3)
     # The same launch also stores the norm, in a branch of its own.
     assert ".f64" not in step[step.index("ld.global.v4.f32") : step.rindex("st.global.v4.f32")]
     assert not any(re.search(r"\b(atom|red)\.", x) for x in kernels)
-    nvcc(tmp_path, gpu.source(adam), "--ptx", "-arch=sm_90")
-    assert ".f64" not in (tmp_path / "out").read_text().split(".entry ")[-1]
+    assert ".f64" not in ptx(adam)[-1]
 
 
 @pytest.mark.parametrize("definition", PRINTABLE, ids=lambda definition: definition.name)
@@ -156,6 +169,6 @@ print(gpu.available(), "__global__" in gpu.source(adam))
     assert python("-c", script) == "False True\n"
 
 
-@needs_nvcc
-def test_nvcc_lists_its_targets():
-    assert {"sm_75", "sm_90"} <= set(optrules.cuda.driver._nvcc_targets())
+@needs_nvrtc
+def test_nvrtc_lists_its_targets():
+    assert set(TARGETS) <= set(nvrtc.targets())
