@@ -170,7 +170,7 @@ def main() -> None:
         parser.error(f"unknown sections: {' '.join(unknown)}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX must share the GPU.
     try:
-        card = driver.start().Device(0).name()
+        card = driver.describe(0)
     except (ImportError, RuntimeError) as error:
         sys.exit(str(error))
 

@@ -151,3 +151,10 @@ def test_finetune_learns_and_resumes(tmp_path):
     assert "Compiling the classifier" in first
     assert "Resuming after batch 2." in second
     assert numbers(r"accuracy: (\S+)%", first)[0] < 30 < numbers(r"accuracy: (\S+)%", second)[0]
+
+
+@pytest.mark.slow
+def test_the_self_check_steps_on_each_back_end():
+    printed = python("-m", "optrules")
+    assert re.search(r"Processor .* \d+-bit vectors", printed)
+    assert re.search("NumPy arrays +ok\nNumba mode +ok", printed) and "FAILED" not in printed

@@ -25,10 +25,15 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def call(name: str, *args: object) -> None:
-    if status := getattr(library(), name)(*args):
+def call(name: str, *args: object, on: ctypes.CDLL | None = None) -> None:
+    if status := getattr(on or library(), name)(*args):
         error = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
         raise error(f"{name} failed with CUDA error {status}.")
+
+
+def free_bytes() -> int:
+    call("cuMemGetInfo_v2", byref(free := c_size_t()), byref(c_size_t()))
+    return free.value
 
 
 def target_of(ordinal: int) -> str:
@@ -48,30 +53,31 @@ class DirectBinding:
 
     def __init__(self, ordinal: int) -> None:
         self.stream, self._context = DEFAULT_STREAM, c_void_p()
-        call("cuDevicePrimaryCtxRetain", byref(self._context), _card(ordinal))
+        self._call = partial(call, on=library())
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), _card(ordinal))
         self.handle = self._context.value
 
     def push(self) -> None:
-        call("cuCtxPushCurrent_v2", self._context)
+        self._call("cuCtxPushCurrent_v2", self._context)
 
     def pop(self) -> None:
-        call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
     def synchronize(self) -> None:
-        call("cuStreamSynchronize", c_void_p(self.stream))
+        self._call("cuStreamSynchronize", c_void_p(self.stream))
 
     def zeros(self, size: int) -> tuple[int, Freeing]:
-        call("cuMemAlloc_v2", byref(address := c_uint64()), c_size_t(size))
-        call("cuMemsetD8Async", address, 0, c_size_t(size), c_void_p(self.stream))
-        return address.value, partial(call, "cuMemFree_v2", address)
+        self._call("cuMemAlloc_v2", byref(address := c_uint64()), c_size_t(size))
+        self._call("cuMemsetD8Async", address, 0, c_size_t(size), c_void_p(self.stream))
+        return address.value, partial(self._call, "cuMemFree_v2", address)
 
     def visible_int32(self) -> tuple[np.ndarray, int, Freeing]:
         """A zero in host memory, and the address at which kernels write it."""
-        call("cuMemHostAlloc", byref(host := c_void_p()), c_size_t(4), _MAPPED)
-        call("cuMemHostGetDevicePointer_v2", byref(address := c_uint64()), host, 0)
+        self._call("cuMemHostAlloc", byref(host := c_void_p()), c_size_t(4), _MAPPED)
+        self._call("cuMemHostGetDevicePointer_v2", byref(address := c_uint64()), host, 0)
         number = np.ctypeslib.as_array(ctypes.cast(host, ctypes.POINTER(ctypes.c_int32)), (1,))
         number[0] = 0
-        return number, address.value, partial(call, "cuMemFreeHost", host)
+        return number, address.value, partial(self._call, "cuMemFreeHost", host)
 
     def upload(self, address: int, array: np.ndarray) -> None:
         self._copy("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes)
@@ -81,15 +87,15 @@ class DirectBinding:
 
     def load(self, code: bytes) -> Callable[[str, str], Launch]:
         """What finds a kernel, by its name and its arguments' `struct` format."""
-        call("cuModuleLoadData", byref(module := c_void_p()), code)
+        self._call("cuModuleLoadData", byref(module := c_void_p()), code)
         return partial(self._kernel, module)
 
     def _copy(self, name: str, target: int, source: int, size: int) -> None:
-        call(name, c_uint64(target), c_uint64(source), c_size_t(size), c_void_p(self.stream))
+        self._call(name, c_uint64(target), c_uint64(source), c_size_t(size), c_void_p(self.stream))
         self.synchronize()
 
     def _kernel(self, module: c_void_p, name: str, signature: str) -> Launch:
-        call("cuModuleGetFunction", byref(function := c_void_p()), module, name.encode())
+        self._call("cuModuleGetFunction", byref(function := c_void_p()), module, name.encode())
         size = c_size_t(struct.calcsize(signature))
         data = ctypes.create_string_buffer(size.value)
 
@@ -97,7 +103,7 @@ class DirectBinding:
             struct.pack_into(signature, data, 0, *args)  # The driver copies them before it returns.
             places = _ARGUMENTS, ctypes.addressof(data), _THEIR_SIZE, ctypes.addressof(size), None
             shape, stream = (blocks, 1, 1, THREADS, 1, 1), c_void_p(self.stream)
-            call("cuLaunchKernel", function, *shape, 0, stream, None, (c_void_p * 5)(*places))
+            self._call("cuLaunchKernel", function, *shape, 0, stream, None, (c_void_p * 5)(*places))
 
         return launch
 

@@ -122,7 +122,8 @@ class Device:
             return DeviceBlock(self, *self._binding.zeros(max(size, 1)))
         except MemoryError:
             raise MemoryError(
-                f"GPU {self.ordinal} is out of memory: the optimizer needs {size:,} more bytes."
+                f"GPU {self.ordinal} is out of memory: the optimizer needs {size:,} more bytes, "
+                f"and {bindings.free_bytes():,} are free."
             ) from None
 
     def free(self, free: Freeing) -> None:

@@ -280,6 +280,9 @@ class FakeGpu:
             return 2
         return self._give(address, memory, int(memory))
 
+    def cuMemGetInfo_v2(self, free, total):
+        free._obj.value = self.free_bytes
+
     def cuMemFree_v2(self, address):
         self._known.pop(address.value).free()
 

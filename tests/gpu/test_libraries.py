@@ -33,17 +33,17 @@ def test_a_torch_tensor_that_changes_in_place_is_noticed():
 @pytest.fixture
 def like_torch(fake, monkeypatch):
     """The parts of torch's CUDA interface that a step uses. Its current device is 0."""
-    state = SimpleNamespace(device=0, stream=0, allocated=[], recorded=[])
+    state = SimpleNamespace(device=0, stream=0, allocated=[], recorded=[], changed=[])
 
     class Tensor(DeviceArray):
-        dtype = property(lambda self: np.dtype(self.__cuda_array_interface__["typestr"]).name)
-        layout = "torch.strided"
+        dtype, shape, nbytes, layout = "float64", (5,), 40, "torch.strided"
+        is_contiguous = get_device = lambda self: 1
 
         def is_neg(self):
             return False
 
-        def is_contiguous(self):
-            raise RuntimeError  # So that each step reads the interface.
+        def data_ptr(self):
+            return self.address
 
     @contextmanager
     def device(ordinal):
@@ -61,7 +61,7 @@ def like_torch(fake, monkeypatch):
     cuda = SimpleNamespace(
         device=device, current_stream=lambda: SimpleNamespace(cuda_stream=state.stream)
     )
-    autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=len))
+    autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=state.changed.extend))
     module = SimpleNamespace(
         Tensor=Tensor, cuda=cuda, zeros=zeros, uint8="uint8", autograd=autograd
     )
@@ -83,6 +83,16 @@ def test_torchs_tensors_step_on_its_current_stream_and_in_its_memory(fake, like_
     optimizer.step([g])
     assert len(fake.streams[1].work) == queued and state.recorded
     assert_close(np.frombuffer(fake.read(p.address, 40, stream=7)), -4.5)
+
+
+def test_torchs_gradients_may_move_between_steps(like_torch):
+    state, tensor = like_torch
+    p, grads = tensor(np.ones(5)), [tensor(np.full(5, x)) for x in (1.0, 2.0)]
+    optimizer = gpu.Optimizer(SGD, [p])
+    for g in (*grads, *grads):
+        optimizer.step([g])
+    assert_close(p.get(), 0.4)
+    assert state.changed == [p] * 4
 
 
 def test_an_array_with_no_memory_is_named():

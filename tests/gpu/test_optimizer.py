@@ -66,29 +66,6 @@ def test_a_gradient_may_be_broadcast_and_read_only():
     assert_close(p.get(), 0.9)
 
 
-def test_tensors_like_torchs_may_move_between_steps(monkeypatch):
-    class Tensor(DeviceArray):
-        dtype, shape, nbytes = "float64", (2,), 16
-        layout = "torch.strided"
-        is_contiguous = get_device = lambda self: 1
-
-        def is_neg(self):
-            return False
-
-        def data_ptr(self):
-            return self.address
-
-    changed = []
-    autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=changed.extend))
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, autograd=autograd))
-    p, grads = Tensor(np.ones(2)), [Tensor(np.full(2, x)) for x in (1.0, 2.0)]
-    optimizer = gpu.Optimizer(SGD, [p])
-    for g in (*grads, *grads):
-        optimizer.step([g])
-    assert_close(p.get(), 0.4)
-    assert changed == [p] * 4
-
-
 def test_a_torch_tensor_has_its_own_dtype_whatever_its_interface_says(monkeypatch):
     class Tensor(DeviceArray):  # torch 2.6 describes bfloat16 as "<f2".
         dtype, layout = "torch.bfloat16", "torch.strided"
