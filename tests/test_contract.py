@@ -310,6 +310,8 @@ def test_every_numeric_option_can_be_shared_symbolic_or_scheduled(definition):
 @pytest.mark.fast
 def test_every_numeric_option_is_checked(definition, value):
     for name in numeric_options(definition):
+        if isinstance(value, list) and definition.name == "box":  # Its bounds may be arrays.
+            continue
         if value == -1 and (
             name in ("low", "high", "min_loss") or definition.name == "scale_gradient"
         ):

@@ -4,6 +4,8 @@ import json
 import os
 import secrets
 import shutil
+import sys
+import time
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -120,11 +122,21 @@ def _replacing(target: Path) -> Iterator[Path]:
             draft.chmod(mode | 0o200)
             with draft.open("r+b") as file:
                 os.fsync(file.fileno())
-            draft.replace(target)
+            _rename(draft, target)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
             with suppress(OSError):
                 lock.unlink()
+
+
+def _rename(draft: Path, target: Path) -> None:
+    """Windows refuses while the target is open, as it is during a load or a virus scan."""
+    for _ in range(300 if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            draft.replace(target)
+            return
+        time.sleep(0.1)
+    draft.replace(target)
 
 
 def _write(path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
