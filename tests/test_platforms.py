@@ -1,6 +1,5 @@
 """What differs between systems. scripts/test-platforms runs these on Windows and ARM too."""
 
-import platform
 import threading
 
 import llvmlite.binding as llvm
@@ -39,10 +38,8 @@ def test_threads_and_narrow_state_give_the_same_step(set_threads):
     assert_close(np.median(-ends[0] * np.sign(g)), 5e-3, 0.02)
 
 
-@pytest.mark.skipif(
-    platform.machine() not in ("aarch64", "arm64"), reason="LLVM needs ARM to target it"
-)
 def test_the_code_for_apples_processors_uses_neon_and_ordered_atomics(monkeypatch):
+    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple("arm64-apple-darwin")
     machine, texts = target.create_target_machine("apple-m1", opt=3), []
 
