@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -67,13 +68,14 @@ def curve_fit(
     if not 0 < f_scale < np.inf:
         raise ValueError(f"f_scale must be a finite number above 0, not {f_scale}.")
     data = given.observations(x, y, sigma, nan_policy)
-    names = given.parameter_names(f, p0)
+    held = given.held_values(f, fixed, p0)
+    names = given.parameter_names(f, p0, list(held))
     low, high = given.limits(bounds, names)
     start = given.start_within(p0, names, low, high)
-    given.require_known(held := [fixed] if isinstance(fixed, str) else list(fixed), names, "fixed")
-    for i in map(names.index, held):
-        value = fixed[names[i]] if isinstance(fixed, Mapping) else start[i]
-        start[i] = low[i] = high[i] = value
+    given.require_known(list(held), names, "fixed")
+    for name, value in held.items():
+        i = names.index(name)
+        start[i] = low[i] = high[i] = start[i] if value is None else value
     if data.y.size < max(count := int(np.sum(low < high)), 1):
         raise ValueError(f"There are {count} parameters to fit, but only {data.y.size} points.")
 
@@ -93,6 +95,9 @@ def curve_fit(
         if not first.is_faithful(end.x):
             problem.model.call_plainly()
             result, end = solve(problem, _POINTS_FROM)
+        if result.reason in ("flat", "stalled") and problem.is_at_rounding(end):
+            result = replace(result, converged=True, reason="converged", message="It converged.")
+        information, curve = problem.information(end), problem.model(end.x)
     if not result.converged:
         text = f"curve_fit did not converge. {result.message}"
         warnings.warn(text, ConvergenceWarning, stacklevel=2)
@@ -103,7 +108,7 @@ def curve_fit(
             problem,
             shapes,
             end.x,
-            problem.information(end),
+            information,
             end.loss,
             data.y.size,
             is_absolute=absolute_sigma,
@@ -114,4 +119,4 @@ def curve_fit(
     fit = CurveFit(
         **vars(result), values=end.x, params=params, exact_derivatives=problem.model.is_exact
     )
-    return fit.attached(f, data, (low, high)).with_uncertainty(estimate)
+    return fit.attached(f, data, (low, high), curve).with_uncertainty(estimate)

@@ -15,7 +15,7 @@ LOSSES: dict[str, Callable[[np.ndarray], tuple[np.ndarray, ...]] | None] = {
     "huber": lambda z: (
         np.where(z > 1, 2 * z**0.5 - 1, z),
         np.maximum(z, 1) ** -0.5,
-        1.0 * (z <= 1),
+        1.0 * (z < 1 - 1e-6),
     ),
     "soft_l1": lambda z: (2 * z / (1 + (1 + z) ** 0.5), (1 + z) ** -0.5, (1 + z) ** -1.5),
     "cauchy": lambda z: (np.log1p(z), 1 / (1 + z), (1 - z) / (1 + z) ** 2),
@@ -44,7 +44,7 @@ class CurveProblem(Problem):
 
     def __init__(self, model: CurveModel, data: Observations, loss: str, f_scale: float) -> None:
         self.model, self._data, self._loss, self._f_scale = model, data, LOSSES[loss], f_scale
-        self._y = data.y.ravel()
+        self._y, self._steps = data.y.ravel(), dict[int, float]()
 
     def __call__(self, x: np.ndarray) -> Point:
         r, jacobian = self._linearized(x)
@@ -79,11 +79,55 @@ class CurveProblem(Problem):
         jacobian, (low, high) = np.zeros((len(curve), len(x)), order="F"), self.bounds
         for i in np.flatnonzero(low < high).tolist():
             jacobian[:, i] = np.nan if found is None else self._flat(found.slopes.get(i, 0.0))
-        for i in np.flatnonzero(~np.isfinite(jacobian.sum(axis=0))).tolist():
-            column = jacobian[:, i]
-            differences = self._slope(self.curve, x, curve, i)
+        norms, rounding = np.sqrt(np.einsum("ij,ij->j", jacobian, jacobian)), self._rounding(curve)
+        for i in np.flatnonzero(~np.isfinite(norms)).tolist():
+            column, differences = jacobian[:, i], self._differenced(x, curve, i)
             jacobian[:, i] = np.where(np.isfinite(column), column, differences)
+        # A parameter that cancels out leaves a column of rounding errors.
+        for i in np.flatnonzero((norms > 0) & (norms * abs(x) < rounding) & (x != 0)).tolist():
+            if np.linalg.norm(self._moved(x, i, max(abs(x[i]), 1))[1] - curve) < rounding:
+                jacobian[:, i] = 0
         return curve, jacobian
+
+    def is_at_rounding(self, point: Point) -> bool:
+        """Whether each parameter has an effect, and all that a step could gain is rounding of y."""
+        if not point.is_finite or point.jacobian is None or point.residuals is None:
+            return False
+        columns = point.jacobian[:, self.free_entries(point)]
+        gain = np.linalg.norm(point.residuals @ np.linalg.qr(columns)[0])
+        return bool(
+            columns.any(axis=0).all() and gain <= self._rounding(self._data.weighted(self._y))
+        )
+
+    def _differenced(self, x: np.ndarray, curve: np.ndarray, i: int) -> np.ndarray:
+        """The step suits the curve, and not the parameter's size, which may be 0 or an offset."""
+        step, rounding, last = (
+            self._steps.get(i, 6e-6 * (abs(x[i]) or 1)),
+            self._rounding(curve),
+            1.0,
+        )
+        for _ in range(8):
+            (left, before), (right, after) = (self._moved(x, i, h) for h in (-step, step))
+            change, is_central = np.linalg.norm(after - before), left < x[i] < right
+            bend = np.linalg.norm(after + before - 2 * curve) if is_central else 0
+            is_long = not bend <= 1e-4 * change + 10 * rounding and step > 1e-13 * abs(x[i])
+            is_short = change < 1e8 * rounding and step < 1e-2 * max(abs(x[i]), 1)
+            factor = 0.03 if is_long else 30 if is_short else 1
+            if factor == 1 or (factor > 1 > last):
+                break
+            step, last = step * factor, factor
+        self._steps[i] = step
+        if not np.isfinite(change):
+            return self._slope(self.curve, x, curve, i)
+        return (after - before) / (right - left) if change > rounding else 0 * curve
+
+    def _moved(self, x: np.ndarray, i: int, step: float) -> tuple[float, np.ndarray]:
+        """The parameter after a step within its bounds, and the curve there."""
+        moved = np.clip(x + step * (np.arange(len(x)) == i), *self.bounds)
+        return moved[i], self.curve(moved)
+
+    def _rounding(self, values: np.ndarray) -> float:
+        return 8 * self.eps * float(np.sqrt(values @ values))
 
     def information(self, point: Point) -> np.ndarray:
         """J such that JᵀJ is the curvature of half the loss, as SciPy takes it."""

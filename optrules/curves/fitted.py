@@ -1,5 +1,6 @@
 """What `curve_fit` returns."""
 
+import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -49,10 +50,22 @@ class CurveFit(Result):
             not self.exact_derivatives
         )
 
+    def __getstate__(self) -> dict[str, object]:
+        state = super().__getstate__()
+        try:
+            pickle.dumps(state.get("_f"))
+        except (pickle.PicklingError, AttributeError, TypeError):
+            del state["_f"]
+        return state
+
     def attached(
-        self, f: Callable[..., Any], data: Observations, bounds: tuple[np.ndarray, np.ndarray]
+        self,
+        f: Callable[..., Any],
+        data: Observations,
+        bounds: tuple[np.ndarray, np.ndarray],
+        curve: np.ndarray,
     ) -> Self:
-        vars(self).update(_f=f, _data=data, _bounds=bounds)
+        vars(self).update(_f=f, _data=data, _bounds=bounds, _curve=curve)
         return self
 
     def predict(self, x: object, level: float = 0.95) -> Prediction:
@@ -64,7 +77,7 @@ class CurveFit(Result):
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, not {level}.")
         with np.errstate(all="ignore"):
-            model = CurveModel(vars(self)["_f"], x := as_x(x), self.values)
+            model = CurveModel(self._checked_function(), x := as_x(x), self.values)
             if not model.is_faithful(self.values):
                 model.call_plainly()
             shape = model.shape or np.shape(x)
@@ -97,3 +110,13 @@ class CurveFit(Result):
         below.axhline(0)
         below.set(ylabel="residual")
         return figure
+
+    def _checked_function(self) -> Callable[..., Any]:
+        if (f := vars(self).get("_f")) is None:
+            raise ValueError(
+                "This copy has no f, since a lambda or local function cannot be pickled."
+            )
+        now = CurveModel(f, vars(self)["_data"].x, self.values)(self.values)
+        if not np.allclose(now, then := vars(self)["_curve"], 0, 1e-9 * abs(then).max(), True):
+            raise ValueError("f no longer gives the curve that was fitted. Has a global changed?")
+        return f

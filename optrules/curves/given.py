@@ -1,7 +1,7 @@
 """Checks the arguments of `curve_fit`, and puts them in one form."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ def _floats(values: Any, name: str) -> np.ndarray:
     try:
         if isinstance(values, np.ma.MaskedArray):
             return np.ma.filled(values.astype("float64"), np.nan)
-        return np.asarray(values, "float64")
+        return np.array(values, "float64")
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must hold numbers: {error}") from None
 
@@ -76,7 +76,7 @@ def _root(sigma: np.ndarray, y: np.ndarray) -> np.ndarray:
         raise ValueError("sigma is a covariance, so it must be positive definite.") from None
 
 
-def parameter_names(f: Callable[..., object], p0: Start) -> list[str]:
+def parameter_names(f: Callable[..., object], p0: Start, held: list[str]) -> list[str]:
     """Those of `f` after x. If it takes `*args`, `p0` says how many there are."""
     try:
         listed = list(inspect.signature(f).parameters.values())
@@ -85,7 +85,9 @@ def parameter_names(f: Callable[..., object], p0: Start) -> list[str]:
     named = [x for x in listed if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)][1:]
     names, is_open = [x.name for x in named], any(x.kind == x.VAR_POSITIONAL for x in listed)
     if isinstance(p0, Mapping):
-        needed = [i for i, x in enumerate(named, 1) if x.name in p0 or x.default is x.empty]
+        needed = [
+            i for i, x in enumerate(named, 1) if x.name in [*p0, *held] or x.default is x.empty
+        ]
         names = names[: max(needed, default=0)]
         names += [x for x in p0 if x not in names and (is_open or not listed)]
     elif p0 is not None:
@@ -100,6 +102,20 @@ def parameter_names(f: Callable[..., object], p0: Start) -> list[str]:
     if not names:
         raise ValueError("f must take x and then the parameters. If it takes *args, give p0.")
     return names
+
+
+def held_values(
+    f: Callable[..., object], fixed: Collection[str], p0: Start
+) -> dict[str, float | None]:
+    """None stands for the start. One that has no start is held at its default in `f`."""
+    if isinstance(fixed, Mapping):
+        return dict(fixed)
+    held = dict.fromkeys([fixed] if isinstance(fixed, str) else fixed)
+    if held and isinstance(p0, Mapping | None):
+        for name, x in inspect.signature(f).parameters.items():
+            if name in held and name not in (p0 or ()) and x.default is not x.empty:
+                held[name] = x.default
+    return held
 
 
 def limits(bounds: Limits | None, names: list[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -34,7 +34,7 @@ class CurveModel:
         self.shape = np.shape(first)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        return np.asarray(self._function(*values), "float64")
+        return np.array(self._function(*values), "float64")  # A copy, as `f` may reuse its own.
 
     def with_slopes(self, values: np.ndarray) -> Dual | None:
         try:

@@ -117,6 +117,57 @@ def test_a_changed_global_is_followed():
         assert_close(curve_fit(line, [1, 2, 3], [2, 4, 6]).values[0], 2 / unit)
 
 
+@pytest.mark.parametrize("offset", [0, -4, 2_459_000])
+def test_differences_suit_a_centre_at_zero_or_far_from_it(offset):
+    y = stats.norm.pdf(X, 4, 0.5) + (Y - decay(X, 3, 0.7, 0.5)) / 10
+
+    def peak(x, size, centre, width):
+        return size * stats.norm.pdf(x, centre, width)
+
+    values, covariance = curve_fit(peak, X + offset, y, [1, offset + 4.2, 1])
+    assert_same((values - [0, offset, 0], covariance), optimize.curve_fit(peak, X, y, [1, 4, 1]))
+
+
+def test_fits_at_the_limit_of_rounding_converge():
+    assert_close(
+        curve_fit(lambda x, a, b: a * x + b, X, 2 * X, [0, 0]).values, np.r_[2, 0], 0, 1e-12
+    )
+    assert_close(
+        curve_fit(decay, X, Y + 1e9, [1, 1, 1e9])[0][1], curve_fit(decay, X, Y)[0][1], 1e-5
+    )
+    t = X - 3
+    assert curve_fit(lambda t, *p: np.polyval(p, t), t, t**2 + np.cos(9 * t), [1, 0.5, 1]).converged
+
+
+def test_a_parameter_that_cancels_out_is_not_determined():
+    with warnings.catch_warnings(action="ignore"):
+        fit = curve_fit(lambda x, a, b: a * b * x / b, X, Y, [1, 1.3])
+    assert fit.notes == {"b": "not determined by the data"}
+
+
+def test_later_changes_do_not_reach_the_errors_and_are_noticed_by_predict():
+    x, y = measured()
+    fits = []
+    for unit in (1, 10):
+        fits.append(curve_fit(lambda x, *p: unit * decay(x, *p), x, y, [1, 1, 1], loss="soft_l1"))  # noqa: B023
+    y += 1
+    assert_same(pickle.loads(pickle.dumps(fits[0])), curve_fit(decay, X, Y, loss="soft_l1"))
+    with pytest.raises(ValueError, match="no longer gives"):
+        fits[0].predict(1)
+
+
+def test_a_default_is_held_and_a_buffer_may_be_reused():
+    buffer = np.empty_like(X)
+
+    def f(x, size, rate, floor=0.5):
+        buffer[:] = decay(x, size, rate, floor)
+        return buffer
+
+    wanted = optimize.curve_fit(lambda x, a, b: decay(x, a, b, 0.5), X, Y, **TIGHT)[0]
+    for p0 in (None, {"size": 2}):
+        assert_close(curve_fit(f, X, Y, p0, fixed=["floor"]).values, np.r_[wanted, 0.5], 1e-6)
+
+
 def test_zero_times_infinity_in_a_derivative():
     t = np.arange(9.0)
     fit = curve_fit(lambda t, a, k, n: a / (1 + (t / k) ** n), t, 3 / (1 + (t / 2) ** 0.7))
