@@ -60,8 +60,8 @@ def test_digits_explains_an_unknown_rule():
 
 @pytest.fixture
 def example(tmp_path, run_script):
-    def run(name, *args):
-        printed = run_script(EXAMPLES / f"{name}.py", *args)
+    def run(name, *args, **options):
+        printed = run_script(EXAMPLES / f"{name}.py", *args, **options)
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         return printed
 
