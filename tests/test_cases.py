@@ -130,7 +130,7 @@ def test_a_guard_sees_through_clip(path, rule, bad):
     assert run.state("nan_guard.skipped") == 1
 
 
-@pytest.mark.parametrize("mode", [NUMBA, C])
+@pytest.mark.parametrize("mode", [NUMBA, pytest.param("CVM", marks=[*C.marks, pytest.mark.slow])])
 def test_a_plain_guard_survives_fast_math(mode, optimizing_numba):
     optimized = pytensor.config.gcc__cxxflags.replace("-O0", "")  # Which scripts/test passes.
     with pytensor.config.change_flags(gcc__cxxflags=optimized):

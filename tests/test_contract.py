@@ -25,7 +25,6 @@ from catalogue import (
 )
 from harness import (
     IN_PLACE,
-    JAX,
     NUMBA,
     QUICK,
     SHAPES,
@@ -38,6 +37,7 @@ from harness import (
     finish,
     fused_steps,
     mixed,
+    needs_jax,
     normal,
     slow_unless,
 )
@@ -47,9 +47,18 @@ import optrules
 
 pytestmark = pytest.mark.oldest
 NOT_IN_TORCH = ["gradient_noise", "low_precision", "sparse_rows", "soap"]
+ON_BOTH_STACKS = [*VARIED, "lbfgs", "sparse_rows"]
 
 
-@pytest.fixture(scope="module", params=DEFINITIONS, ids=lambda definition: definition.name)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(
+            x, id=x.name, marks=() if x.name in ON_BOTH_STACKS else pytest.mark.slow_on_oldest
+        )
+        for x in DEFINITIONS
+    ],
+)
 def definition(request):
     """Its scope makes each rule's tests run together."""
     return request.param
@@ -109,6 +118,7 @@ def test_is_exported_and_documented(definition):
         assert f"{name}={shown[name].default!r}" in page or definition.role == "partition"
 
 
+@in_ci_for(*(x.name for x in DEFINITIONS))  # So that the oldest stack builds every rule's graph.
 @pytest.mark.fast
 def test_updates_start_with_the_parameters_and_state_has_unique_names(definition, rule):
     for fused in (True, False):
@@ -176,14 +186,16 @@ def assert_mode_agrees(definition, rule, restarted, mode):
 
 @pytest.mark.parametrize(
     "mode",
-    [
-        "FAST_COMPILE",
-        JAX,
-        pytest.param("PYTORCH", marks=[*TORCH.marks, pytest.mark.slow_on_oldest]),
-    ],
+    ["FAST_COMPILE", pytest.param("PYTORCH", marks=[*TORCH.marks, pytest.mark.slow_on_oldest])],
 )
 def test_modes_agree(definition, rule, restarted, mode):
     assert_mode_agrees(definition, rule, restarted, mode)
+
+
+@in_ci_for(*ON_BOTH_STACKS)
+@needs_jax
+def test_jax_mode_agrees(definition, rule, restarted):
+    assert_mode_agrees(definition, rule, restarted, "JAX")
 
 
 @in_ci_for(*VARIED)
@@ -201,7 +213,7 @@ def test_both_compilers_run_a_stack(mode):
     )
 
 
-@in_ci_for(*VARIED, "lbfgs", "sparse_rows")
+@in_ci_for(*ON_BOTH_STACKS)
 @pytest.mark.slow_on_oldest
 def test_lowers_a_loss(definition):
     w, b = params = sample()
@@ -238,7 +250,7 @@ def test_a_call_is_pure(definition, rule):
     assert (p.get_value() == 1).all()
 
 
-@in_ci_for(*VARIED, "lbfgs", "sparse_rows")
+@in_ci_for(*ON_BOTH_STACKS)
 @pytest.mark.slow_on_oldest
 def test_evaluating_an_update_moves_nothing(restarted):
     run = restarted()
@@ -285,7 +297,7 @@ def test_zero_gradients_stay_finite(restarted):
     assert all(np.isfinite(x).all() for x in values)
 
 
-@in_ci_for(*VARIED, "lbfgs", "sparse_rows")
+@in_ci_for(*ON_BOTH_STACKS)
 @pytest.mark.slow_on_oldest
 def test_every_numeric_option_can_be_shared_symbolic_or_scheduled(definition):
     numbers = {name: example(definition).options[name] for name in numeric_options(definition)}
@@ -419,7 +431,7 @@ def test_optimizer_keeps_every_bit_for_a_missing_or_bad_gradient(definition):
     assert run.bits(leaving_out=counters) == before
 
 
-@in_ci_for(*VARIED, "lbfgs", "sparse_rows")
+@in_ci_for(*ON_BOTH_STACKS)
 @pytest.mark.slow_on_oldest
 def test_steps_stay_close_in_low_precision(definition, restarted):
     exact = finish(restarted(doubles), doubles)

@@ -55,7 +55,7 @@ class Operands:
         if missing:
             present = [i for i, g in enumerate(grads, count) if g is not None]
             grads = [g for g in grads if g is not None]
-        addresses, columns = fingerprints(grads, moving=True)
+        addresses, columns = fingerprints(grads, are_written=False)
         table[present if missing else slice(count, None)] = addresses
         is_known = not self._hides_devices or self._known.issuperset(addresses)
         if (
@@ -92,7 +92,7 @@ class Operands:
         return view
 
     def _look_at_parameters(self, arrays: Sequence[object]) -> None:
-        if (found := fingerprints(arrays, moving=False)) == self._of_parameters:
+        if (found := fingerprints(arrays, are_written=True)) == self._of_parameters:
             return
         count, (addresses, columns) = self._count, found
         self._of_parameters = None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from optrules.arrays import dlpack
 from optrules.cpu.cells import DATA_FIELD
 from optrules.graph import Shape
 
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 _CUDA_INTERFACE = "__cuda_array_interface__"
-_BYTES = attrgetter("nbytes")
 
 
 class View(NamedTuple):
@@ -127,31 +127,29 @@ def _on_host(array: Any, label: str) -> dict[str, Any]:
 
 
 def fingerprints(
-    arrays: Sequence[object], moving: bool
+    arrays: Sequence[object], are_written: bool
 ) -> tuple[list[int], Sequence[Sequence[object]]]:
     """The arrays' addresses, and columns of values that change if anything else in a view does.
 
-    Unless the arrays are `moving`, that holds only while they stay at their addresses. This runs
-    at every step, so it keeps to what each library can tell quickly. torch's private `TensorGuards`
-    is faster, but aborts the process when it meets a sparse or nested tensor.
+    This runs at every step, so it keeps to what each library can tell quickly.
     """
     kinds, tensor = set(map(type, arrays)), torch_tensor()
     if kinds and all(issubclass(kind, tensor) for kind in kinds):
         try:
-            layouts = list(map(tensor.is_contiguous, arrays))
-            layouts = layouts if all(layouts) else list(map(tensor.stride, arrays))
-            getters = [attrgetter("dtype"), attrgetter("shape"), tensor.get_device]
-            columns = [list(map(get, arrays)) for get in (getters if moving else [_BYTES])]
-            return list(map(tensor.data_ptr, arrays)), [layouts, *columns]
+            if reader := dlpack.reader_for(tensor):  # From torch 2.10.
+                addresses, forms = dlpack.addresses_and_forms(reader, list(arrays))
+                return addresses, [forms]
+            getters = [tensor.stride, tensor.get_device, attrgetter("dtype"), attrgetter("shape")]
+            return list(map(tensor.data_ptr, arrays)), [list(map(get, arrays)) for get in getters]
         except RuntimeError:  # One has no storage.
             return _unknown(arrays)
     if kinds == {np.ndarray}:
         word = ctypes.c_int64.from_address
-        names = ["dtype", "shape", "strides"] + ([] if moving else ["flags.writeable"])
+        names = ["dtype", "shape", "strides"] + (["flags.writeable"] if are_written else [])
         columns = [list(map(attrgetter(name), arrays)) for name in names]
         return [word(id(x) + DATA_FIELD).value for x in arrays], columns
     if len(kinds) > 1:
-        each = [fingerprints([x], moving) for x in arrays]
+        each = [fingerprints([x], are_written) for x in arrays]
         return [x for (x,), _ in each], [[columns for _, columns in each]]
     is_numpy = all(issubclass(kind, np.ndarray) for kind in kinds)
     name = "__array_interface__" if is_numpy else _CUDA_INTERFACE

@@ -98,7 +98,11 @@ def test_updates_take_the_very_steps_that_minimize_takes(solver, mode):
 
 
 @pytest.mark.parametrize(
-    "name", [slow_unless(x not in ("Bennett5", "ENSO", "MGH17"), x) for x in nist.PROBLEMS]
+    "name",
+    [
+        slow_unless(x not in ("Bennett5", "ENSO", "MGH17", "Lanczos2", "Lanczos3"), x)
+        for x in nist.PROBLEMS
+    ],
 )
 @pytest.mark.slow_on_oldest
 def test_six_digits_on_nists_regressions_in_any_units(name):

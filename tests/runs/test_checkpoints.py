@@ -189,13 +189,12 @@ def test_a_foreign_rules_state_and_a_generator_are_kept(path):
     assert [first.step([1, 1]).tolist() for _ in range(2)] == start
 
 
-@needs_c
-@pytest.mark.uses_cxx
 @needs_jax
-def test_a_file_moves_between_graphs_and_modes(path):
+@pytest.mark.parametrize("last", [PYTHON, pytest.param("CVM", marks=[needs_c, pytest.mark.slow])])
+def test_a_file_moves_between_graphs_and_modes(path, last):
     rule = clip(nan_guard(optrules.ema(accumulate(adam, 2))))
     start = [np.asfortranarray(mixed(0)[0]), mixed(0)[1]]
-    ways = [{"mode": "JAX"}, {"mode": NUMBA}, {"fused": False}, {"mode": "CVM"}]
+    ways = [{"mode": "JAX"}, {"mode": NUMBA}, {"fused": False}, {"mode": last}]
     whole, runs = Run(rule, *start), [Run(rule, *start, **way) for way in ways]
     save(path, runs[2].updates)
     for seed, run in enumerate(runs * 2):

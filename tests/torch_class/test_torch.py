@@ -184,7 +184,10 @@ def test_storage_may_move_and_groups_may_be_added():
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
-def test_a_gradient_of_another_form_is_noticed_in_a_steady_run():
+@pytest.mark.parametrize("has_dlpack_api", [True, False])
+def test_a_gradient_of_another_form_is_noticed_in_a_steady_run(has_dlpack_api, monkeypatch):
+    if not has_dlpack_api:  # As before torch 2.10.
+        monkeypatch.setattr("optrules.arrays.dlpack.reader_for", lambda _: 0)
     p, g = torch.zeros(4, 4), torch.arange(16.0).reshape(4, 4)
     optimizer = optrules.Optimizer(sgd(learning_rate=1), [p])
     for other in (g.T, g.bfloat16(), g[0].expand(4, 4)):

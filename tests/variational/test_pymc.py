@@ -35,7 +35,7 @@ def assert_near_the_posterior(approx, slack=0.1):
 @pytest.mark.parametrize(
     ("name", "steps"),
     [
-        ("diabetes", 2000),
+        pytest.param("diabetes", 2000, marks=pytest.mark.slow_on_oldest),
         pytest.param("diabetes, raw inputs", 10_000, marks=pytest.mark.slow),
         pytest.param("diabetes, minibatches of 32", 10_000, marks=pytest.mark.slow),
         pytest.param("diabetes, full rank", 10_000, marks=pytest.mark.slow),
