@@ -41,7 +41,8 @@ def test_threads_and_narrow_state_give_the_same_step(set_threads):
 def test_the_code_for_apples_processors_uses_neon_and_ordered_atomics(monkeypatch):
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple("arm64-apple-darwin")
-    machine, texts = target.create_target_machine("apple-m1", opt=3), []
+    # On Windows, llvmlite's own code model would change the target to ELF.
+    machine, texts = target.create_target_machine("apple-m1", opt=3, codemodel="default"), []
 
     class Engine:
         def add_module(self, module):

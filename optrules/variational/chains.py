@@ -60,7 +60,8 @@ class Chains:
             if self.count < 0.7 * _MOST_FOR_AN_SD:
                 for_sds = (checks.sd_error.max() / _MOST_SD_ERROR) ** 2
                 shortfall = max(shortfall, min(for_sds, _MOST_FOR_AN_SD / self.count))
-            slows = bool(diverging > _MOST_DIVERGING and higher)
+            # With long steps, even one divergence can mean a tail that the chains cannot enter.
+            slows = bool(higher and diverging > (_MOST_DIVERGING if accept > _TARGETS[0] else 0))
             if self.made >= most or diverging > _AT_A_WALL or not (slows or shortfall > 1):
                 return faults
             if slows:
