@@ -74,7 +74,7 @@ def times() -> None:
     report("Three peaks, 500 points", race(contenders(peaks, 500), 7))
     report("The same, with bounds", race(contenders(peaks, 500, True), 7))
     large = contenders(peaks, 10**6)
-    report("Three peaks, a million points", race({x: large[x] for x in ("SciPy", "optrules")}, 1))
+    report("Three peaks, a million points", race({x: large[x] for x in ("SciPy", "optrules")}, 3))
 
 
 if __name__ == "__main__":

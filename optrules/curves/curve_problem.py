@@ -40,7 +40,9 @@ class Observations:
 
 
 class CurveProblem(Problem):
-    """`model` gives all of the curve at once."""
+    """`model` gives all of the curve at once. Parameters that `may_cancel` out are tested."""
+
+    may_cancel: np.ndarray | bool = True
 
     def __init__(self, model: CurveModel, data: Observations, loss: str, f_scale: float) -> None:
         self.model, self._data, self._loss, self._f_scale = model, data, LOSSES[loss], f_scale
@@ -77,14 +79,15 @@ class CurveProblem(Problem):
         found = self.model.with_slopes(x) if self.model.is_exact else None
         curve = self.curve(x) if found is None else self._flat(found.value)
         jacobian, (low, high) = np.zeros((len(curve), len(x)), order="F"), self.bounds
-        for i in np.flatnonzero(low < high).tolist():
+        for i in (low < high).nonzero()[0].tolist():
             jacobian[:, i] = np.nan if found is None else self._flat(found.slopes.get(i, 0.0))
         norms, rounding = np.sqrt(np.einsum("ij,ij->j", jacobian, jacobian)), self._rounding(curve)
-        for i in np.flatnonzero(~np.isfinite(norms)).tolist():
+        for i in (~np.isfinite(norms)).nonzero()[0].tolist():
             column, differences = jacobian[:, i], self._differenced(x, curve, i)
             jacobian[:, i] = np.where(np.isfinite(column), column, differences)
         # A parameter that cancels out leaves a column of rounding errors.
-        for i in np.flatnonzero((norms > 0) & (norms * abs(x) < rounding) & (x != 0)).tolist():
+        effects = self.may_cancel * norms * abs(x)
+        for i in ((effects > 0) & (effects < rounding)).nonzero()[0].tolist():
             if np.linalg.norm(self._moved(x, i, max(abs(x[i]), 1))[1] - curve) < rounding:
                 jacobian[:, i] = 0
         return curve, jacobian
@@ -140,7 +143,7 @@ class CurveProblem(Problem):
     def _flat(self, values: np.ndarray | float) -> np.ndarray:
         if np.shape(values) == self._y.shape:
             return np.asarray(values)
-        return np.broadcast_to(values, self._data.y.shape).ravel()
+        return np.full(self._data.y.shape, values).ravel()
 
     def _linearized(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         curve, jacobian = self.slopes(x)

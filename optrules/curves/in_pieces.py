@@ -7,15 +7,16 @@ import numpy as np
 from optrules.curves.curve_problem import CurveProblem, Observations
 from optrules.minimizing.problem import Point, Problem
 
-_PIECE = 8192
+_PIECE, _LEAST_POINTS = 12_288, 16_000
 
 
 class InPieces(Problem):
     """Its points have a short stand-in for the residuals, with the same JᵀJ, Jᵀr and rᵀr."""
 
-    def __init__(self, whole: CurveProblem, pieces: list[CurveProblem]) -> None:
+    def __init__(self, whole: CurveProblem, pieces: list[CurveProblem], size: float) -> None:
+        """`size` is the norm of the weighted data."""
         self.start, self.labels, self.bounds = whole.start, whole.labels, whole.bounds
-        self._whole, self._pieces = whole, pieces
+        self._whole, self._pieces, self._size = whole, pieces, size
 
     @classmethod
     def of(
@@ -26,12 +27,12 @@ class InPieces(Problem):
         is_aligned = np.shape(y) == getattr(x, "shape", ())[-1:] and (
             sigma is None or sigma.ndim == 1
         )
-        if not isinstance(x, np.ndarray) or not is_aligned or len(y) < 2 * _PIECE:
+        if not isinstance(x, np.ndarray) or not is_aligned or len(y) <= _LEAST_POINTS:
             return None
         cuts = [slice(i, i + _PIECE) for i in range(0, len(y), _PIECE)]
         parts = [Observations(x[..., i], y[i], None if sigma is None else sigma[i]) for i in cuts]
         try:
-            found = cls(whole, list(map(make, parts)))
+            found = cls(whole, list(map(make, parts)), float(np.linalg.norm(data.weighted(y))))
             return found if found.is_faithful(whole.start) else None
         except Exception:  # `f` needs all of x.
             return None
@@ -44,6 +45,10 @@ class InPieces(Problem):
             pull, loss = pull + point.gradient / 2, loss + point.loss
         if not np.isfinite(loss + gram.sum()):
             return Point(x, loss, np.nan * pull)
+        # A peak has no effect on the pieces that are far from it, and those need not test that.
+        is_faint = np.sqrt(gram.diagonal()) * abs(x) < 1e-9 * self._size
+        for piece in self._pieces:
+            piece.may_cancel = is_faint
         # JᵀJ is several times faster to factor than J, but it loses twice as many digits.
         free = np.flatnonzero(np.less(*self.bounds))
         norms = np.sqrt(gram.diagonal()[free]) + 1e-150

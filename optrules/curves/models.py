@@ -31,10 +31,12 @@ class CurveModel:
             first = self._function(*start)
         if np.iscomplexobj(first):
             raise TypeError("f must return real numbers. Join the real and imaginary parts.")
-        self.shape = np.shape(first)
+        self.shape, self._last = np.shape(first), (start.tobytes(), np.array(first, "float64"))
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        return np.array(self._function(*values), "float64")  # A copy, as `f` may reuse its own.
+        if values.tobytes() != self._last[0]:  # It keeps a copy, as `f` may reuse its own array.
+            self._last = values.tobytes(), np.array(self._function(*values), "float64")
+        return self._last[1]
 
     def with_slopes(self, values: np.ndarray) -> Dual | None:
         try:
@@ -53,7 +55,7 @@ class CurveModel:
         return np.allclose(own, plain, 1e-9, 1e-12 * abs(plain).max(initial=0), equal_nan=True)
 
     def call_plainly(self) -> None:
-        self._function, self.is_exact = self._plain, False
+        self._function, self.is_exact, self._last = self._plain, False, (b"", np.zeros(0))
 
     def _plain(self, *values: object) -> Any:
         result = self._f(self._x, *values)
