@@ -52,6 +52,20 @@ _FACTORS: dict[np.ufunc, tuple[Callable[..., Any], ...]] = {
 _STEPWISE = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal, np.sign}
 
 
+def _applied(function: np.ufunc, *args: object) -> "Dual":
+    values = [x.value if type(x) is Dual else x for x in args]
+    result = function(*values)
+    slopes: dict[int, Any] = {}
+    for x, factor_of in zip(args, _FACTORS[function], strict=True):
+        if type(x) is Dual:
+            factor = factor_of(*values, result)
+            is_one = type(factor) is int and factor == 1
+            for i, slope in x.slopes.items():
+                part = slope if is_one else slope * factor
+                slopes[i] = slopes[i] + part if i in slopes else part
+    return Dual(result, slopes)
+
+
 class Dual(NDArrayOperatorsMixin):
     """`slopes` has the derivative by each parameter that it depends on. Those broadcast to it.
 
@@ -69,6 +83,10 @@ class Dual(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         return bool(self.value)
 
+    def __pow__(self, other: Any) -> Any:
+        is_square = isinstance(other, int | float) and other == 2
+        return _applied(np.square, self) if is_square else np.power(self, other)
+
     def __array_ufunc__(self, function: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         # `y += x` names y as `out`, and then takes the result in its place.
         if method != "__call__" or options.keys() - {"out"}:
@@ -77,12 +95,7 @@ class Dual(NDArrayOperatorsMixin):
             return function(*map(_value, args))
         if function not in _FACTORS:
             return NotImplemented
-        values = [x.value if type(x) is Dual else x for x in args]
-        result = Dual(function(*values), {})
-        for x, factor_of in zip(args, _FACTORS[function], strict=True):
-            if type(x) is Dual:
-                result.gain(x.slopes, factor_of(*values, result.value))
-        return result
+        return _applied(function, *args)
 
     def __array_function__(self, function: Any, types: object, args: Any, options: Any) -> Any:
         if function is np.where and len(args) == 3:
@@ -105,12 +118,6 @@ class Dual(NDArrayOperatorsMixin):
 
     def ravel(self) -> "Dual":
         return self._mapped(np.ravel)
-
-    def gain(self, slopes: dict[int, Any], factor: Any) -> None:
-        is_one = type(factor) is int and factor == 1
-        for i, slope in slopes.items():
-            part = slope if is_one else slope * factor
-            self.slopes[i] = self.slopes[i] + part if i in self.slopes else part
 
     def _mapped(self, linear: Callable[[np.ndarray], np.ndarray]) -> "Dual":
         shape = np.shape(self.value)

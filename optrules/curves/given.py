@@ -129,7 +129,7 @@ def limits(bounds: Limits | None, names: list[str]) -> tuple[np.ndarray, np.ndar
     elif hasattr(pair, "lb"):  # SciPy's `Bounds`.
         pair = pair.lb, pair.ub
     try:
-        low, high = (np.array(np.broadcast_to(x, len(names)), "float64") for x in pair)
+        low, high = (np.full(len(names), x, "float64") for x in pair)
     except (TypeError, ValueError):
         raise ValueError(
             f"bounds must be (lows, highs), each a number or one for each of {', '.join(names)}, "
@@ -142,13 +142,13 @@ def limits(bounds: Limits | None, names: list[str]) -> tuple[np.ndarray, np.ndar
 
 def start_within(p0: Start, names: list[str], low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """One that is not given starts at 1, or as near as SciPy would within its bounds."""
-    with np.errstate(invalid="ignore"):
-        choices = [(low + high) / 2, low + 1, high - 1, np.ones(len(names))]
-    start = np.select(list(np.isfinite(choices)), choices)
-    if isinstance(p0, Mapping):
-        start = _floats(_by_name(p0, names, start.tolist(), "p0"), "p0")
-    elif p0 is not None:
-        start = _floats(p0, "p0").ravel().copy()
+    if p0 is None or isinstance(p0, Mapping):
+        with np.errstate(invalid="ignore"):
+            choices = [(low + high) / 2, low + 1, high - 1, np.ones(len(names))]
+        p0 = _by_name(
+            p0 or {}, names, np.select(list(np.isfinite(choices)), choices).tolist(), "p0"
+        )
+    start = _floats(p0, "p0").flatten()
     for i in np.flatnonzero(~(np.isfinite(start) & (low <= start) & (start <= high))):
         raise ValueError(
             f"{names[i]} starts at {start[i]}, but must be finite and in [{low[i]}, {high[i]}]."
