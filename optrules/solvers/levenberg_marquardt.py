@@ -61,7 +61,7 @@ def levenberg_marquardt(
     if bounds:
         usable = usable & ((bounds[0] <= x) & (x <= bounds[1])).all()
         free = usable & ~blocked(x, -xp.dot(r, jacobian), bounds)
-    u, values, vt = xp.linalg.svd(xp.where(free, jacobian / divisor, 0), full_matrices=False)
+    u, values, vt = objective.linalg.svd(xp.where(free, jacobian / divisor, 0), full_matrices=False)
     is_real = values > 1e-15 * values[0]
     pull, squares = is_real * values * xp.dot(r, u), xp.where(is_real, values**2, 1)
     noise = 4 * np.finfo(residuals.dtype).eps * length(r) * (length(r) + length(columns * x))
