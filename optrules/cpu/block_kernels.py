@@ -11,7 +11,7 @@ from functools import cache, partial
 from llvmlite import ir
 from numba.core import cgutils
 
-from optrules.cpu.conversions import noise_key
+from optrules.cpu.conversions import noise_key, spread_of
 from optrules.cpu.machine_code import address_of
 from optrules.cpu.operations import TYPES, WORD
 from optrules.graph.bfloat16 import SPREAD
@@ -21,6 +21,7 @@ _BYTE, _HEADER, _BITS = TYPES["int8"], TYPES["int16"], TYPES["int32"]
 # LLVM cuts these into the vectors that the processor has.
 _CODES, _SHORTS, _INTS = (ir.VectorType(x, BLOCK) for x in (_BYTE, _HEADER, _BITS))
 _FLOATS = ir.VectorType(TYPES["float32"], BLOCK)
+_PART = 32
 
 
 class _BlockBuilder(ir.IRBuilder):
@@ -28,9 +29,14 @@ class _BlockBuilder(ir.IRBuilder):
 
     def each(self, value: ir.Value | int, kind: ir.VectorType = _INTS) -> ir.Value:
         if isinstance(value, int):
-            return kind([value] * BLOCK)
+            return kind([value] * kind.count)
         first = self.insert_element(kind(None), value, _BITS(0))
-        return self.shuffle_vector(first, first, _INTS(None))
+        return self.shuffle_vector(first, first, ir.VectorType(_BITS, kind.count)(None))
+
+    def noise(self, key: ir.Value, positions: range) -> ir.Value:
+        kind = ir.VectorType(_BITS, len(positions))
+        spread = self.add(self.each(key, kind), kind([i * SPREAD % 2**32 for i in positions]))
+        return self.lshr(spread, self.each(32 - CUT, kind))
 
     def prefetch(self, address: ir.Value, size: int) -> None:
         kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _BITS, _BITS, _BITS])
@@ -39,8 +45,19 @@ class _BlockBuilder(ir.IRBuilder):
             line = self.inttoptr(self.add(address, WORD(offset)), _BYTE.as_pointer())
             self.call(function, [line, _BITS(0), _BITS(2), _BITS(1)])  # To read, into L2, as data.
 
+    def call_apart(self, body: Callable[..., None], *args: ir.Value) -> None:
+        """As a function of its own, so that the caller keeps no vectors for it."""
+        kind = ir.FunctionType(ir.VoidType(), [x.type for x in args])
+        function = ir.Function(self.module, kind, body.__name__)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        body(build := _BlockBuilder(function.append_basic_block()), *function.args)
+        build.ret_void()
+        self.call(function, args)
+
     def intrinsic(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
-        suffix = "i32" if args[0].type == _BITS else f"v{BLOCK}i32"
+        first = args[0].type
+        suffix = f"v{first.count}{first.element}" if isinstance(first, ir.VectorType) else first
         kind = ir.FunctionType(result, [x.type for x in args])
         return self.call(
             cgutils.get_or_insert_function(self.module, kind, f"llvm.{name}.{suffix}"), args
@@ -76,8 +93,8 @@ def _compiled(name: str, body: Callable[..., None]) -> int:
             build.prefetch(build.add(words[6], build.mul(loop.index, WORD(4 * BLOCK))), 4 * BLOCK)
         else:
             build.prefetch(build.add(build.ptrtoint(places[0], WORD), WORD(16 * BLOCK)), BLOCK)
-        position = build.trunc(build.add(words[5], build.mul(loop.index, WORD(BLOCK))), _BITS)
-        body(build, *places, key and build.add(build.mul(position, _BITS(SPREAD)), key))
+        position = build.add(words[5], build.mul(loop.index, WORD(BLOCK)))
+        body(build, *places, key and build.add(spread_of(build, position), key))
     build.ret_void()
     return address_of(function)
 
@@ -88,18 +105,18 @@ def _decode(
     # Only a float's upper 16 bits are ever set, so the work is on twice as many at a time.
     short, head = partial(build.each, kind=_SHORTS), build.load(header, align=1)
     is_signed, scale = build.trunc(head, TYPES["bool"]), short(build.lshr(head, _HEADER(1)))
-    held = build.zext(build.load(codes, align=1), _SHORTS)
-    sizes = build.and_(held, short(build.select(is_signed, _HEADER(127), _HEADER(255))))
-    levels = build.select(build.icmp_signed("==", sizes, short(0)), sizes, build.add(scale, sizes))
-    signs = build.shl(build.xor(held, sizes), short(8))
-    upper = build.or_(build.shl(levels, short(CUT - 16)), signs)
+    # Extending a code's sign puts it just above the level, where a float has it.
+    kept = short(build.select(is_signed, _HEADER(0x87F), _HEADER(255)))
+    held = build.and_(build.sext(build.load(codes, align=1), _SHORTS), kept)
+    levels = build.add(held, build.select(build.icmp_signed("==", held, short(0)), short(0), scale))
+    upper = build.shl(levels, short(CUT - 16))
     build.store(build.shl(build.zext(upper, _INTS), build.each(16)), floats, align=4)
 
 
 def _encode(
     build: _BlockBuilder, codes: ir.Value, header: ir.Value, floats: ir.Value, key: ir.Value
 ) -> None:
-    each, call, bits = build.each, build.intrinsic, build.load(floats, align=4)
+    call, bits = build.intrinsic, build.load(floats, align=4)
     # The largest as an unsigned number is the most negative entry, if there is one.
     highest, most_negative = (call(f"vector.reduce.{x}", _BITS, bits) for x in ("smax", "umax"))
     is_signed = build.icmp_unsigned(">", most_negative, _BITS(2**31))
@@ -112,28 +129,39 @@ def _encode(
     head = build.add(build.add(scale, scale), build.zext(is_signed, _BITS))
     build.store(build.trunc(head, _HEADER), header, align=1)
 
-    spread = _INTS([i * SPREAD % 2**32 for i in range(BLOCK)])
-    noise = build.lshr(build.add(each(key), spread), each(32 - CUT))
-    # Most blocks have no entry at either end of their range, and then 16 bits and no tests will do.
-    levels = build.trunc(build.lshr(build.add(bits, noise), each(CUT)), _SHORTS)
-    short = partial(build.each, kind=_SHORTS)
-    found = build.sub(build.and_(levels, short(0x7FF)), short(build.trunc(scale, _HEADER)))
-    are_low = build.bitcast(build.icmp_signed("<", found, short(2)), ir.IntType(BLOCK))
-    is_plain = build.and_(
-        build.icmp_signed("==", are_low, are_low.type(0)),
-        build.icmp_signed("<", largest, _BITS(TOP_LEVEL << CUT)),
+    # Most blocks have no entry at either end of their range, and then need no tests.
+    lowest = _encode_plainly(build, codes, floats, key, scale)
+    is_low = build.icmp_signed("<", lowest, _HEADER(2))
+    is_high = build.icmp_signed("==", largest, _BITS(TOP_LEVEL << CUT))
+    with build.if_then(build.or_(is_low, is_high), likely=False):
+        build.call_apart(_encode_ends, codes, floats, key, scale, is_signed)
+
+
+def _encode_plainly(build: _BlockBuilder, *values: ir.Value) -> ir.Value:
+    """In parts that fit AVX2's registers. Returns the lowest code, without its sign."""
+    codes, floats, key, scale = values
+    bytes_, shorts, ints = (ir.VectorType(x, _PART) for x in (_BYTE, _HEADER, _BITS))
+    codes, floats = (
+        build.bitcast(codes, bytes_.as_pointer()),
+        build.bitcast(floats, ints.as_pointer()),
     )
-    with build.if_else(is_plain, likely=True) as (plain, other):
-        with plain:
-            found = build.or_(found, build.and_(build.lshr(levels, short(4)), short(128)))
-            build.store(build.trunc(found, _CODES), codes, align=1)
-        with other:
-            _encode_ends(build, codes, bits, noise, scale, is_signed)
+    short = partial(build.each, kind=shorts)
+    lowest = short(255)
+    for i in range(BLOCK // _PART):
+        bits = build.load(build.gep(floats, [WORD(i)]), align=4)
+        rounded = build.add(bits, build.noise(key, range(i * _PART, (i + 1) * _PART)))
+        levels = build.trunc(build.lshr(rounded, build.each(CUT, ints)), shorts)
+        found = build.sub(build.and_(levels, short(0x7FF)), short(build.trunc(scale, _HEADER)))
+        lowest = build.intrinsic("smin", shorts, lowest, found)
+        found = build.or_(found, build.and_(build.lshr(levels, short(4)), short(128)))
+        build.store(build.trunc(found, bytes_), build.gep(codes, [WORD(i)]), align=1)
+    return build.intrinsic("vector.reduce.smin", _HEADER, lowest)
 
 
 def _encode_ends(build: _BlockBuilder, codes: ir.Value, *values: ir.Value) -> None:
     """For a block with entries that are too small or too large for any level."""
-    each, call, (bits, noise, scale, is_signed) = build.each, build.intrinsic, values
+    each, call, (floats, key, scale, is_signed) = build.each, build.intrinsic, values
+    bits, noise = build.load(floats, align=4), build.noise(key, range(BLOCK))
     sizes = call("smin", _INTS, build.and_(bits, each(2**31 - 1)), each(TOP_LEVEL << CUT))
     rounded = build.sub(build.lshr(build.add(sizes, noise), each(CUT)), each(scale))
     with build.if_else(is_signed) as (signed, unsigned):

@@ -10,11 +10,11 @@ from optrules.graph.bfloat16 import LARGEST, MIX, NAN, SPREAD
 _HALF, _BITS, _FLOAT = TYPES["int16"], TYPES["int32"], TYPES["float32"]
 
 
-def _from_bfloat16(builder: ir.IRBuilder, position: ir.Value, half: ir.Value) -> ir.Value:
+def _from_bfloat16(builder: ir.IRBuilder, spread: ir.Value, half: ir.Value) -> ir.Value:
     return builder.bitcast(builder.shl(builder.zext(half, _BITS), _BITS(16)), _FLOAT)
 
 
-def _from_float16(builder: ir.IRBuilder, position: ir.Value, half: ir.Value) -> ir.Value:
+def _from_float16(builder: ir.IRBuilder, spread: ir.Value, half: ir.Value) -> ir.Value:
     bits = builder.zext(half, _BITS)
     size = builder.and_(bits, _BITS(0x7FFF))
     # The exponent's bias grows from 15 to 127, and its top value from 31 to 255.
@@ -27,20 +27,20 @@ def _from_float16(builder: ir.IRBuilder, position: ir.Value, half: ir.Value) -> 
 
 
 def _to_bfloat16(
-    builder: ir.IRBuilder, position: ir.Value, value: ir.Value, count: ir.Value, salt: ir.Value
+    builder: ir.IRBuilder, spread: ir.Value, value: ir.Value, count: ir.Value, salt: ir.Value
 ) -> ir.Value:
-    noise = _noise(builder, position, count, salt, 16)
+    noise = _noise(builder, spread, count, salt, 16)
     fits = builder.fcmp_ordered("<", Operations(builder, "float32")("abs", value), _FLOAT(LARGEST))
-    bits = builder.bitcast(value, _BITS)
-    kept = builder.lshr(builder.select(fits, builder.add(bits, noise), bits), _BITS(16))
     is_nan = builder.fcmp_unordered("uno", value, value)
-    return builder.trunc(builder.select(is_nan, _BITS(NAN), kept), _HALF)
+    bits = builder.select(is_nan, _BITS(NAN << 16), builder.bitcast(value, _BITS))
+    rounded = builder.add(bits, builder.select(fits, noise, _BITS(0)))
+    return builder.trunc(builder.lshr(rounded, _BITS(16)), _HALF)
 
 
 def _to_float16(
-    builder: ir.IRBuilder, position: ir.Value, value: ir.Value, count: ir.Value, salt: ir.Value
+    builder: ir.IRBuilder, spread: ir.Value, value: ir.Value, count: ir.Value, salt: ir.Value
 ) -> ir.Value:
-    noise, bits = _noise(builder, position, count, salt, 13), builder.bitcast(value, _BITS)
+    noise, bits = _noise(builder, spread, count, salt, 13), builder.bitcast(value, _BITS)
     size, floats = builder.and_(bits, _BITS(2**31 - 1)), Operations(builder, "float32")
     normal = builder.sub(builder.lshr(builder.add(size, noise), _BITS(13)), _BITS(112 << 10))
     normal = Operations(builder, "int32")("minimum", normal, _BITS(0x7C00))
@@ -52,6 +52,11 @@ def _to_float16(
     return builder.trunc(builder.or_(half, builder.lshr(builder.xor(bits, size), _BITS(16))), _HALF)
 
 
+def spread_of(builder: ir.IRBuilder, position: ir.Value) -> ir.Value:
+    """What an element's position adds to the key of its noise."""
+    return builder.mul(builder.trunc(position, _BITS), _BITS(SPREAD))
+
+
 def _mixed(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return builder.mul(builder.xor(x, builder.lshr(x, _BITS(15))), _BITS(MIX))
 
@@ -61,9 +66,8 @@ def noise_key(builder: ir.IRBuilder, count: ir.Value, salt: ir.Value) -> ir.Valu
 
 
 def _noise(
-    builder: ir.IRBuilder, position: ir.Value, count: ir.Value, salt: ir.Value, bits: int
+    builder: ir.IRBuilder, spread: ir.Value, count: ir.Value, salt: ir.Value, bits: int
 ) -> ir.Value:
-    spread = builder.mul(builder.trunc(position, _BITS), _BITS(SPREAD))
     hashed = _mixed(builder, builder.add(spread, noise_key(builder, count, salt)))
     return builder.lshr(hashed, _BITS(32 - bits))
 

@@ -10,7 +10,7 @@ from itertools import count
 
 from llvmlite import ir
 
-from optrules.cpu.conversions import CONVERSIONS
+from optrules.cpu.conversions import CONVERSIONS, spread_of
 from optrules.cpu.machine_code import address_of
 from optrules.cpu.operations import TYPES, WORD, Operations
 from optrules.plan.stages import Kernel, Output
@@ -42,7 +42,7 @@ def compiled_kernel(kernel: Kernel, moving: tuple[int, ...]) -> int:
             builder.call(_loop(module, kernel, moving, _STREAMS), [*pointers, position, part])
         done = builder.mul(part, WORD(_STREAMS))
         pointers[moving.index(1)] = builder.gep(pointers[moving.index(1)], [done])
-        size = builder.sub(size, done)
+        position, size = builder.add(position, done), builder.sub(size, done)
     with builder.if_then(builder.icmp_signed(">", size, WORD(0))):
         builder.call(loop, [*pointers, position, size])
     builder.ret_void()
@@ -88,9 +88,11 @@ def _loop(module: ir.Module, kernel: Kernel, moving: tuple[int, ...], streams: i
     firsts = {
         x: builder.bitcast(fixed[x.operand], TYPES[_folded_as(kernel, x, moving)]) for x in summed
     }
+    first_spread, stream_spread = (spread_of(builder, x) for x in (position, size))
     builder.branch(body)
     builder.position_at_end(body)
-    index = builder.phi(WORD)
+    # From the 64-bit index, each vector of `spread` would take nine instructions and not one.
+    index, spread = builder.phi(WORD), builder.phi(first_spread.type)
     totals = {x: builder.phi(firsts[x].type) for x in summed}
     results: dict[Output, ir.Value] = {}
     for stream in range(streams):
@@ -98,7 +100,7 @@ def _loop(module: ir.Module, kernel: Kernel, moving: tuple[int, ...], streams: i
         values = _computed(
             builder,
             kernel,
-            builder.add(position, at),
+            builder.add(spread, builder.mul(stream_spread, spread.type(stream))),
             lambda j, at=at: fixed[j] if j in fixed else load(j, at),
         )
         for output in kernel.outputs:
@@ -114,6 +116,7 @@ def _loop(module: ir.Module, kernel: Kernel, moving: tuple[int, ...], streams: i
     following = builder.add(index, WORD(1), flags=("nsw",))
     for phi, first, later in [
         (index, WORD(0), following),
+        (spread, first_spread, builder.add(spread, spread_of(builder, WORD(1)))),
         *((totals[x], firsts[x], results[x]) for x in summed),
     ]:
         phi.add_incoming(first, start)
@@ -128,7 +131,7 @@ def _loop(module: ir.Module, kernel: Kernel, moving: tuple[int, ...], streams: i
 
 
 def _computed(
-    builder: ir.IRBuilder, kernel: Kernel, position: ir.Value, load: Callable[..., ir.Value]
+    builder: ir.IRBuilder, kernel: Kernel, spread: ir.Value, load: Callable[..., ir.Value]
 ) -> list[ir.Value]:
     """The value of each instruction, for one element."""
     values: list[ir.Value] = []
@@ -141,7 +144,7 @@ def _computed(
         if op == "cast":
             values.append(operations.cast(given[0], dtype))
         elif op in CONVERSIONS:
-            values.append(CONVERSIONS[op](builder, position, *given))
+            values.append(CONVERSIONS[op](builder, spread, *given))
         elif op == "sqr" and _is_widened(kernel, args[0]):
             # This square is exact, so fusing it with a sum changes no bit.
             values.append(builder.fmul(*given, *given, flags=("contract",)))
