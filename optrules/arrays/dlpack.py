@@ -1,7 +1,7 @@
 """Reads the addresses and forms of many tensors in one native loop, by DLPack's C exchange API."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -32,11 +32,11 @@ def reader_for(kind: type) -> int:
     return ctypes.c_int64.from_address(table + 8 * _READER).value if is_known else 0
 
 
-def addresses_and_forms(reader: int, tensors: list[object]) -> list[list[int]]:
+def addresses_and_forms(reader: int, tensors: list[object]) -> list[Sequence[int]]:
     """A form is a hash of the device, the dtype, the shape and the strides."""
     found = np.empty((2, len(tensors)), "int64")
     _loop()(reader, tensors, len(tensors), found.ctypes.data)
-    return found.tolist()
+    return [row.data for row in found]  # These compare as lists do, but make no ints.
 
 
 def _read_all(reader: int, tensors: int, count: int, results: int) -> int:

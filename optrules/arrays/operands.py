@@ -108,7 +108,7 @@ class Operands:
         self,
         indices: Iterable[int],
         arrays: Sequence[object],
-        addresses: list[int],
+        addresses: Sequence[int],
         forms: Iterable[object],
     ) -> None:
         changes = {}

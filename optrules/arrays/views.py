@@ -128,7 +128,7 @@ def _on_host(array: Any, label: str) -> dict[str, Any]:
 
 def fingerprints(
     arrays: Sequence[object], are_written: bool
-) -> tuple[list[int], Sequence[Sequence[object]]]:
+) -> tuple[Sequence[int], Sequence[Sequence[object]]]:
     """The arrays' addresses, and columns of values that change if anything else in a view does.
 
     This runs at every step, so it keeps to what each library can tell quickly.
