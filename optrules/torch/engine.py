@@ -44,8 +44,8 @@ class Engine:
         self.places = {x: i for i, x in enumerate(self.tensors)}
         self._home = self.tensors[0].device, self.tensors[0].dtype
         self._locals = {p: x for p in self.params if (x := _local_for(p))}
-        self._sparse = {p.array: x for p, x in self._locals.items() if isinstance(x, SparseRows)}
-        for table in self._sparse.values():
+        self.sparse = {p.array: x for p, x in self._locals.items() if isinstance(x, SparseRows)}
+        for table in self.sparse.values():
             require_row_by_row(rule, params, params[table.param.position])
         conventions.apply(stack, group_options)
         step, buffers = with_own_buffers(array_step(stack, params))
@@ -75,15 +75,13 @@ class Engine:
         """`model.to(device)` keeps the parameters, but their state must follow them."""
         at_home = self._home == (self.tensors[0].device, self.tensors[0].dtype)
         sparse = set(filter(_IS_SPARSE, filter(_IS_GIVEN, map(_GRAD, self.tensors))))
-        has_room = all(rows.fits(x.grad) for x, rows in self._sparse.items())
-        is_known = all(
-            x in self._sparse for x in self.tensors if sparse and has_sparse_rows(x.grad)
-        )
+        has_room = all(rows.fits(x.grad) for x, rows in self.sparse.items())
+        is_known = all(x in self.sparse for x in self.tensors if sparse and has_sparse_rows(x.grad))
         return at_home and has_room and is_known and all(is_frozen(x, state) for x in self._frozen)
 
     @property
     def is_sharded(self) -> bool:
-        return len(self._locals) > len(self._sparse)
+        return len(self._locals) > len(self.sparse)
 
     def step(self, loss: object) -> None:
         self._stop_watching()

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import torch
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from optrules.cpu.allocator import return_free_memory
 from optrules.torch.dtensors import is_dtensor
@@ -14,9 +15,12 @@ from optrules.torch.flat_shards import has_ranks
 
 _MOST_BYTES_KEPT = 2**25
 _ACCUMULATING = (
-    "a second backward pass came before step(). To accumulate, wrap the rule in accumulate, and "
-    "call step() after each backward pass"
+    "a second backward pass came before step(). To accumulate, wrap the rule in accumulate. Call "
+    "step() after each pass, even one that failed. If that is not the cause, checkpoint with "
+    "use_reentrant=False, and delete any in_backward optimizer that you are done with"
 )
+# Of two optimizers for one tensor, the newer one steps it.
+_HANDLES = WeakTensorKeyDictionary()
 
 
 class UsedGradient(torch.Tensor):
@@ -76,14 +80,22 @@ class BackwardHooks:
     def watch(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in (x for x in tensors if x.requires_grad and x not in self._handles):
             hook = partial(_call_hook, weakref.WeakMethod(self._hook))
-            self._handles[tensor] = tensor.register_post_accumulate_grad_hook(hook)
+            if tensor in _HANDLES:
+                _HANDLES[tensor].remove()
+            handle = tensor.register_post_accumulate_grad_hook(hook)
+            _HANDLES[tensor] = self._handles[tensor] = handle
+
+    def forget(self) -> None:
+        """Clear the stand-ins."""
+        for tensor in self.stepped:
+            tensor.grad = None
+        self.stepped = {}
 
     def finish(self) -> set[torch.Tensor]:
         """Clear the stand-ins, and return their tensors."""
-        stepped, self.stepped = self.stepped, {}
+        stepped = self.stepped
         is_whole = all(tensor.grad is used for tensor, used in stepped.items())
-        for tensor in stepped:
-            tensor.grad = None
+        self.forget()
         if not is_whole:
             refuse("a gradient was cleared or replaced between the backward pass and step()")
         return set(stepped)

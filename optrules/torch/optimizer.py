@@ -107,6 +107,11 @@ class Optimizer(torch.optim.Optimizer):
 
         # torch would cast all state to its parameter's dtype, so it gets only the groups.
         def take(_: object, given: dict[str, Any]) -> dict[str, object]:
+            if not {"state", "param_groups"} <= given.keys():
+                raise ValueError(
+                    "An optimizer's state dict has the keys state and param_groups, but this has "
+                    f"{', '.join(map(str, list(given)[:5]))}."
+                )
             groups = given["param_groups"]
             if WHOLE_MODEL in given["state"]:
                 self.param_groups = unsplit(self._grouped().params, groups)
@@ -117,6 +122,8 @@ class Optimizer(torch.optim.Optimizer):
         def put(_: object) -> None:
             self.state = live
             self._load(taken["state"], tensors_in(taken["param_groups"]))
+            if self._hooks:  # The load undoes a backward pass that was cut short.
+                self._hooks.forget()
 
         with (
             self._undone_on_error(),
@@ -221,7 +228,7 @@ class Optimizer(torch.optim.Optimizer):
     def _step_one(self, tensor: torch.Tensor, is_first: bool) -> None:
         self._refuse_while_averaged("step")
         engine = self._engine
-        if is_first or tensor.grad.is_sparse or engine is None:
+        if is_first or engine is None or tensor.grad.is_sparse or tensor in engine.sparse:
             engine, self._values_in_backward = self._current(), self._values()
         if engine and tensor in engine.places:
             engine.step_one(engine.places[tensor])

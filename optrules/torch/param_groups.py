@@ -162,10 +162,9 @@ class Grouping:
         where, branches = f"parameter group {number}", self._by_branch(group)
         if "learning_rate" in values:
             raise ValueError(f"Call the rate lr in {where}, which is what schedulers set.")
+        idle = (FORMAT, LR_IS_FACTOR, *(() if values.get("weight_decay") else _DECAY[1:]))
         for key, value in values.items():
-            if key not in (FORMAT, LR_IS_FACTOR) and not any(
-                branch.takes(key, value) for branch in branches
-            ):
+            if key not in idle and not any(branch.takes(key, value) for branch in branches):
                 raise ValueError(
                     f"{self._rule!r} has no option for {key!r}, which is {value!r} in {where}. "
                     "Choose a rule that has it, or use a wrapper with only= for those parameters."

@@ -3,6 +3,7 @@
 from optrules.stacks.stack import Stack
 
 STEP = "step"
+SHAPE = "shape"  # In a state dict, beside slots whose codec hides the parameter's.
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
 _BY_RULE = {
     "adam": _MOMENTS,
@@ -22,3 +23,9 @@ def torch_names(stack: Stack) -> dict[str, str]:
         own = {"own_t": STEP, **_BY_RULE.get(base.definition.name, {})}
         names |= {f"{base.scope}.{ours}": theirs for ours, theirs in own.items()}
     return names
+
+
+def is_slot_name(key: object) -> bool:
+    """Whether a key in a parameter's state could be ours, and so is no note of the user's."""
+    is_torchs = key in (STEP, SHAPE) or any(key in names.values() for names in _BY_RULE.values())
+    return is_torchs or "." in str(key)

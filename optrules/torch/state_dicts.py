@@ -13,7 +13,7 @@ from optrules.runs.snapshots import matched, restore
 from optrules.stacks.parameters import Parameter
 from optrules.torch.dtensors import is_dtensor, local_part
 from optrules.torch.engine import Engine
-from optrules.torch.slot_names import STEP
+from optrules.torch.slot_names import SHAPE, STEP
 from optrules.torch.tensor_state import Slots
 
 Saved = Mapping[torch.Tensor | str, Mapping[str, torch.Tensor | None]]
@@ -43,10 +43,12 @@ def load(engine: Engine, state: Saved, is_old: bool) -> None:
         p = params.get(owner)
         own_names = engine.state.full_names(p) if p else {}
         given = slots if is_old or not p or STEP in slots else {STEP: torch.ones(()), **slots}
+        if p:
+            _check(p, given)
         for key, value in given.items():
             slot = own_names.get(key, key)
             entry = by_slot.get((p.label if p else None, slot)) or by_slot.get((None, slot))
-            if value is not None:
+            if value is not None and key != SHAPE:
                 values.update([_named(slot, p, entry, torch.as_tensor(value), engine)])
     labels = {params[x].label for x in state if x in params}
     wanted = {x.name: x for x in entries if is_old or x.label in (None, *labels)}
@@ -62,7 +64,11 @@ def load(engine: Engine, state: Saved, is_old: bool) -> None:
             wanted[clock.name] = clock
     forms = {name: (str(x.dtype), x.shape) for name, x in values.items()}
     match = matched([engine.record], wanted, forms, False, "The state", False)
-    if faults := match.report.missing + match.report.unexpected + match.report.mismatched:
+    mismatched = [
+        f"{name} of shape {forms[name][1]}" if name in forms else name
+        for name in match.report.mismatched
+    ]
+    if faults := [*match.report.missing, *match.report.unexpected, *mismatched]:
         raise ValueError(
             f"This state is not from {engine.record.text} on these parameters, so nothing was "
             "loaded. These entries are missing, unexpected or of another form: "
@@ -71,6 +77,13 @@ def load(engine: Engine, state: Saved, is_old: bool) -> None:
     engine.state.shown.clear()
     fresh = [x for x in entries if not x.label and x not in match.sources]
     restore([engine.record], match._replace(fresh=fresh), lambda name, x: x.write(values[name]))
+
+
+def _check(p: Parameter, slots: Mapping[str, torch.Tensor | None]) -> None:
+    if (shape := slots.get(SHAPE)) is not None and tuple(shape.tolist()) != p.shape:
+        raise ValueError(f"{p.label} has shape {p.shape}, but its state is for {shape.tolist()}.")
+    if (step := slots.get(STEP)) is not None and not 0 <= float(step) < np.inf:
+        raise ValueError(f"The state for {p.label} has a step count of {float(step)}.")
 
 
 def _named(

@@ -14,7 +14,7 @@ import torch
 from optrules.arrays.array_step import ArrayStep
 from optrules.arrays.backend import MemoryBlock
 from optrules.arrays.stepper import Stepper
-from optrules.arrays.views import dense_layout
+from optrules.arrays.views import dense_layout, fingerprints
 from optrules.graph import Tensor
 from optrules.plan.variants import unpacked
 from optrules.records.entries import Entry, fields_of
@@ -23,7 +23,7 @@ from optrules.stacks.stack import enclosing_clock
 from optrules.state.slots import Cell, Slot
 from optrules.torch.dtensors import Gathered, LocalShard, is_dtensor, local_part
 from optrules.torch.local_tensors import Local
-from optrules.torch.slot_names import STEP, torch_names
+from optrules.torch.slot_names import SHAPE, STEP, is_slot_name, torch_names
 
 Slots = dict[str, torch.Tensor]
 
@@ -60,6 +60,7 @@ class TensorState:
         self._slots: dict[Parameter | None, list[Slot]] = defaultdict(list)
         self._packs: dict[Tensor, torch.Tensor] = {}
         self._held: dict[Parameter | None, Slots] = {}  # By our names, as the kernels see them.
+        self._last_shown: dict[Parameter, Slots] = {}
         self._zeros: MemoryBlock | None = None
         views = dict(zip(self._params, stepper.operands.views, strict=False))
         for slot in step.store.slots.values():
@@ -78,22 +79,24 @@ class TensorState:
                 and (layout := dense_layout(views[slot.param], cell.start.itemsize))
             ):
                 stepper.layouts[buffers[cell], 0] = layout
+        self._is_made = False
         self.of_model = self._adopted(None, of_model)
         self._take_up()
+        self._is_made = True
 
     def follow(self, shown: MutableMapping[torch.Tensor, Slots]) -> None:
-        """Notice whatever was added to `optimizer.state`, taken out or replaced."""
+        """Notice what was added to `optimizer.state`, taken out, replaced or given other data."""
         self.shown, now = shown, _tensors_in(shown)
-        if len(now) != len(self._tensors) or not all(map(is_, now, self._tensors)):
+        is_same = len(now) == len(self._tensors) and all(map(is_, now, self._tensors))
+        if not is_same or fingerprints(self._own, are_written=True) != self._fingerprints:
             self._take_up()
 
     def start(self, places: list[int]) -> None:
         """Give these waiting parameters their state."""
         for p in (self._params[i] for i in places):
             self.shown[p.array] = self._adopted(p, {})
-            self._tensors += self.shown[p.array].values()
         self.waiting.difference_update(places)
-        self._zeros = None
+        self._remember()
 
     def cover_absent(self) -> None:
         """Point the cells of the parameters that still have no state at one block of zeros."""
@@ -141,6 +144,8 @@ class TensorState:
                 found[key] = self._locals[p].shown(
                     torch.tensor(values).to(self._device, torch.bfloat16)
                 )
+            elif p and cell.start.shape != slot.start.shape:
+                found[SHAPE] = torch.tensor(p.shape)
         return found
 
     def _key(self, slot: Slot) -> str:
@@ -148,6 +153,10 @@ class TensorState:
 
     def _take_up(self) -> None:
         """A parameter with nothing in `shown` starts again."""
+        for p, slots in self._last_shown.items():
+            now = self.shown.get(p.array, {})
+            for x in (x for key, x in slots.items() if x is not now.get(key) and not x.ndim):
+                x.data = x.clone()  # It has left its pack, whose place is about to be written.
         self.waiting: set[int] = set()  # The parameters with no state, by their place in the step.
         for i, p in enumerate(self._params):
             if given := self.shown.get(p.array):
@@ -157,7 +166,12 @@ class TensorState:
             else:
                 self._release(p)
                 self.waiting.add(i)
+        self._remember()
+
+    def _remember(self) -> None:
         self._zeros, self._tensors = None, _tensors_in(self.shown)
+        self._own = _tensors_in(self._last_shown)
+        self._fingerprints = fingerprints(self._own, are_written=True)
 
     def _find(self, slot: Slot, make: bool) -> torch.Tensor | None:
         if (p := slot.param) and not self.shown.get(p.array):
@@ -176,6 +190,11 @@ class TensorState:
             if p and is_dtensor(old):
                 old = local_part(old, p.array)
             if old is not None and old.shape != cell.start.shape:
+                if p and self._is_made:
+                    raise ValueError(
+                        f"{key} in the state of {p.label} must have shape {cell.start.shape}, not "
+                        f"{tuple(old.shape)}."
+                    )
                 old = None  # An option has changed its form.
             new = found[key] = self._tensor(cell, old)
             if old is None:
@@ -193,7 +212,9 @@ class TensorState:
                 found[key] = self._locals[p].shown(new)
             held[slot.name] = new.detach()  # The memory stays even if `new` is given other data.
         self._held[p] = held
-        return found
+        if p:
+            self._last_shown[p] = found
+        return found | {key: x for key, x in given.items() if not is_slot_name(key)}
 
     def _tensor(self, cell: Cell, old: torch.Tensor | None) -> torch.Tensor:
         shape, size = cell.start.shape, cell.start.size
@@ -212,6 +233,7 @@ class TensorState:
 
     def _release(self, p: Parameter) -> None:
         self._held.pop(p, None)
+        self._last_shown.pop(p, None)
         for cell in (x.cell for x in self._slots[p] if x.cell not in self._buffers):
             _write(self._tensor(cell, None), cell.start)
 
@@ -255,7 +277,9 @@ def parameter_entry(p: Parameter, local: Local | None) -> Entry:
     return InTensor(None, p.label, dtype, p.shape, None, lambda _: p.array)
 
 
-def _tensors_in(shown: Mapping[torch.Tensor, Slots]) -> list[torch.Tensor]:
+def _tensors_in(
+    shown: Mapping[torch.Tensor, Slots] | Mapping[Parameter, Slots],
+) -> list[torch.Tensor]:
     return list(chain.from_iterable(map(dict.values, shown.values())))
 
 

@@ -2,7 +2,12 @@
 
 from typing import Literal
 
+import numpy as np
+import pytensor.tensor as pt
+
 from optrules.toolkit import Bfloat16, EightBits, Inner, Selector, State, Tensor, wrapper
+
+_LARGEST = np.float32(2**63)  # Its square is finite.
 
 
 @wrapper(alike=True, ignores_zeros=True)
@@ -26,8 +31,12 @@ def low_precision(
     16 bits are bfloat16. 8 bits are a float with three bits of mantissa, under a scale for each
     block of 128 entries. A block with negative entries spans a range of 2^16. One with none, as in
     a second moment, spans 2^32, and rounds what lies below that up, so that no step grows by it.
+    They cannot hold infinity, so a finite gradient is clipped to ±2^63.
 
     Scalars, `soap`'s matrices and the averages that `averaged` swaps in keep their precision. So
     does a tensor of up to 32 entries with 8 bits. PyTorch mode does not have this wrapper.
     """
-    return inner(grads, codec=EightBits() if bits == 8 else Bfloat16())
+    if bits == 16:
+        return inner(grads, codec=Bfloat16())
+    clipped = [pt.switch(abs(g) < np.inf, pt.clip(g, -_LARGEST, _LARGEST), g) for g in grads]
+    return inner(clipped, codec=EightBits())

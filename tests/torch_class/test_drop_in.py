@@ -212,3 +212,73 @@ def test_prodigy_takes_several_groups():
     optimizer.param_groups[0]["betas"] = (0.5, 0.9)
     with pytest.raises(ValueError, match="same beta1"):
         optimizer.step()
+
+
+def give_other_data(state, params):
+    for x in (x for slots in state.values() for x in slots.values() if torch.is_tensor(x)):
+        x.data = x.data * 2
+
+
+def swap(state, params):
+    state[params[0]], state[params[1]] = state[params[1]], state[params[0]]
+
+
+@pytest.mark.parametrize("change", [give_other_data, swap, "put back"])
+def test_state_may_be_moved_as_in_torch(change):
+    ends = []
+    for make in (torch.optim.Adam, partial(Optimizer, adam)):
+        params = [torch.zeros(4, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+        state = (optimizer := make(params)).state
+        for i in range(9):
+            params[i > 3].grad = torch.arange(4.0).double() - i
+            optimizer.step()
+            if i == 4:
+                state[params[0]]["note"] = "mine"
+            if i == 5 and change != "put back":
+                change(state, params)
+            elif i == 5:
+                kept = state.pop(params[0])
+            elif i == 6 and change == "put back":
+                state[params[0]] = kept
+        assert [x["note"] for x in state.values() if "note" in x] == ["mine"]
+        saved = optimizer.state_dict()["state"]
+        slots = [saved[i][key] for i in (0, 1) for key in ("step", "exp_avg")]
+        ends.append([x.detach().double().numpy() for x in params + slots])
+    for theirs, ours in zip(*ends, strict=True):
+        assert_close(ours, theirs, 1e-9)
+
+
+def test_state_of_another_shape_is_refused():
+    def stepped(rule, shape):
+        (p := torch.ones(shape, requires_grad=True)).grad = torch.ones(shape)
+        (optimizer := Optimizer(rule, [p])).step()
+        return optimizer
+
+    narrow = low_precision(adamw, bits=8)
+    saved = through_a_file(stepped(narrow, (16, 32)).state_dict())
+    stepped(adamw, (16, 32)).load_state_dict(saved)
+    for rule in (narrow, adamw):
+        with pytest.raises(ValueError, match=r"\(32, 16\), but its state is for \[16, 32\]"):
+            stepped(rule, (32, 16)).load_state_dict(saved)
+    optimizer = stepped(adamw, (4,))
+    next(iter(optimizer.state.values()))["exp_avg"] = torch.ones(3)
+    with pytest.raises(ValueError, match=r"exp_avg .* must have shape \(4,\), not \(3,\)"):
+        optimizer.step()
+
+
+def test_what_is_no_state_dict_is_refused():
+    train(optimizer := Optimizer(adamw, params := tensors()), params, [1])
+    saved = copy.deepcopy(optimizer.state_dict())
+    with pytest.raises(ValueError, match="but this has optimizer"):
+        optimizer.load_state_dict({"optimizer": saved})
+    saved["state"][0]["step"] *= -1
+    with pytest.raises(ValueError, match="step count of -1"):
+        optimizer.load_state_dict(saved)
+
+
+def test_adamw_goes_on_from_an_adam_that_has_no_decay():
+    params, copies = tensors(), tensors()
+    train(theirs := torch.optim.Adam(params), params, [1])
+    train(torch.optim.Adam(copies), copies, [1])
+    (ours := Optimizer(adamw, copies)).load_state_dict(copy.deepcopy(theirs.state_dict()))
+    assert_same_steps(train(ours, copies, [2]), train(theirs, params, [2]), normal(0, SHAPES))

@@ -118,3 +118,31 @@ def test_a_copy_steps_its_own_model_and_a_dropped_optimizer_steps_none():
     gc.collect()
     model(0).backward(), twin(0).backward(), its_optimizer.step()
     torch.testing.assert_close(twin.tied.bias, model.tied.bias - model.tied.bias.grad)
+
+
+def test_a_table_may_turn_dense_and_a_newer_optimizer_takes_over():
+    ends = []
+    for in_backward in (False, True):
+        model, kept = Model(sparse=True), []
+        for seed in range(6):
+            if seed in (0, 4):
+                kept.append(
+                    Optimizer(sgd, model.parameters(), in_backward=in_backward, lr=seed + 1)
+                )
+            model.table.sparse = seed < 2
+            model.zero_grad()
+            model(seed).backward()
+            kept[-1].step()
+        ends.append(list(model.parameters()))
+    assert all(map(torch.equal, *ends))
+
+
+def test_a_load_undoes_a_backward_pass_that_failed():
+    model, optimizer = made()
+    saved = copy.deepcopy(optimizer.state_dict())
+    with model.table.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(0).backward()
+    optimizer.load_state_dict(saved)
+    model(0).backward()
+    optimizer.step()
+    assert [int(x["step"]) for x in optimizer.state.values()] == [1, 1, 1]

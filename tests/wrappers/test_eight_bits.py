@@ -145,3 +145,15 @@ def test_only_some_rows_are_refused():
 
     with pytest.raises(ValueError, match="only some rows"):
         Run(Late(lambda p: optrules.sparse_rows(ADAM, {p[0]: [0]})), np.ones((50, 4)))
+
+
+@pytest.mark.parametrize("spike", [1e22, 3e38, np.inf])
+def test_a_gradient_whose_square_overflows_gives_no_long_step(spike):
+    rule = low_precision(optrules.nan_guard(optrules.adam(learning_rate=1)), bits=8)
+    optimizer = optrules.Optimizer(rule, [w := np.zeros(128, "float32")])
+    for i in range(30):
+        g, before = np.full(128, 1e-3, "float32"), w.copy()
+        g[0] = spike if i == 3 else g[0]
+        optimizer.step([g])
+        assert abs(w - before).max() < 1.5
+    assert optrules.metrics(optimizer)["skipped"] == (spike == np.inf)
