@@ -24,10 +24,10 @@ def test_a_torch_tensor_that_changes_in_place_is_noticed():
     torch = pytest.importorskip("torch")
     x = torch.nn.Parameter(torch.ones(4, 4))
     for change in (torch.t, torch.Tensor.double, torch.clone, lambda data: data[:2]):
-        before, old = fingerprints([x], moving=False), x.data
-        assert fingerprints([x], moving=False) == before
+        before, old = fingerprints([x], are_written=True), x.data
+        assert fingerprints([x], are_written=True) == before
         x.data = change(old)
-        assert fingerprints([x], moving=False) != before
+        assert fingerprints([x], are_written=True) != before
 
 
 @pytest.fixture
@@ -36,8 +36,8 @@ def like_torch(fake, monkeypatch):
     state = SimpleNamespace(device=0, stream=0, allocated=[], recorded=[], changed=[])
 
     class Tensor(DeviceArray):
-        dtype, shape, nbytes, layout = "float64", (5,), 40, "torch.strided"
-        is_contiguous = get_device = lambda self: 1
+        dtype, shape, layout = "float64", (5,), "torch.strided"
+        stride = get_device = lambda self: 1
 
         def is_neg(self):
             return False
