@@ -99,8 +99,9 @@ def wolfe(
         )
         fell = usable & (loss <= origin[1] + c1 * expected) & (loss < best[1])
         good = fell | hidden & levelled & (expected < 0)
-        # Rounding can hide the fall of a step that is far too short.
-        short = hidden & ~fell & (slope < c2 * origin[2])
+        # Rounding can hide the fall of a step that is far too short, or the step itself.
+        unmoved = usable & ~(abs(loss - origin[1]) + abs(slope - origin[2]) > 0)
+        short = (hidden | unmoved) & ~fell & (slope < c2 * origin[2])
         passed = good & (slope * xp.where(closed, other[0] - best[0], 1) >= 0)
         other = xp.where(good, xp.where(passed, best, other), tried)
         best, closed = xp.where(good, tried, best), closed | passed | ~(good | short)

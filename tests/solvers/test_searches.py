@@ -113,9 +113,10 @@ def test_line_search_meets_the_strong_wolfe_conditions():
     check()
 
 
-def test_a_first_trial_that_rounding_hides_is_doubled():
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_first_trial_that_rounding_hides_is_doubled(dtype):
     w = shared(np.ones(2, "float32"))
-    step = stepper(line_search(sgd), 1e-6 * ((w - 5) ** 2).sum(), w)
+    step = stepper(line_search(sgd), dtype(1e-6) * ((w - 5) ** 2).sum(), w)
     assert [step() for _ in range(20)][-1] < 1e-6
     w.set_value(np.ones(2, "float32"))
     step = stepper(lbfgs, ((w - np.float32(1e8)) ** 2).sum(), w)
