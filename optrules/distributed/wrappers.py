@@ -99,7 +99,7 @@ def _scaled(x: Tensor, factor: Tensor | float) -> Tensor:
     """In x's dtype. A factor of 0 also clears NaN, which is the mean of an empty batch."""
     x = settle(x)
     factor = pt.cast(factor, x.dtype)
-    return pt.switch(factor > 0, factor * x, 0)
+    return pt.switch(factor > 0, factor * x, np.zeros((), x.dtype))
 
 
 def _world() -> "Comm":
