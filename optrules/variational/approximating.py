@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -127,6 +127,7 @@ class _Stages:
         self._to_fit, self._own = density.evaluations, at_own_draws(density, ascent.q, 200, rng)
         if not max_draws:
             return
+        funnel = None
         if len(fits) == 1:
             q, funnel = funnel_of(density, ascent.q, rng)
             target = Whitened(density, [q], [0], funnel)
@@ -139,12 +140,22 @@ class _Stages:
             if not chains.kept["diverging"].any() and is_all_but_exact(density, ascent.q, points):
                 self._is_checked, self._chains = True, None
                 return
-        self.faults, self._is_checked = chains.run(draws, max_draws), True
+        self.faults = chains.run(draws, max_draws, self._refitted if funnel else None)
+        self._is_checked = True
         if len(fits) > MOST_MODES:
             self.faults.append(
                 f"It has more than {MOST_MODES} modes, so some may be missing. Order any parts "
                 "that can swap places, and fix any signs that can flip."
             )
+
+    def _refitted(self, start: np.ndarray) -> Whitened:
+        """A funnel is straightened only near the fit, which may have stopped far along a ridge."""
+        ascent = Ascent(self._density, self._ascent.q.dense, self._rng, self._progress, start)
+        with suppress(ValueError):  # The density may not be finite at a mean of draws.
+            ascent.run()
+            self._ascent = ascent
+        q, funnel = funnel_of(self._density, self._ascent.q, self._rng)
+        return Whitened(self._density, [q], [0], funnel)
 
     def draws(self, count: int) -> Draws:
         """The unconstrained "points", and the sampler's statistics."""

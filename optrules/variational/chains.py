@@ -1,5 +1,7 @@
 """Runs NUTS for longer, or with smaller steps, until its draws can be trusted."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from optrules.minimizing.convergence import Progress
@@ -11,6 +13,7 @@ CHAINS = 4
 _LEAST_SIZE, _MOST_R_HAT, _MOST_SD_ERROR, _MOST_DIVERGING = 250, 1.025, 0.06, 0.002
 _AT_A_WALL = 0.25  # With so many divergences, smaller steps would only meet the same edge later.
 _TARGETS = (0.8, 0.95, 0.99)
+_CRAWLING = 50  # An effective sample size.
 # A heavy tail's SD may never settle, and the draws are right all the same.
 _MOST_FOR_AN_SD = 8000
 
@@ -44,8 +47,13 @@ class Chains:
             new = {name: np.concatenate([x, new[name]], axis=1) for name, x in self.kept.items()}
         self.kept = new
 
-    def run(self, least: int, most: int) -> list[str]:
-        """Keep at least so many draws, and make at most so many. Returns what is still wrong."""
+    def run(
+        self, least: int, most: int, refit: Callable[[np.ndarray], Whitened] | None = None
+    ) -> list[str]:
+        """Keep at least so many draws, and make at most so many. Returns what is still wrong.
+
+        If the chains crawl, they start again, once, in the space that `refit` finds at their mean.
+        """
         wanted, (accept, *higher), afresh = max(least, 2000), _TARGETS, True
         while True:
             kept = 0 if afresh else self.count
@@ -64,6 +72,10 @@ class Chains:
             slows = bool(higher and diverging > (_MOST_DIVERGING if accept > _TARGETS[0] else 0))
             if self.made >= most or diverging > _AT_A_WALL or not (slows or shortfall > 1):
                 return faults
+            if refit and size < _CRAWLING and not slows:
+                self._target, refit = refit(self.kept["points"].mean(axis=(0, 1))), None
+                self._ends, afresh = np.array([self._start() for _ in range(CHAINS)]), True
+                continue
             if slows:
                 accept, *higher = higher
             # Draws with divergences are biased, and those of chains far apart are still warm-up.

@@ -53,6 +53,21 @@ def test_it_matches_the_reference(name):
     assert posterior.attrs["method"].startswith("NUTS")
 
 
+def test_chains_that_crawl_start_again_from_a_new_fit(monkeypatch):
+    diagnose, run_nuts, targets = chains.diagnose, chains.run_nuts, []
+
+    def slow_at_first(*draws):
+        found = diagnose(*draws)
+        return found._replace(size=found.size / 100) if len(targets) == 1 else found
+
+    monkeypatch.setattr(chains, "diagnose", slow_at_first)
+    monkeypatch.setattr(
+        chains, "run_nuts", lambda x, *rest: targets.append(x) or run_nuts(x, *rest)
+    )
+    assert_right(approximate(build("radon_like"), **QUIET).posterior, REFERENCES["radon_like"])
+    assert len(set(targets)) == 2
+
+
 def squared():
     pm.Normal("y", pm.Normal("x", 0.5, 5) ** 2, 1, observed=[9, 9.2, 8.8])
 
