@@ -31,6 +31,7 @@ WORKLOADS: dict[str, Shapes] = {
     "gpt2": [(50257, WIDTH), (1024, WIDTH), *BLOCK * 12, (WIDTH,), (WIDTH,)],
     "small": [(32, 32), (32,)] * 500,
 }
+FORMS = {"": 32, "16 bits": 16, "8 bits": 8, "torch class": 32}  # The bits of a moment.
 DEVICE = "cuda"
 RATE = 1e-3
 ADAM_BYTES = 28  # For each float32 parameter: four reads and three writes.
@@ -66,20 +67,35 @@ def time_copy(shapes: Shapes) -> float:
     return seconds(partial(target.copy_, source), torch.cuda.synchronize) * ADAM_BYTES / 8
 
 
-def time_optrules(shapes: Shapes, stack: bool, low: bool) -> float:
+def time_optrules(shapes: Shapes, stack: bool, bits: int) -> float:
     """Gradients come from two sets in turn, so that each step finds them at other addresses."""
-    rule = low_precision(adam(learning_rate=RATE)) if low else adam(learning_rate=RATE)
+    rule = adam(learning_rate=RATE)
+    rule = rule if bits == 32 else low_precision(rule, bits=bits)
     optimizer = gpu.Optimizer(clip(nan_guard(rule)) if stack else rule, tensors(shapes))
     gradients = cycle([tensors(shapes), tensors(shapes)])
     return seconds(lambda: optimizer.step(next(gradients)), optimizer.synchronize)
 
 
-def time_torch(shapes: Shapes, stack: bool) -> float:
-    import torch
-
+def with_gradients(shapes: Shapes) -> list[Any]:
     params = [x.requires_grad_() for x in tensors(shapes)]
     for p, g in zip(params, tensors(shapes), strict=True):
         p.grad = g
+    return params
+
+
+def time_torch_class(shapes: Shapes, stack: bool) -> float:
+    import torch
+
+    from optrules.torch import Optimizer
+
+    optimizer = Optimizer(clip(nan_guard(adam)) if stack else adam, with_gradients(shapes), lr=RATE)
+    return seconds(optimizer.step, torch.cuda.synchronize)
+
+
+def time_torch(shapes: Shapes, stack: bool) -> float:
+    import torch
+
+    params = with_gradients(shapes)
     optimizer = torch.optim.Adam(params, RATE, fused=True)
 
     def clipped() -> None:
@@ -115,7 +131,7 @@ def time_optax(shapes: Shapes, stack: bool) -> float:
 def alone(measure: Callable[..., float], *args: Any) -> float:
     """Measure in a new process, which gives all its memory back. A failure is NaN."""
     try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
             return pool.submit(measure, *args).result()
     except Exception as error:
         print(f"{measure.__name__} failed: {error!r}", flush=True)
@@ -127,14 +143,18 @@ def rows(workload: str) -> list[str]:
     limit = alone(time_copy, shapes)
     for stack in (False, True):
         theirs, optax = (alone(x, shapes, stack) for x in (time_torch, time_optax))
-        for low in (False, True):
-            ours = alone(time_optrules, shapes, stack, low)
-            share = limit / ours * (ADAM_BYTES + 4 * stack - 8 * low) / ADAM_BYTES
-            wanted = 2 if workload == "small" else 1.3 if stack else 1.25 if low else 1
-            met = theirs / ours >= wanted and (share >= 0.9 or stack or workload != "billion")
-            name = workload + ", stack" * stack + ", low" * low
+        for form, bits in FORMS.items():
+            if form == "torch class":
+                ours = alone(time_torch_class, shapes, stack)
+            else:
+                ours = alone(time_optrules, shapes, stack, bits)
+            share = limit / ours * (12 + 4 * stack + bits / 2) / ADAM_BYTES
+            wanted = 2 if workload == "small" else 1.3 if stack else 1.25 if bits < 32 else 1
+            needs_bandwidth = workload == "billion" and bits == 32 and not stack
+            met = theirs / ours >= wanted and (share >= 0.9 or not needs_bandwidth)
+            name = ", ".join(filter(None, [workload, "stack" * stack, form]))
             found.append(
-                f"{name:<22}{ours * 1e3:>9.3f} ms{share:>9.0%}"
+                f"{name:<30}{ours * 1e3:>9.3f} ms{share:>9.0%}"
                 f"{theirs / ours:>8.2f}{optax / ours:>8.2f}   {'met' if met else 'MISSED'}"
             )
             print(found[-1], flush=True)
@@ -146,8 +166,9 @@ def passes(*command: str) -> str:
 
 
 def run_tests() -> str:
-    workers = ["-n", "6"] if find_spec("xdist") else []
-    return passes(*PYTEST, *workers, "tests/gpu", "--ignore=tests/gpu/test_source.py")
+    workers = ["-n", "auto"] if find_spec("xdist") else []
+    folders = ["tests/gpu", "tests/torch_class", "--ignore=tests/gpu/test_source.py"]
+    return passes(*PYTEST, *workers, *folders, "-k", "not leanest")  # That one downloads a model.
 
 
 def run_sanitizer() -> str:
@@ -169,6 +190,7 @@ def main() -> None:
     if unknown := set(sections) - set(known):
         parser.error(f"unknown sections: {' '.join(unknown)}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX must share the GPU.
+    multiprocessing.set_forkserver_preload(["__main__", "optrules.torch", "optax"])
     try:
         card = driver.describe(0)
     except (ImportError, RuntimeError) as error:
@@ -176,7 +198,7 @@ def main() -> None:
 
     table = [card, *(f"{name}: {run()}" for name, run in checks.items() if name in sections)]
     if workloads := [name for name in WORKLOADS if name in sections]:
-        table.append(f"{'':<22}{'optrules':>12}{'of copy':>9}{'torch':>8}{'optax':>8}   target")
+        table.append(f"{'':<30}{'optrules':>12}{'of copy':>9}{'torch':>8}{'optax':>8}   target")
         table += [row for name in workloads for row in rows(name)]
     print("", *table, sep="\n")
     sys.exit(any("FAILED" in line for line in table))

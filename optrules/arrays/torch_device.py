@@ -30,6 +30,11 @@ class TorchDevice(Device):
     def current(self, streams: Iterable[int | None] = ()) -> Iterator[None]:
         # torch's device comes first, since leaving it would change the context inside ours.
         with self._lock, self._torch.cuda.device(self.ordinal):
+            if self._torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "A step cannot be captured in a CUDA graph, whose replays would miss new "
+                    "options and a guard's errors. Call step() after each replay instead."
+                )
             stream, last = self._torch.cuda.current_stream(), self._binding.stream
             self._binding.stream = stream.cuda_stream or DEFAULT_STREAM
             with super().current(streams):

@@ -16,7 +16,7 @@ TYPES |= {"float32": "float", "float64": "double"}
 _EXPRESSIONS = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in OPERATORS.items()},
     **{name: f"{function}({{all}})" for name, function in IN_LIBM.items()},
-    **{name: f"{name}({{all}})" for name in ["sign", "maximum", "minimum"]},
+    **{name: f"{name}({{all}})" for name in ["sign", "maximum", "minimum", "clip"]},
     **{name: f"{name}({{all}})" for name in ["from_bfloat16", "from_float16"]},
     **{name: f"{name}({{all}}, first + i)" for name in ["to_bfloat16", "to_float16"]},
     "sigmoid": "1 / (1 + exp(-{0}))",
@@ -30,7 +30,6 @@ _EXPRESSIONS = {
     "isnan": "isnan({0})",
     "isinf": "isinf({0})",
     "switch": "{0} ? {1} : {2}",
-    "clip": "{0} < {1} ? {1} : {0} > {2} ? {2} : {0}",
 }
 _ON_INTEGERS = _EXPRESSIONS | {
     **dict.fromkeys(["floor", "ceil", "trunc"], "{0}"),
@@ -108,8 +107,7 @@ def _array_body(function: DeviceFunction) -> list[str]:
         if op == "load":
             j = args[0]
             arrays[j] = "int8" if j in decoded else dtype
-            pack = f"from_blocks<W>(x{j})" if j in decoded else f"x{j}.pack<W>()"
-            loads.append(f"auto in{j} = {pack};")
+            loads.append(f"auto in{j} = x{j}.{'decoded' if j in decoded else 'pack'}<W>();")
     for operand, value, reduction in kernel.outputs:
         dtype, name = kernel.instructions[value].dtype, _type(kernel, value)
         if reduction:
@@ -120,15 +118,18 @@ def _array_body(function: DeviceFunction) -> list[str]:
             after.append(f"reduce(task, {operand}, {total}, {combine});")
         elif operand in encoded:
             arrays[operand] = "int8"
-            before.append(f"Pack<float, 4> held{operand} = {{}};")
-            element.append(f"put(held{operand}, W == 4 ? i : first % 4, v{value});")
+            seeds = len(moving) - 3 * (len(encoded) - encoded.index(operand))
+            before.append(f"Encoder encoder{operand}(task, {seeds});")
+            element.append(f"encoder{operand}.put(W == 4 ? i : first % 4, v{value});")
         else:
             arrays[operand] = dtype
             loads.append(f"Pack<{name}, W> out{operand};")
             element.append(f"out{operand}[i] = v{value};")
             stores.append(f"x{operand}.pack<W>() = out{operand};")
 
-    before += [f"Array<{TYPES[dtype]}> x{j}(task, {j});" for j, dtype in arrays.items()]
+    for j, dtype in arrays.items():
+        kind = "Codes" if j in decoded + encoded else f"Array<{TYPES[dtype]}>"
+        before.append(f"{kind} x{j}(task, {j});")
     width = 2 if all(np.dtype(dtype).itemsize == 8 for dtype in arrays.values()) else 4
     if len(loads) > _PACKS_IN_REGISTERS:
         width //= 2
@@ -143,10 +144,7 @@ def _array_body(function: DeviceFunction) -> list[str]:
     ]
     walk = _block(f"task.walk<{width}, {unroll}>([&](auto width, Word first)", body).rstrip()
     if encoded:
-        first_seed = len(moving) - 3 * len(encoded)
-        calls = [
-            f"to_blocks(x{j}, held{j}, first, {first_seed + 3 * n});" for n, j in enumerate(encoded)
-        ]
+        calls = [f"encoder{j}.store(x{j}, first);" for j in encoded]
         walk = _block("task.walk_blocks([&](auto width, Word first)", body).rstrip()
         walk += _block(", [&](Word first)", calls).rstrip()
     walk += "".join(f", x{j}" for j in arrays) + ");"

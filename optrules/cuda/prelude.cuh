@@ -194,6 +194,12 @@ DEVICE T minimum(T a, T b) {
 }
 
 template <typename T>
+DEVICE T clip(T a, T low, T high) {
+  const T capped = a > high ? high : a;  // One nested choice would compile to branches.
+  return a < low ? low : capped;
+}
+
+template <typename T>
 DEVICE T sign(T a) {
   return a != a ? a : T((T(0) < a) - (a < T(0)));
 }
@@ -232,10 +238,12 @@ DEVICE float from_float16(unsigned short half) {
   return half == size ? wide : -wide;
 }
 
+constexpr unsigned GOLDEN = 0x9E3779B9u;
+
 DEVICE unsigned mixed(unsigned x) { return (x ^ x >> 15) * 0xBB67AE85u; }
 
 DEVICE unsigned spread_bits(unsigned count, unsigned salt, unsigned position) {
-  return position * 0x9E3779B9u + mixed(mixed(count * 0x9E3779B9u + salt));
+  return position * GOLDEN + mixed(mixed(count * GOLDEN + salt));
 }
 
 DEVICE unsigned noise_bits(unsigned count, unsigned salt, unsigned position) {
@@ -256,67 +264,87 @@ DEVICE short to_float16(float value, unsigned count, unsigned salt, unsigned pos
 }
 
 // Blocks of 128 floats in 8 bits. graph/blocks.py has the format.
-using Codes = Array<signed char>;
+struct Codes : Array<signed char> {
+  Word padded_size;
 
-DEVICE Word padded_size(const Task& task) { return (task.loop->rows * task.loop->columns + 127) & -128; }
+  DEVICE Codes(const Task& task, int operand)
+      : Array(task, operand), padded_size((task.loop->rows * task.loop->columns + 127) & -128) {}
 
-DEVICE unsigned short& header_at(const Codes& codes, Word position) {
-  const Word headers = codes.task.starts[codes.operand] + padded_size(codes.task);
-  return global<unsigned short>(headers + position / 128 * 2);
-}
-
-template <int W>
-DEVICE Pack<float, W> from_blocks(const Codes& codes) {
-  const unsigned header = header_at(codes, codes.offset);
-  Pack<signed char, W> held = codes.pack<W>();
-  Pack<float, W> values;
-#pragma unroll
-  for (int i = 0; i < W; ++i) {
-    const unsigned code = held[i] & 255, sign = code & (header & 1) << 7;
-    values[i] = same_bits<float>((code == sign ? 0 : ((header >> 1) + code - sign) << 20) | sign << 24);
+  DEVICE unsigned short& header() const {
+    return global<unsigned short>(task.starts[operand] + padded_size + (offset >> 7) * 2);
   }
-  return values;
-}
 
-// An index that is known only at run time would move the pack out of registers.
-DEVICE void put(Pack<float, 4>& pack, int index, float value) {
+  template <int W>
+  DEVICE Pack<float, W> decoded() const {
+    const unsigned both = header(), scale = both >> 1, sign_bit = (both & 1) << 7;
+    Pack<signed char, W> held = pack<W>();
+    Pack<float, W> values;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) pack[i] = i == index ? value : pack[i];
-}
+    for (int i = 0; i < W; ++i) {
+      const unsigned size = held[i] & (255 - sign_bit), sign = (held[i] & sign_bit) << 24;
+      values[i] = same_bits<float>((size ? (scale + size) << 20 : 0) | sign);
+    }
+    return values;
+  }
+};
 
 DEVICE unsigned warp_max(unsigned x) {
-#pragma unroll
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, x);
+#else
   for (int gap = 16; gap > 0; gap /= 2) x = maximum(x, __shfl_xor_sync(~0u, x, gap));
   return x;
+#endif
 }
 
-// `seeds` is the first of the operands that hold the step count, the salt and the condition.
-DEVICE void to_blocks(Codes& codes, Pack<float, 4>& values, Word first, int seeds) {
-  const Task& task = codes.task;
-  if (!task.scalar<bool>(seeds + 2)) return;
-  unsigned bits[4], largest = 0, has_signs = 0;
+// Collects a thread's four values, which its warp then stores as a block.
+struct Encoder {
+  unsigned first_noise, bits[4] = {};
+  bool is_wanted;
+
+  // `seeds` is the first of the operands that hold the step count, the salt and the condition.
+  DEVICE Encoder(const Task& task, int seeds)
+      : first_noise(spread_bits(task.scalar<int>(seeds), task.scalar<int>(seeds + 1), 0)),
+        is_wanted(task.scalar<bool>(seeds + 2)) {}
+
+  // An index that is known only at run time would move `bits` out of registers.
+  DEVICE void put(int index, float value) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    bits[i] = first + i < task.loop->columns ? same_bits<unsigned>(values[i]) : 0;
-    largest = maximum(largest, bits[i] & 0x7FFFFFFF), has_signs |= bits[i] > 0x80000000;
+    for (int i = 0; i < 4; ++i) bits[i] = i == index ? same_bits<unsigned>(value) : bits[i];
   }
-  largest = minimum(warp_max(largest), 0x7F7u << 20), has_signs = warp_max(has_signs);
-  if (first >= padded_size(task)) return;
-  const int scale = maximum(int((largest + 0xFFFFF) >> 20) - (has_signs ? 127 : 255), 0);
-  const unsigned lowest = (scale + 1) << 20, count = task.scalar<int>(seeds);
-  Pack<signed char, 4> held;
+
+  DEVICE void store(Codes& codes, Word first) {
+    unsigned sizes[4], largest = 0, highest_bits = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const unsigned size = minimum(bits[i] & 0x7FFFFFFF, 0x7F7u << 20);
-    const unsigned noise = spread_bits(count, task.scalar<int>(seeds + 1), first + i) >> 12;
-    const float chance = has_signs ? noise * 0x1p-20f * same_bits<float>(lowest) : 0;
-    const unsigned code = size < lowest ? size > same_bits<unsigned>(chance) : ((size + noise) >> 20) - scale;
-    held[i] = code | (has_signs && code ? bits[i] >> 24 & 128 : 0);
+    for (int i = 0; i < 4; ++i) {
+      sizes[i] = minimum(bits[i] & 0x7FFFFFFF, 0x7F7u << 20);
+      largest = maximum(largest, sizes[i]), highest_bits = maximum(highest_bits, bits[i]);
+    }
+    const bool has_signs = warp_max(highest_bits) > 0x80000000;
+    const int scale = maximum(int((warp_max(largest) + 0xFFFFF) >> 20) - (has_signs ? 127 : 255), 0);
+    const unsigned lowest = (scale + 1) << 20;
+    const auto noise = [&](int i) { return (first_noise + unsigned(first + i) * GOLDEN) >> 12; };
+    const auto rounded = [&](int i) { return int((sizes[i] + noise(i)) >> 20) - scale; };
+    Pack<signed char, 4> held;
+    if (has_signs) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float chance = noise(i) * (0x1p-20f * same_bits<float>(lowest));
+        const int code = sizes[i] < lowest ? sizes[i] > same_bits<unsigned>(chance) : rounded(i);
+        held[i] = code ? code | (bits[i] >> 24 & 128) : 0;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) held[i] = maximum(rounded(i), int(minimum(sizes[i], 1u)));
+    }
+    if (is_wanted && first < codes.padded_size) {
+      codes.move_to(first);
+      codes.pack<4>() = held;
+      if (threadIdx.x % 32 == 0) codes.header() = 2 * scale + has_signs;
+    }
+    bits[0] = bits[1] = bits[2] = bits[3] = 0;  // A tail is padded with zeros.
   }
-  codes.move_to(first);
-  codes.pack<4>() = held;
-  if (first % 128 == 0) header_at(codes, first) = 2 * scale + has_signs;
-}
+};
 
 // Words travel to the device as a kernel's argument, because a copy from the host may wait.
 struct Parcel {

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from fake_cuda import Allocation
-from harness import assert_close, normal
+from harness import assert_close, assert_same_steps, normal
 from on_device import DeviceArray
 
 import optrules
@@ -59,7 +59,9 @@ def like_torch(fake, monkeypatch):
         return SimpleNamespace(data_ptr=lambda: memory.address, record_stream=state.recorded.append)
 
     cuda = SimpleNamespace(
-        device=device, current_stream=lambda: SimpleNamespace(cuda_stream=state.stream)
+        device=device,
+        current_stream=lambda: SimpleNamespace(cuda_stream=state.stream),
+        is_current_stream_capturing=lambda: False,
     )
     autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=state.changed.extend))
     module = SimpleNamespace(
@@ -179,3 +181,44 @@ def test_the_torch_class_follows_its_model_to_the_gpu(hardware, name):
             optimizer.step()
         ends.append([p.detach().cpu().numpy() for p in model.parameters()])
     assert_close(*ends, 1e-5, 1e-6)
+
+
+@pytest.mark.needs_torch
+def test_a_step_follows_torchs_work_from_stream_to_stream(hardware):
+    torch = pytest.importorskip("torch")
+    p = torch.zeros(2**24, device="cuda", requires_grad=True)
+    optimizer = optrules.torch.Optimizer(sgd, [p], lr=1, momentum=0.5)
+    torch.cuda.synchronize()
+    for size in (1.0, 2.0, 3.0):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**7)
+            p.grad = torch.full_like(p, size)
+            optimizer.step(), optimizer.zero_grad()
+    torch.cuda.synchronize()
+    assert p.unique().tolist() == [-(1 + 2.5 + 4.25)]
+
+
+@pytest.mark.needs_torch
+def test_a_step_is_refused_inside_a_cuda_graph_and_works_after_a_replay(hardware):
+    torch = pytest.importorskip("torch")
+    p = torch.zeros(3, device="cuda", requires_grad=True)
+    optimizer, p.grad = optrules.torch.Optimizer(SGD, [p]), torch.zeros_like(p)
+    optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        p.grad += 1
+        with pytest.raises(RuntimeError, match="CUDA graph"):
+            optimizer.step()
+    for _ in range(2):
+        graph.replay(), optimizer.step()
+    assert_close(p.tolist(), [-0.3] * 3, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["muon", "soap(every=2)", "gradient_noise(adam, seed=0)"])
+def test_cupy_does_the_array_functions_with_gradients_from_jax(hardware, name):
+    cupy, jax = pytest.importorskip("cupy"), pytest.importorskip("jax")
+    rule, (start, *grads) = optrules.from_config(name), normal(0, [(6, 6)] * 5, "float32")
+    on_host, on_gpu = start.copy(), cupy.asarray(start)
+    optimizers = optrules.Optimizer(rule, [on_host]), gpu.Optimizer(rule, [on_gpu])
+    for g in grads:
+        optimizers[0].step([g]), optimizers[1].step([jax.numpy.asarray(g) + 0])
+    assert_same_steps([on_gpu.get()], [on_host], [start], 1e-2)

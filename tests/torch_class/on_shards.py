@@ -1,4 +1,4 @@
-"""Run by test_sharded.py: `python on_shards.py FOLDER` compares sharded runs with one process."""
+"""Run by test_sharded.py: `on_shards.py FOLDER DEVICE` compares sharded runs with one process."""
 
 import sys
 from functools import partial
@@ -18,7 +18,7 @@ import optrules
 import optrules.torch
 from optrules.torch import Optimizer
 
-FOLDER = sys.argv[1]
+FOLDER, DEVICE = sys.argv[1:]
 STACKS = [
     "ema(clip(nan_guard(adamw(lr=0.05)), 0.1), 0.5)",
     "muon",
@@ -40,7 +40,7 @@ def built(text, mesh=None, **options):
 
 def trained(model, optimizer, seeds, poisoned=None):
     for seed in seeds:
-        x = torch.randn(6, 40, generator=torch.Generator().manual_seed(seed)).double()
+        x = torch.randn(6, 40, generator=torch.Generator(DEVICE).manual_seed(seed)).double()
         is_sharded = hasattr(model, "unshard")
         model(
             x.chunk(dist.get_world_size())[dist.get_rank()] if is_sharded else x
@@ -143,8 +143,10 @@ def resume(mesh):
 
 
 def on_rank(rank, size):
-    dist.init_process_group("gloo", f"file://{FOLDER}/store{size}", rank=rank, world_size=size)
-    mesh = init_device_mesh("cpu", (size,))
+    backend = "nccl" if DEVICE == "cuda" and size == 1 else "gloo"  # NCCL needs a GPU for each rank.
+    dist.init_process_group(backend, f"file://{FOLDER}/store{size}", rank=rank, world_size=size)
+    torch.set_default_device(DEVICE)
+    mesh = init_device_mesh(DEVICE, (size,))
     if size == 2:
         save(mesh), check_collectives_and_state(mesh), check_other_placements(mesh)
         check_refusals_and_zero()

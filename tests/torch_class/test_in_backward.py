@@ -98,8 +98,8 @@ def test_a_loop_that_would_go_wrong_is_told_why(between, message):
         between(model, optimizer), optimizer.step()
 
 
-def test_a_loss_scaler_is_refused():
-    (model, optimizer), scaler = made(), torch.amp.GradScaler("cpu")
+def test_a_loss_scaler_is_refused(device):
+    (model, optimizer), scaler = made(), torch.amp.GradScaler(device)
     scaler.scale(model(0)).backward()
     with pytest.raises(RuntimeError, match="GradScaler"):
         scaler.step(optimizer)

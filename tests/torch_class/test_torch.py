@@ -154,9 +154,9 @@ def test_a_closure_gives_its_loss_to_the_rule():
     assert_close(values(model), [x + s for x, s in zip(values(network()), steps, strict=True)])
 
 
-def test_grad_scaler_unscales_and_skips():
+def test_grad_scaler_unscales_and_skips(device):
     a, b = network(torch.float32), network(torch.float32)
-    ours, scaler = Optimizer(sgd, a.parameters(), lr=0.1), torch.amp.GradScaler("cpu")
+    ours, scaler = Optimizer(sgd, a.parameters(), lr=0.1), torch.amp.GradScaler(device)
     for seed in range(4):
         backward(a, seed, scaler.scale)
         if seed == 1:
@@ -287,9 +287,10 @@ print("same")
     assert python(str(tmp_path / "ranks.py")) == "same\n"
 
 
-def test_hugging_faces_trainer_trains_and_resumes(tmp_path):
+def test_hugging_faces_trainer_trains_and_resumes(tmp_path, device):
     transformers = pytest.importorskip("transformers")
-    rows = torch.randint(20, (16, 6), generator=torch.Generator().manual_seed(0))
+    rows = torch.randint(20, (16, 6), generator=torch.Generator().manual_seed(0), device="cpu")
+    options = {"max_steps": 4, "save_steps": 2, "use_cpu": device == "cpu", "report_to": []}
     data = [{"input_ids": x, "labels": x} for x in rows]
 
     def trained(make, folder, resume=None):
@@ -298,13 +299,12 @@ def test_hugging_faces_trainer_trains_and_resumes(tmp_path):
         config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
         model = transformers.GPT2LMHeadModel(config).double()
         start = values(model)
-        arguments = transformers.TrainingArguments(
-            str(tmp_path / folder), max_steps=4, save_steps=2, use_cpu=True, report_to=[]
-        )
+        arguments = transformers.TrainingArguments(str(tmp_path / folder), **options)
         trainer = transformers.Trainer(
             model, arguments, train_dataset=data, optimizers=(make(model.named_parameters()), None)
         )
-        trainer.train(resume_from_checkpoint=resume)
+        with torch.device("cpu"):  # For its data loader.
+            trainer.train(resume_from_checkpoint=resume)
         return values(model), start
 
     ours, start = trained(lambda x: Optimizer(adamw, x), "ours")
