@@ -7,22 +7,26 @@ from functools import cache
 import numpy as np
 
 from optrules.cpu.native import compiled
-from optrules.cpu.primitives import INT32, INT64, call, pointer, record, stack_words
-from optrules.cpu.system import get_item
+from optrules.cpu.primitives import INT32, INT64, call, pointer, prefetch, record, stack_words
+from optrules.cpu.system import get_item, is_subtype
 
 # `DLTensor`. Two pairs of its 32-bit fields are a word each here, with the rank first in its own.
 _TENSOR = np.dtype([(x, "int64") for x in ("data", "device", "kind", "shape", "strides", "offset")])
 _TENSOR_WORDS, _RANK = _TENSOR.itemsize // 8, 16
 _MIXER = 0x5851F42D4C957F2D
 _READER = 5  # Where `DLPackExchangeAPI` has `dltensor_from_py_object_no_sync`, in words.
+# Where an object has its type, a tensor its C++ object, and that its storage, in words.
+_TYPE, _INNER = object.__basicsize__ // 8 - 1, 2
+_AHEAD = 4  # Tensors between the prefetches of those three.
 
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 # This kind of call keeps the GIL, and raises the exception that the reader sets.
-_Loop = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, *[ctypes.c_int64] * 2)
+_Loop = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 7)
 
 
+@cache
 def reader_for(kind: type) -> int:
     """The address of a class's function that describes an instance, or 0 if it has none."""
     if (capsule := getattr(kind, "__dlpack_c_exchange_api__", None)) is None:
@@ -32,27 +36,47 @@ def reader_for(kind: type) -> int:
     return ctypes.c_int64.from_address(table + 8 * _READER).value if is_known else 0
 
 
-def addresses_and_forms(reader: int, tensors: list[object]) -> list[Sequence[int]]:
-    """A form is a hash of the device, the dtype, the shape and the strides."""
+def addresses_and_forms(kind: type, tensors: list[object]) -> list[Sequence[int]] | None:
+    """A form is a hash of the device, the dtype, the shape and the strides.
+
+    It is None unless the class has a reader, and all the tensors are of that class.
+    """
+    if not (tensors and isinstance(tensors[0], kind) and (reader := reader_for(kind))):
+        return None
+    inner = ctypes.c_int64.from_address(id(tensors[0]) + 8 * _INNER).value
+    can_prefetch = inner == getattr(tensors[0], "_cdata", None)
     found = np.empty((2, len(tensors)), "int64")
-    _loop()(reader, tensors, len(tensors), found.ctypes.data)
-    return [row.data for row in found]  # These compare as lists do, but make no ints.
+    failed = _loop()(reader, id(kind), can_prefetch, id(tensors), len(tensors), found.ctypes.data)
+    return None if failed else [row.data for row in found]  # Like lists, but they make no ints.
 
 
-def _read_all(reader: int, tensors: int, count: int, results: int) -> int:
+def _word(address: int, index: int) -> int:
+    return pointer(address, INT64)[index]
+
+
+def _read_all(
+    reader: int, kind: int, can_prefetch: int, tensors: int, count: int, results: int
+) -> int:
     room, found = stack_words(_TENSOR_WORDS), pointer(results, INT64)
     x = record(room, _TENSOR, 0)
     for i in range(count):
+        its_kind = _word(get_item(tensors, i), _TYPE)
+        if its_kind != kind and not is_subtype(its_kind, kind):
+            return 1
+    for i in range(count):
+        # After a backward pass nothing is cached, and waiting for each pointer triples the time.
+        if can_prefetch and i + 2 * _AHEAD < count:
+            prefetch(_word(get_item(tensors, i + 2 * _AHEAD), _INNER), 256)
+            prefetch(_word(_word(get_item(tensors, i + _AHEAD), _INNER), _INNER), 128)
         if call(reader, get_item(tensors, i), room) & 0xFFFFFFFF:
             return 1
         form = x.device * _MIXER + x.kind
         for axis in range(pointer(room + _RANK, INT32)[0]):
-            form = form * _MIXER + pointer(x.shape, INT64)[axis]
-            form = form * _MIXER + pointer(x.strides, INT64)[axis]
+            form = (form * _MIXER + _word(x.shape, axis)) * _MIXER + _word(x.strides, axis)
         found[i], found[count + i] = x.data + x.offset, form
     return 0
 
 
 @cache
-def _loop() -> Callable[[int, object, int, int], int]:
+def _loop() -> Callable[..., int]:
     return _Loop(compiled(_read_all))

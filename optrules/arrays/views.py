@@ -133,16 +133,16 @@ def fingerprints(
 
     This runs at every step, so it keeps to what each library can tell quickly.
     """
-    kinds, tensor = set(map(type, arrays)), torch_tensor()
-    if kinds and all(issubclass(kind, tensor) for kind in kinds):
-        try:
-            if reader := dlpack.reader_for(tensor):  # From torch 2.10.
-                addresses, forms = dlpack.addresses_and_forms(reader, list(arrays))
-                return addresses, [forms]
+    tensor = torch_tensor()
+    try:
+        if found := dlpack.addresses_and_forms(tensor, list(arrays)):  # From torch 2.10.
+            return found[0], found[1:]
+        kinds = set(map(type, arrays))
+        if kinds and all(issubclass(kind, tensor) for kind in kinds):
             getters = [tensor.stride, tensor.get_device, attrgetter("dtype"), attrgetter("shape")]
             return list(map(tensor.data_ptr, arrays)), [list(map(get, arrays)) for get in getters]
-        except RuntimeError:  # One has no storage.
-            return _unknown(arrays)
+    except RuntimeError:  # A tensor has no storage.
+        return _unknown(arrays)
     if kinds == {np.ndarray}:
         word = ctypes.c_int64.from_address
         names = ["dtype", "shape", "strides"] + (["flags.writeable"] if are_written else [])
@@ -153,8 +153,8 @@ def fingerprints(
         return [x for (x,), _ in each], [[columns for _, columns in each]]
     is_numpy = all(issubclass(kind, np.ndarray) for kind in kinds)
     name = "__array_interface__" if is_numpy else _CUDA_INTERFACE
-    found = [dict(getattr(x, name, ())) for x in arrays]
-    return ([x.pop("data")[0] for x in found], [found]) if all(found) else _unknown(arrays)
+    shown = [dict(getattr(x, name, ())) for x in arrays]
+    return ([x.pop("data")[0] for x in shown], [shown]) if all(shown) else _unknown(arrays)
 
 
 def _unknown(arrays: Sequence[object]) -> tuple[list[int], Sequence[Sequence[object]]]:

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from optrules.cpu.conversions import noise_key, spread_of
 from optrules.cpu.machine_code import address_of
 from optrules.cpu.operations import TYPES, WORD
+from optrules.cpu.primitives import prefetch
 from optrules.graph.bfloat16 import SPREAD
 from optrules.graph.blocks import BLOCK, CUT, TOP_LEVEL
 
@@ -37,13 +38,6 @@ class _BlockBuilder(ir.IRBuilder):
         kind = ir.VectorType(_BITS, len(positions))
         spread = self.add(self.each(key, kind), kind([i * SPREAD % 2**32 for i in positions]))
         return self.lshr(spread, self.each(32 - CUT, kind))
-
-    def prefetch(self, address: ir.Value, size: int) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _BITS, _BITS, _BITS])
-        function = cgutils.get_or_insert_function(self.module, kind, "llvm.prefetch.p0")
-        for offset in range(0, size, 64):
-            line = self.inttoptr(self.add(address, WORD(offset)), _BYTE.as_pointer())
-            self.call(function, [line, _BITS(0), _BITS(2), _BITS(1)])  # To read, into L2, as data.
 
     def call_apart(self, body: Callable[..., None], *args: ir.Value) -> None:
         """As a function of its own, so that the caller keeps no vectors for it."""
@@ -90,9 +84,11 @@ def _compiled(name: str, body: Callable[..., None]) -> int:
     with cgutils.for_range(build, blocks, intp=WORD) as loop:
         places = [build.gep(x, [loop.index]) for x in arrays]
         if body is _encode:
-            build.prefetch(build.add(words[6], build.mul(loop.index, WORD(4 * BLOCK))), 4 * BLOCK)
+            ahead = build.add(words[6], build.mul(loop.index, WORD(4 * BLOCK)))
+            prefetch.emit(build, ahead, WORD(4 * BLOCK))
         else:
-            build.prefetch(build.add(build.ptrtoint(places[0], WORD), WORD(16 * BLOCK)), BLOCK)
+            ahead = build.add(build.ptrtoint(places[0], WORD), WORD(16 * BLOCK))
+            prefetch.emit(build, ahead, WORD(BLOCK))
         position = build.add(words[5], build.mul(loop.index, WORD(BLOCK)))
         body(build, *places, key and build.add(spread_of(build, position), key))
     build.ret_void()

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 
 from optrules.cpu.native import Pointee, Primitive
 from optrules.cpu.operations import WORD
 
 INT8, INT32, INT64 = map(np.dtype, ("int8", "int32", "int64"))
+_CACHE_LINE = 64
 
 
 @Primitive
@@ -44,6 +46,18 @@ def fetch_add(build: ir.IRBuilder, address: ir.Value, amount: ir.Value) -> ir.Va
 def exchange(build: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
     """Replace the int64 at an address atomically, and return what it held."""
     return build.atomic_rmw("xchg", build.inttoptr(address, WORD.as_pointer()), value, "seq_cst")
+
+
+@Primitive
+def prefetch(build: ir.IRBuilder, address: ir.Value, size: ir.Value) -> ir.Value:
+    """Ask for a constant number of bytes to be cached. Any address will do."""
+    byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [byte, flag, flag, flag])
+    function = cgutils.get_or_insert_function(build.module, kind, "llvm.prefetch.p0")
+    for offset in range(0, size.constant, _CACHE_LINE):
+        line = build.inttoptr(build.add(address, WORD(offset)), byte)
+        build.call(function, [line, flag(0), flag(2), flag(1)])  # To read, into L2, as data.
+    return address
 
 
 @Primitive
