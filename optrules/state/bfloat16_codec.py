@@ -10,7 +10,7 @@ from optrules.state.codecs import Codec
 class Bfloat16(Codec):
     """A step rounds stochastically, and a load from a checkpoint to the nearest."""
 
-    name = "bfloat16"
+    name = torch_dtype = "bfloat16"
 
     def first(self, start: np.ndarray) -> np.ndarray:
         return np.broadcast_to(nearest(start.flat[:1].sum()), start.shape)

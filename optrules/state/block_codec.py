@@ -17,7 +17,7 @@ from optrules.state.codecs import Codec
 class EightBits(Codec):
     """A byte for each entry, and two for each block of 128. `low_precision` has the details."""
 
-    name = "blocks"
+    name, torch_dtype = "blocks", "int8"
 
     def first(self, start: np.ndarray) -> np.ndarray:
         if start.flat[:1].any():

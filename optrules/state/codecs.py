@@ -11,10 +11,11 @@ class Codec:
     """Holds a value as one array of any form. This one holds it as it is.
 
     `load` and `store` are part of the step. `decoded` and `encoded` do the same on the host, to
-    load a checkpoint that has another codec. A checkpoint adds `name` to the slot's.
+    load a checkpoint that has another codec. A checkpoint adds `name` to the slot's. torch's state
+    dicts have no names, and tell codecs apart by `torch_dtype`.
     """
 
-    name = ""
+    name = torch_dtype = ""
     by_name: ClassVar[dict[str, type["Codec"]]] = {}
 
     def __init_subclass__(cls) -> None:

@@ -89,6 +89,7 @@ class Engine:
         moves_absent = self._stepper.step.store.moves_absent
         if started := [i for i in state.waiting if moves_absent or grads[i] is not None]:
             state.start(sorted(started))
+            state.remember()
         state.cover_absent()
         for i, p in enumerate(self.params if self._locals else ()):
             grads[i] = self._local_gradient(p, grads[i])

@@ -1,6 +1,9 @@
 """What torch's optimizers call a slot, so that `optimizer.state` looks like theirs."""
 
+from collections.abc import Collection
+
 from optrules.stacks.stack import Stack
+from optrules.state.slots import Slot
 
 STEP = "step"
 SHAPE = "shape"  # In a state dict, beside slots whose codec hides the parameter's.
@@ -16,9 +19,10 @@ _BY_RULE = {
 }
 
 
-def torch_names(stack: Stack) -> dict[str, str]:
-    """By our full names. Any other slot keeps its own, such as "ema.average"."""
-    names: dict[str, str] = {}
+def torch_names(stack: Stack, slots: Collection[Slot]) -> dict[str, str]:
+    """The parameters' keys, by our full names. Any other slot keeps its own, as "ema.average"."""
+    # A state dict holds the whole model's slots among the first parameter's.
+    names = {x.name: f"{x.name}.own" for x in slots if not x.param}
     for base in (leaf.layers[-1] for leaf in stack.leaves):
         own = {"own_t": STEP, **_BY_RULE.get(base.definition.name, {})}
         names |= {f"{base.scope}.{ours}": theirs for ours, theirs in own.items()}

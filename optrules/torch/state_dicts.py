@@ -11,6 +11,7 @@ import torch
 from optrules.records.entries import Entry
 from optrules.runs.snapshots import matched, restore
 from optrules.stacks.parameters import Parameter
+from optrules.state.codecs import Codec
 from optrules.torch.dtensors import is_dtensor, local_part
 from optrules.torch.engine import Engine
 from optrules.torch.slot_names import SHAPE, STEP
@@ -47,7 +48,8 @@ def load(engine: Engine, state: Saved, is_old: bool) -> None:
             _check(p, given)
         for key, value in given.items():
             slot = own_names.get(key, key)
-            entry = by_slot.get((p.label if p else None, slot)) or by_slot.get((None, slot))
+            is_own = p is not None and (is_old or key in own_names or (None, slot) not in by_slot)
+            entry = by_slot.get((p.label if p and is_own else None, slot))
             if value is not None and key != SHAPE:
                 values.update([_named(slot, p, entry, torch.as_tensor(value), engine)])
     labels = {params[x].label for x in state if x in params}
@@ -95,11 +97,12 @@ def _named(
     elif is_dtensor(value):
         value = value.full_tensor()
     value, codec = value.detach().cpu(), ""
-    is_float = entry is not None and bool(entry.codec or "float" in entry.dtype)
-    if is_float and value.dtype == torch.int8:
-        codec = ":blocks"
-    elif entry and entry.codec and value.dtype == torch.bfloat16:
-        value, codec = value.view(torch.int16), ":bfloat16"
+    named = {f"torch.{x.torch_dtype}": name for name, x in Codec.by_name.items()}
+    is_float = entry is not None and "float" in entry.dtype
+    is_coded = entry is not None and (entry.codec or (is_float and not value.is_floating_point()))
+    if is_coded and str(value.dtype) in named:
+        codec = f":{named[str(value.dtype)]}"
+        value = value.view(getattr(torch, f"int{8 * value.element_size()}"))
     else:
         dtype = "float64" if entry is None else "float32" if entry.codec else entry.dtype
         value = value.to(getattr(torch, dtype))

@@ -55,7 +55,8 @@ class TensorState:
     ) -> None:
         self._stepper, self._buffers, self.shown = stepper, buffers, shown
         step, self._like, self._locals = stepper.step, like, locals_
-        self._params, self._names = step.stack.trained, torch_names(step.stack)
+        self._params = step.stack.trained
+        self._names = torch_names(step.stack, step.store.slots.values())
         self._device = self._params[0].array.device
         self._slots: dict[Parameter | None, list[Slot]] = defaultdict(list)
         self._packs: dict[Tensor, torch.Tensor] = {}
@@ -92,11 +93,16 @@ class TensorState:
             self._take_up()
 
     def start(self, places: list[int]) -> None:
-        """Give these waiting parameters their state."""
+        """Give these waiting parameters their state. `remember` spares `follow` a new look."""
         for p in (self._params[i] for i in places):
             self.shown[p.array] = self._adopted(p, {})
         self.waiting.difference_update(places)
-        self._remember()
+
+    def remember(self) -> None:
+        """Take the state as it is now for what `follow` compares with."""
+        self._zeros, self._tensors = None, _tensors_in(self.shown)
+        self._own = _tensors_in(self._last_shown)
+        self._fingerprints = fingerprints(self._own, are_written=True)
 
     def cover_absent(self) -> None:
         """Point the cells of the parameters that still have no state at one block of zeros."""
@@ -149,7 +155,7 @@ class TensorState:
         return found
 
     def _key(self, slot: Slot) -> str:
-        return self._names.get(slot.name, slot.name)
+        return self._names.get(slot.name, slot.name) if slot.param else slot.name
 
     def _take_up(self) -> None:
         """A parameter with nothing in `shown` starts again."""
@@ -166,12 +172,7 @@ class TensorState:
             else:
                 self._release(p)
                 self.waiting.add(i)
-        self._remember()
-
-    def _remember(self) -> None:
-        self._zeros, self._tensors = None, _tensors_in(self.shown)
-        self._own = _tensors_in(self._last_shown)
-        self._fingerprints = fingerprints(self._own, are_written=True)
+        self.remember()
 
     def _find(self, slot: Slot, make: bool) -> torch.Tensor | None:
         if (p := slot.param) and not self.shown.get(p.array):
@@ -284,7 +285,7 @@ def _tensors_in(
 
 
 def _dtype(cell: Cell) -> torch.dtype:
-    return getattr(torch, cell.codec.name, None) or getattr(torch, cell.start.dtype.name)
+    return getattr(torch, cell.codec.torch_dtype or cell.start.dtype.name)
 
 
 def _is_bits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
