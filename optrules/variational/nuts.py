@@ -1,9 +1,12 @@
 """One run of NUTS on a function of NumPy arrays: nutpie's, or PyMC's where that is absent."""
 
+import ctypes
+import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from importlib.util import find_spec
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -77,10 +80,20 @@ def _by_nutpie(target: LogDensity, start: np.ndarray, settings: NutsSettings, se
     import nutpie
     from nutpie.compiled_pyfunc import from_pyfunc
 
+    numbers, thread = count(1), threading.local()
+
+    def record(z: np.ndarray) -> Draws:
+        """Python would make a thread state for each gradient, which triples a small one's time."""
+        if (number := next(numbers)) == 1:
+            thread.held = ctypes.pythonapi.PyGILState_Ensure()
+        if number == settings.tune + settings.draws and hasattr(thread, "held"):
+            ctypes.pythonapi.PyGILState_Release(thread.held)
+        return {"z": z}
+
     model = from_pyfunc(
         start.size,
         lambda: target,
-        lambda *_: lambda z: {"z": z},
+        lambda *_: record,
         [np.dtype("float64")],
         [start.shape],
         ["z"],
