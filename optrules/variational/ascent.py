@@ -18,6 +18,7 @@ _TOLERANCE, _WIDEST, _FAR = 0.05, 1e40, 1e12
 class _Trial(NamedTuple):
     elbo: float  # It is -inf if the density or a gradient is not finite at some draw.
     grads: np.ndarray
+    whitened: np.ndarray
 
 
 class Ascent:
@@ -50,11 +51,11 @@ class Ascent:
 
     def _climb(self) -> float:
         """Raise the ELBO on one set of draws. Returns what the last step promised."""
-        z = self.q.balanced_draws(self._rng)
+        z = self.q.balanced_draws(self._rng, self._groups)
         here, length, stalls = self._widen(z, self._finite_trial(z)), 1.0, 0
         for count in range(_MOST_ROUNDS):
             here = self._regrouped(z, here) if count < 10 or count % 5 == 0 else here
-            step, self.elbo = NaturalStep(self.q, z, here.grads), here.elbo
+            step, self.elbo = NaturalStep(self.q, z, here.whitened), here.elbo
             if step.promise < _TOLERANCE or stalls == 3:
                 break
             length = min(1, 2 * length)
@@ -71,7 +72,7 @@ class Ascent:
 
         With many groups, the effects' spread holds their scale in place, and natural steps crawl.
         """
-        z, axes = self.q.balanced_draws(self._rng), self.q.columns
+        z, axes = self.q.balanced_draws(self._rng, self._groups), self.q.columns
         best, at, height = self.q, np.zeros(axes.shape[1]), -np.inf
 
         def loss(t: np.ndarray) -> tuple[float, np.ndarray]:
@@ -81,7 +82,7 @@ class Ascent:
                 return 1e3 - height, 0 * t
             for _ in range(_REFITTING_ROUNDS):
                 before, here = here.elbo, self._regrouped(z, here)
-                step = NaturalStep(self.q, z, here.grads)
+                step = NaturalStep(self.q, z, here.whitened)
                 here = self._better(step.taken(1, moves_dense=False), z, here)
                 if here.elbo < before + 0.1:
                     break
@@ -110,7 +111,7 @@ class Ascent:
     def _widen(self, z: np.ndarray, here: _Trial) -> _Trial:
         """Grow the fit about its start, since a narrow one pulls a hierarchy into its funnel."""
         for _ in range(_WIDENING_ROUNDS):
-            q = replace(NaturalStep(self.q, z, here.grads).taken(1), mean=self.q.mean)
+            q = replace(NaturalStep(self.q, z, here.whitened).taken(1), mean=self.q.mean)
             if (q.sd < 2 * self.q.sd).all() or (there := self._trial(q, z)).elbo <= here.elbo:
                 break
             self.q, here = q, there
@@ -120,11 +121,11 @@ class Ascent:
         """Take ever shorter steps on fresh draws. Returns their mean slope, as a promise."""
         slopes = []
         for count in range(2, 2 + _AVERAGING_ROUNDS):
-            z = self.q.balanced_draws(self._rng)
+            z = self.q.balanced_draws(self._rng, self._groups)
             if (here := self._trial(self.q, z)).elbo == -np.inf:
                 continue
-            step = NaturalStep(self.q, z, here.grads)
-            slopes.append(self.q.whitened(here.grads).mean(axis=0))
+            step = NaturalStep(self.q, z, here.whitened)
+            slopes.append(here.whitened.mean(axis=0))
             # One wild draw must not throw the fit away.
             length = min(1, (10 * self._tolerance / step.promise) ** 0.5) if step.promise else 1
             self.q = step.taken(length / count)
@@ -144,10 +145,10 @@ class Ascent:
 
     def _trial(self, q: Gaussian, z: np.ndarray) -> _Trial:
         values, grads = self._density(q.points(z))
-        elbo = float(values.mean() + q.entropy)
-        usable = np.isfinite(elbo) and np.isfinite(q.whitened(grads) ** 2).all()
+        elbo, whitened = float(values.mean() + q.entropy), q.whitened(grads)
+        usable = np.isfinite(elbo + np.vdot(whitened, whitened))
         self._progress.show(f"Fitting: ELBO {elbo:.6g}, {self._density.evaluations} gradients")
-        return _Trial(elbo if usable else -np.inf, grads)
+        return _Trial(elbo if usable else -np.inf, grads, whitened)
 
     def _refuse_improper(self) -> None:
         if (spread := self.q.sd + abs(self.q.mean)).max() > _WIDEST:

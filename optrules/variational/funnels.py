@@ -34,19 +34,21 @@ class Funnel:
         t, (first, second) = u[self.scales], self.pairs
         growth, shift = t.dot(self.rates) + 1e-9, t.dot(self.shifts)
         rise = np.expm1(growth)
-        excess, stretched = rise / growth - 1, u + u * rise
+        excess, factor = rise / growth - 1, rise + 1
+        stretched = u * factor
         z = stretched + shift * excess
         if first.size:
-            shear = t.dot(self.shears)
-            z += np.bincount(second, shear * stretched[first], z.size)
+            shear, firsts = t.dot(self.shears), stretched[first]
+            z += np.bincount(second, shear * firsts, z.size)
 
         def backward(slope: np.ndarray) -> Corrected:
             along = self.shifts.dot(slope * excess)
             by_growth = slope * shift * (rise - excess) / growth + 1
             if first.size:
-                along += self.shears.dot(slope[second] * stretched[first])
-                slope = slope + np.bincount(first, shear * slope[second], z.size)
-            result = slope + slope * rise
+                seconds = slope[second]
+                along += self.shears.dot(seconds * firsts)
+                slope = slope + np.bincount(first, shear * seconds, z.size)
+            result = slope * factor
             result[self.scales] += along + self.rates.dot(by_growth + slope * stretched)
             return growth.sum(), result
 
@@ -74,7 +76,8 @@ def funnel_of(
         above, below = (q.whitened(density(q.points(z + x))[1]) for x in (step, -step))
         return np.nan_to_num(above - below, posinf=0, neginf=0)  # So that it is rates·z.
 
-    z = q.balanced_draws(rng)
+    groups = groups_among(density, rest)
+    z = q.balanced_draws(rng, groups)
     z[:, leading] = 0
     few, is_local = z[:_TRIAL_DRAWS], z[0] != 0
     # The share of a scale's curvature that comes from the funnel, and not from its marginal.
@@ -86,7 +89,7 @@ def funnel_of(
     rates = np.zeros((scales.size, q.mean.size))
     rates[:, rest] = np.mean(found[..., rest] * z[:, rest], axis=1)
     pairs, shears = np.zeros((2, 0), int), np.zeros((scales.size, 0))
-    for table in groups_among(density, rest):
+    for table in groups:
         blocks, (i, j) = (
             np.array([within_groups(x, z, table) for x in found]),
             np.triu_indices(table.shape[1], 1),

@@ -1,5 +1,6 @@
 """A Gaussian whose covariance is a diagonal plus low rank, and its natural-gradient step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -39,9 +40,9 @@ class Gaussian:
         columns[dense, np.arange(dense.size)], diagonal[dense] = scale, 0
         return cls(mean, dense, columns, diagonal, mean.size * np.log(scale))
 
-    @property
+    @cached_property
     def rest(self) -> np.ndarray:
-        return np.setdiff1d(np.arange(self.mean.size), self.dense)
+        return np.delete(np.arange(self.mean.size), self.dense)
 
     @property
     def sd(self) -> np.ndarray:
@@ -53,17 +54,20 @@ class Gaussian:
         return self.log_determinant + self.mean.size * np.log(2 * np.pi * np.e) / 2
 
     def points(self, z: np.ndarray) -> np.ndarray:
-        return self.mean + z[..., self.dense] @ self.columns.T + self.spread(z)
+        points = self.spread(z)
+        points += z[..., self.dense] @ self._columns_as_rows
+        points += self.mean
+        return points
 
     def spread(self, z: np.ndarray) -> np.ndarray:
         """The part of L·z that comes from the rest."""
         own = z * self.diagonal
-        return (self.mixing.forward @ own.T).T if self.mixing else own
+        return _times_each(self.mixing.forward, own) if self.mixing else own
 
     def whitened(self, grads: np.ndarray) -> np.ndarray:
         """Gradients with respect to z."""
-        result = ((self._transposed @ grads.T).T if self.mixing else grads) * self.diagonal
-        result[..., self.dense] = grads @ self.columns
+        result = (_times_each(self._transposed, grads) if self.mixing else grads) * self.diagonal
+        result[..., self.dense] = grads @ self._columns_as_rows.T
         return result
 
     def standardized(self, points: np.ndarray) -> np.ndarray:
@@ -83,6 +87,11 @@ class Gaussian:
         return result
 
     @cached_property
+    def _columns_as_rows(self) -> np.ndarray:
+        """BLAS is faster along the long axis."""
+        return np.ascontiguousarray(self.columns.T)
+
+    @cached_property
     def _transposed(self) -> sparse.csr_array | None:
         return self.mixing and self.mixing.forward.T.tocsr()
 
@@ -99,20 +108,27 @@ class Gaussian:
         columns, diagonal = factor * self.columns, factor * self.diagonal
         return replace(self, columns=columns, diagonal=diagonal, log_determinant=log_determinant)
 
-    def balanced_draws(self, rng: np.random.Generator) -> np.ndarray:
+    def balanced_draws(self, rng: np.random.Generator, groups: Sequence[np.ndarray]) -> np.ndarray:
         """Draws of z with the exact means, and the exact covariances that the family has."""
         dense, rest = self.dense, self.rest
         z = rng.standard_normal((dense.size + 10, self.mean.size))
         if dense.size:
             z[:, dense] = linalg.polar(z[:, dense])[0] * len(z) ** 0.5
+        for table in groups:
+            z[:, table] = np.linalg.qr(z[:, table].swapaxes(0, 1))[0].swapaxes(0, 1)
         if rest.size:
             z[:, rest] /= np.sqrt(np.mean(z[:, rest] ** 2, axis=0))
             z = np.vstack([z, np.where(self.diagonal > 0, -z, z)])
         return np.vstack([z, -z])
 
 
+def _times_each(matrix: sparse.csr_array, x: np.ndarray) -> np.ndarray:
+    """For all rows at once, SciPy would transpose them twice."""
+    return matrix @ x if x.ndim == 1 else np.array([matrix @ row for row in x])
+
+
 class NaturalStep:
-    """From the gradients at balanced draws. At length 1, it is exact for a Gaussian in the family.
+    """From whitened gradients at balanced draws. At length 1, it is exact within the family.
 
     In the coordinates z, the gradients' mean is h, and their regression on z is minus the curvature
     H. The mean moves by H⁻¹·h, and L becomes L·H^(-1/2) (Salimans and Knowles, 2013).
@@ -120,9 +136,9 @@ class NaturalStep:
 
     def __init__(self, q: Gaussian, z: np.ndarray, grads: np.ndarray) -> None:
         self._q, self._rest = q, q.rest
-        grads, rest = q.whitened(grads), self._rest
+        rest, products = self._rest, np.einsum("ij,ij->j", grads, z)
         slope, curvature = grads.mean(axis=0), -grads.T @ z[:, q.dense] / len(z)
-        self._own = np.maximum(abs(np.mean(grads[:, rest] * z[:, rest], axis=0)), _LEAST_CURVATURE)
+        self._own = np.maximum(abs(products[rest] / len(z)), _LEAST_CURVATURE)
         # How the rest follow the dense entries, and the curvature along those once they do.
         self._following = -curvature[rest] / self._own[:, None]
         reduced = curvature[q.dense] + curvature[rest].T @ self._following

@@ -70,3 +70,12 @@ def test_the_draws_that_are_kept_are_evenly_spread_and_like_the_rest():
     places = representative(values, 1000, rng)
     assert (places // 8 == np.arange(1000)).all()
     assert_close(values.ravel()[places].std(), values.std(), 0.02)
+
+
+def test_balanced_draws_have_exact_covariances_within_groups():
+    """Any error there is a false slope along a hierarchy's ridge, which adds up over the groups."""
+    q, table = Gaussian.around(np.zeros(32), np.arange(2), 1.0), np.arange(2, 32).reshape(3, 10).T
+    z = q.balanced_draws(np.random.default_rng(0), [table])
+    for group in table:
+        entries = z[:, [0, 1, *group]]
+        assert_close(entries.T @ entries / len(z), np.eye(5), 0, 1e-12)
