@@ -1,18 +1,20 @@
 """Runs NUTS for longer, or with smaller steps, until its draws can be trusted."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from optrules.minimizing.convergence import Progress
 from optrules.variational.diagnostics import diagnose
-from optrules.variational.nuts import Draws, NutsSettings, run_nuts
+from optrules.variational.nuts import FULL_DEPTH, Draws, NutsSettings, run_nuts
 from optrules.variational.whitened import Whitened
 
 CHAINS = 4
 _LEAST_SIZE, _MOST_R_HAT, _MOST_SD_ERROR, _MOST_DIVERGING = 250, 1.025, 0.06, 0.002
 _AT_A_WALL = 0.25  # With so many divergences, smaller steps would only meet the same edge later.
 _TARGETS = (0.8, 0.95, 0.99)
+_MANY_UNKNOWNS = 2000
 _CRAWLING = 50  # An effective sample size.
 # A heavy tail's SD may never settle, and the draws are right all the same.
 _MOST_FOR_AN_SD = 8000
@@ -25,7 +27,7 @@ class Chains:
         self._target, self._rng, self._progress = target, rng, progress
         self.kept: Draws = {}
         self.made = 0
-        self._ends = np.array([self._start() for _ in range(CHAINS)])
+        self._ends = self._starts()
 
     @property
     def count(self) -> int:
@@ -55,11 +57,12 @@ class Chains:
         If the chains crawl, they start again, once, in the space that `refit` finds at their mean.
         """
         wanted, (accept, *higher), afresh = max(least, 2000), _TARGETS, True
+        depth = _first_depth(self._ends.shape[1]) if most >= 2 * wanted else FULL_DEPTH
         while True:
             kept = 0 if afresh else self.count
             length = max(min(wanted - kept, most - self.made), least - kept, 8 * CHAINS)
             tune = 100 if not self.made else 200
-            self.extend(NutsSettings(tune, -(-length // CHAINS), accept), afresh)
+            self.extend(NutsSettings(tune, -(-length // CHAINS), accept, depth), afresh)
             checks = diagnose(self.kept["points"], self.kept["values"])
             r_hat, size = checks.r_hat.max(), np.nan_to_num(checks.size.min(), nan=1)
             diverging = self.kept["diverging"].mean()
@@ -72,9 +75,13 @@ class Chains:
             slows = bool(higher and diverging > (_MOST_DIVERGING if accept > _TARGETS[0] else 0))
             if self.made >= most or diverging > _AT_A_WALL or not (slows or shortfall > 1):
                 return faults
+            if depth < FULL_DEPTH and (slows or size < _LEAST_SIZE / 2):
+                depth, afresh = FULL_DEPTH, True
+                if not slows:
+                    continue
             if refit and size < _CRAWLING and not slows:
                 self._target, refit = refit(self.kept["points"].mean(axis=(0, 1))), None
-                self._ends, afresh = np.array([self._start() for _ in range(CHAINS)]), True
+                self._ends, afresh = self._starts(), True
                 continue
             if slows:
                 accept, *higher = higher
@@ -112,15 +119,25 @@ class Chains:
             )
         return found
 
-    def _start(self) -> np.ndarray:
-        """A draw of the Gaussian, or a point nearer its mean if the density is not finite there."""
-        z = self._rng.standard_normal(self._target.fits[0].mean.size)
-        for _ in range(30):
-            value, slope = self._target(z)
-            if np.isfinite(value + slope.sum()):
-                break
-            z /= 2
-        return z
+    def _starts(self) -> np.ndarray:
+        """Draws of the Gaussian, each moved toward its mean until the density is finite."""
+        starts = self._rng.standard_normal((CHAINS, self._target.fits[0].mean.size))
+        for z in starts:
+            for _ in range(30):
+                value, slope = self._target(z)
+                if np.isfinite(value + slope.sum()):
+                    break
+                z /= 2
+        return starts
+
+
+def _first_depth(unknowns: int) -> int:
+    """Enough for a standard normal, whose paths of length 2 mix as well as those of a half turn.
+
+    NUTS would go on to twice as many steps, which matters once there are many unknowns.
+    """
+    step_size = 1.6 / unknowns**0.25
+    return math.ceil(math.log2(2 / step_size + 1)) if unknowns > _MANY_UNKNOWNS else FULL_DEPTH
 
 
 def representative(values: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -22,6 +22,7 @@ LogDensity = Callable[[np.ndarray], tuple[float, np.ndarray]]
 # By chain and draw: the position as "z", and statistics under ArviZ's names.
 Draws = dict[str, np.ndarray]
 
+FULL_DEPTH = 10
 _BOTH_HAVE = {x: x for x in ("diverging", "energy", "step_size")} | {"depth": "tree_depth"}
 _OF_NUTPIE = _BOTH_HAVE | {"n_steps": "n_steps", "mean_tree_accept": "acceptance_rate"}
 _OF_PYMC = _BOTH_HAVE | {"tree_size": "n_steps", "mean_tree_accept": "acceptance_rate"}
@@ -31,7 +32,7 @@ class NutsSettings(NamedTuple):
     tune: int
     draws: int
     target_accept: float = 0.8
-    max_depth: int = 10
+    max_depth: int = FULL_DEPTH
 
 
 def sampler_name() -> str:

@@ -34,6 +34,7 @@ def test_a_torch_tensor_that_changes_in_place_is_noticed():
 def like_torch(fake, monkeypatch):
     """The parts of torch's CUDA interface that a step uses. Its current device is 0."""
     state = SimpleNamespace(device=0, stream=0, allocated=[], recorded=[], changed=[])
+    state.is_capturing = False
 
     class Tensor(DeviceArray):
         dtype, shape, layout = "float64", (5,), "torch.strided"
@@ -61,7 +62,7 @@ def like_torch(fake, monkeypatch):
     cuda = SimpleNamespace(
         device=device,
         current_stream=lambda: SimpleNamespace(cuda_stream=state.stream),
-        is_current_stream_capturing=lambda: False,
+        is_current_stream_capturing=lambda: state.is_capturing,
     )
     autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=state.changed.extend))
     module = SimpleNamespace(
@@ -95,6 +96,17 @@ def test_torchs_gradients_may_move_between_steps(like_torch):
         optimizer.step([g])
     assert_close(p.get(), 0.4)
     assert state.changed == [p] * 4
+
+
+def test_a_step_inside_a_cuda_graph_is_refused_and_changes_nothing(like_torch):
+    state, tensor = like_torch
+    p, g = tensor(np.ones(5)), tensor(np.ones(5))
+    optimizer, state.is_capturing = gpu.Optimizer(SGD, [p]), True
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        optimizer.step([g])
+    state.is_capturing = False
+    optimizer.step([g])
+    assert_close(p.get(), 0.9)
 
 
 def test_an_array_with_no_memory_is_named():

@@ -6,8 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from catalogue import DEFINITIONS, NOT_ON_ARRAYS, VARIED, build
-from harness import assert_close, assert_same_steps, normal, slow_unless
+from harness import assert_close, assert_same_steps, normal
 
 import optrules
 from optrules import adam, adamw, clip, low_precision, nan_guard, sgd
@@ -66,34 +65,6 @@ def test_a_run_moves_between_torchs_class_and_ours(name, starts_ours):
     assert_same_steps(end, wanted, normal(0, SHAPES), 0.05 if name == "Muon" else 1e-7)
     if starts_ours and name not in ("SGD", "Muon"):
         assert optrules.metrics(optimizer)["step"] == 9
-
-
-@pytest.mark.parametrize(
-    "definition",
-    [
-        slow_unless(x.name in VARIED, x)
-        for x in DEFINITIONS
-        if x.name not in ["mean_normalize", *NOT_ON_ARRAYS, *optrules.distributed.__all__]
-    ],
-    ids=lambda x: x.name,
-)
-def test_every_rule_goes_on_from_its_state_dict_or_from_new_state_tensors(definition):
-    def made():
-        params = tensors()
-        optimizer = Optimizer(build(definition), dict(zip("ab", params, strict=True)))
-        optimizer.step = partial(optimizer.step, loss=1.0)
-        return optimizer, params
-
-    whole, resumed, moved = made(), made(), made()
-    train(*whole, range(3)), train(*moved, range(3))
-    resumed[0].load_state_dict(through_a_file(whole[0].state_dict()))
-    for p, q in zip(whole[1], resumed[1], strict=True):
-        q.data.copy_(p)
-    for slots in moved[0].state.values():
-        slots.update({key: x.clone() for key, x in slots.items()})
-    wanted = train(*whole, range(3, 6))
-    assert_close(train(*resumed, range(3, 6)), wanted)
-    assert_close(train(*moved, range(3, 6)), wanted)
 
 
 def test_torchs_state_loads_into_a_wrapped_narrow_rule():

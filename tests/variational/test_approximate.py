@@ -68,6 +68,18 @@ def test_chains_that_crawl_start_again_from_a_new_fit(monkeypatch):
     assert len(set(targets)) == 2
 
 
+@pytest.mark.parametrize(("depth", "depths"), [(3, [3]), (1, [1, 10])])
+def test_short_paths_are_kept_only_if_they_mix(monkeypatch, depth, depths):
+    run_nuts, seen = chains.run_nuts, []
+    monkeypatch.setattr(chains, "_first_depth", lambda _: depth)
+    monkeypatch.setattr(chains, "run_nuts", lambda *x: seen.append(x[2].max_depth) or run_nuts(*x))
+    with pm.Model():
+        pm.Normal("x", 3, 2, shape=100)
+        posterior = approximate(**QUICK).posterior
+    assert_right(posterior, {"x": {"mean": np.full(100, 3), "sd": np.full(100, 2)}})
+    assert list(dict.fromkeys(seen)) == depths
+
+
 def squared():
     pm.Normal("y", pm.Normal("x", 0.5, 5) ** 2, 1, observed=[9, 9.2, 8.8])
 
