@@ -97,6 +97,7 @@ class TensorState:
         for p in (self._params[i] for i in places):
             self.shown[p.array] = self._adopted(p, {})
         self.waiting.difference_update(places)
+        self._fingerprints: object = None
 
     def remember(self) -> None:
         """Take the state as it is now for what `follow` compares with."""
@@ -179,7 +180,7 @@ class TensorState:
             if not make:
                 return None
             self.shown[p.array] = self._adopted(p, {})
-            self._tensors = []  # So that `follow` does the rest.
+            self._fingerprints = None  # So that `follow` does the rest.
         return self._held[p][slot.name]
 
     def _adopted(self, p: Parameter | None, given: Slots) -> Slots:

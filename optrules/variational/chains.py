@@ -67,7 +67,7 @@ class Chains:
             r_hat, size = checks.r_hat.max(), np.nan_to_num(checks.size.min(), nan=1)
             diverging = self.kept["diverging"].mean()
             shortfall = max(_LEAST_SIZE / size, (r_hat - 1) / (_MOST_R_HAT - 1))
-            faults = self._faults(shortfall > 1, checks.size, r_hat, diverging)
+            faults = self._faults(shortfall > 1, checks.size, r_hat, diverging, bool(higher))
             if self.count < 0.7 * _MOST_FOR_AN_SD:
                 for_sds = (checks.sd_error.max() / _MOST_SD_ERROR) ** 2
                 shortfall = max(shortfall, min(for_sds, _MOST_FOR_AN_SD / self.count))
@@ -90,7 +90,7 @@ class Chains:
             wanted = self.count if slows else int(self.count * min(max(1.2 * shortfall, 1.5), 4))
 
     def _faults(
-        self, is_slow: bool, sizes: np.ndarray, r_hat: float, diverging: float
+        self, is_slow: bool, sizes: np.ndarray, r_hat: float, diverging: float, can_slow: bool
     ) -> list[str]:
         labels, found = np.array(self._target.density.labels), []
         if diverging > _AT_A_WALL:
@@ -99,7 +99,11 @@ class Chains:
                 "finite just beside them. Look for a probability that rounds to 0 or 1, or for "
                 "a limit that no prior states."
             ]
-        if diverging > _MOST_DIVERGING:
+        if diverging > _MOST_DIVERGING and can_slow:
+            found.append(
+                f"{diverging:.1%} of the draws diverged. Raise max_draws, to allow smaller steps."
+            )
+        elif diverging > _MOST_DIVERGING:
             found.append(
                 f"{diverging:.1%} of the draws diverged, even with small steps. The posterior has "
                 "a funnel or a hard edge. Switch a hierarchy between its centred and non-centred "

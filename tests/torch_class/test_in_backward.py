@@ -137,6 +137,16 @@ def test_a_table_may_turn_dense_and_a_newer_optimizer_takes_over():
     assert all(map(torch.equal, *ends))
 
 
+def test_state_that_was_just_made_can_be_cleared():
+    p = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    optimizer = Optimizer(optrules.adam, [p], in_backward=True, lr=0.1)
+    p.grad = torch.ones_like(p)
+    optimizer.step(), optimizer.state.clear()
+    (-p.sum()).backward(), optimizer.step()
+    torch.testing.assert_close(p, torch.ones_like(p))
+    assert optimizer.state[p]["step"] == 1
+
+
 def test_a_load_undoes_a_backward_pass_that_failed():
     model, optimizer = made()
     saved = copy.deepcopy(optimizer.state_dict())

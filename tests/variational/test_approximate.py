@@ -80,6 +80,19 @@ def test_short_paths_are_kept_only_if_they_mix(monkeypatch, depth, depths):
     assert list(dict.fromkeys(seen)) == depths
 
 
+@pytest.mark.parametrize(("most", "advice"), [(2000, "Raise max_draws"), (6000, "even with small")])
+def test_the_advice_on_divergences_fits_the_steps_that_were_tried(monkeypatch, most, advice):
+    def diverging(*args, run_nuts=chains.run_nuts):
+        draws = run_nuts(*args)
+        draws["diverging"][:, ::50] = True
+        return draws
+
+    monkeypatch.setattr(chains, "run_nuts", diverging)
+    with pm.Model(), pytest.warns(ConvergenceWarning, match=advice):
+        pm.Normal("x")
+        approximate(max_draws=most, **QUICK)
+
+
 def squared():
     pm.Normal("y", pm.Normal("x", 0.5, 5) ** 2, 1, observed=[9, 9.2, 8.8])
 
