@@ -11,13 +11,13 @@ from optrules.variational.nuts import FULL_DEPTH, Draws, NutsSettings, run_nuts
 from optrules.variational.whitened import Whitened
 
 CHAINS = 4
-_LEAST_SIZE, _MOST_R_HAT, _MOST_SD_ERROR, _MOST_DIVERGING = 250, 1.025, 0.06, 0.002
+_LEAST_SIZE, _MOST_R_HAT, _MOST_DIVERGING = 250, 1.025, 0.002
 _AT_A_WALL = 0.25  # With so many divergences, smaller steps would only meet the same edge later.
 _TARGETS = (0.8, 0.95, 0.99)
-_MANY_UNKNOWNS = 2000
+_MANY_UNKNOWNS, _STRETCHES = 2000, 40
 _CRAWLING = 50  # An effective sample size.
-# A heavy tail's SD may never settle, and the draws are right all the same.
-_MOST_FOR_AN_SD = 8000
+# Errors of an SD, and the most draws to make for each. A heavy tail's SD may never settle.
+_SD_ERRORS = {0.06: 8000, 0.2: 20_000}
 
 
 class Chains:
@@ -68,9 +68,10 @@ class Chains:
             diverging = self.kept["diverging"].mean()
             shortfall = max(_LEAST_SIZE / size, (r_hat - 1) / (_MOST_R_HAT - 1))
             faults = self._faults(shortfall > 1, checks.size, r_hat, diverging, bool(higher))
-            if self.count < 0.7 * _MOST_FOR_AN_SD:
-                for_sds = (checks.sd_error.max() / _MOST_SD_ERROR) ** 2
-                shortfall = max(shortfall, min(for_sds, _MOST_FOR_AN_SD / self.count))
+            for error, limit in _SD_ERRORS.items():
+                if self.count < 0.7 * limit:
+                    for_sds = (checks.sd_error.max() / error) ** 2
+                    shortfall = max(shortfall, min(for_sds, limit / self.count))
             # With long steps, even one divergence can mean a tail that the chains cannot enter.
             slows = bool(higher and diverging > (_MOST_DIVERGING if accept > _TARGETS[0] else 0))
             if self.made >= most or diverging > _AT_A_WALL or not (slows or shortfall > 1):
@@ -147,21 +148,23 @@ def _first_depth(unknowns: int) -> int:
 def representative(values: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Places of `count` evenly spread draws among all chains', laid end to end.
 
-    Of many such sets, it is the one whose means and SDs are nearest to those of all the draws.
+    Each stretch takes, of many such sets, the one that brings the means and the variances nearest
+    to those of all the draws. With a heavy tail, one set at random can be far from them.
     """
     values = values.reshape(-1, values.shape[-1])
     values = values[:, values.std(axis=0) > 0]
-    mean, sd, edges = (
-        values.mean(axis=0),
-        values.std(axis=0),
-        np.linspace(0, len(values), count + 1),
-    )
-
-    def misfit(places: np.ndarray) -> float:
-        some = values[places]
-        errors = np.r_[0, (some.mean(axis=0) - mean) / sd, some.std(axis=0) / sd - 1]
-        return abs(errors).max()
-
+    mean, sd = values.mean(axis=0), values.std(axis=0)
+    edges = np.linspace(0, len(values), count + 1).astype(int)
     tries = min(64, 1 + 2**25 // (count * values.shape[1] or 1))
-    sets = rng.integers(edges[:-1].astype(int), edges[1:].astype(int), (tries, count))
-    return min(sets, key=misfit)
+    sets = rng.integers(edges[:-1], edges[1:], (tries, count))
+
+    def errors(places: np.ndarray) -> np.ndarray:
+        z = (values[places] - mean) / sd
+        return np.hstack([z.sum(axis=-2), (z * z - 1).sum(axis=-2) / 2])
+
+    chosen, total = sets[0].copy(), errors(sets[0])
+    for stretch in np.array_split(np.arange(count), _STRETCHES):
+        totals = total + (found := errors(sets[:, stretch])) - found[0]
+        best = np.argmin((totals**4).sum(axis=1))
+        chosen[stretch], total = sets[best, stretch], totals[best]
+    return chosen
