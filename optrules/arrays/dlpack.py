@@ -17,7 +17,7 @@ _MIXER = 0x5851F42D4C957F2D
 _READER = 5  # Where `DLPackExchangeAPI` has `dltensor_from_py_object_no_sync`, in words.
 # Where an object has its type, a tensor its C++ object, and that its storage, in words.
 _TYPE, _INNER = object.__basicsize__ // 8 - 1, 2
-_AHEAD = 4  # Tensors between the prefetches of those three.
+_AHEAD = 4  # A storage is prefetched so many tensors early, and its C++ tensor twice as early.
 
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)

@@ -113,13 +113,13 @@ class Stepper:
         addresses[self._targets] = operands.addresses[self._sources]
         if operands.arrangement is not self._arrangement:
             self.compile()
-        with backend.memory.current(streams | operands.streams):
-            self._run(addresses, data)
-            backend.memory.hold(held + [grads[i] for i in operands.unordered])
         moved = self._in_autograd
         if missing and not step.store.moves_absent:
             moved = [i for i in moved if grads[i] is not None]
         tell_autograd(arrays if len(moved) == len(arrays) else [arrays[i] for i in moved])
+        with backend.memory.current(streams | operands.streams):
+            self._run(addresses, data)
+            backend.memory.hold(held + [grads[i] for i in operands.unordered])
 
     def _readable(self, grads: list[Any]) -> tuple[list[object], list[int]]:
         """The gradients as arrays, and the positions of those that are None."""

@@ -32,6 +32,7 @@ _TASK_SIZE = TASK.itemsize
 _CLAIMED, _READY, _HELPER_SIZE = 8, 16, HELPER.itemsize
 # About as long as a task takes. Sleeping sooner would hand this core to a spinning BLAS thread.
 _TRIES_BEFORE_SLEEP = 5000
+_CLAIMS_PER_THREAD = 64  # Past that, tasks go in batches. A claim costs as much as a small task.
 
 
 def run_stage(of_program: int, number: int, buffers: int, room: int) -> None:
@@ -107,18 +108,19 @@ def _claim_tasks(address: int, own: int) -> bool:
     step, and then takes what is left of the others'.
     """
     job = record(address, JOB, 0)
-    room = stack_words(job.most_operands)
+    room, finished = stack_words(job.most_operands), 0
+    batch = 1 + job.task_count // (_CLAIMS_PER_THREAD * job.threads)
     for turn in range(job.threads):
         share = (own + turn) % job.threads
         first = share * job.task_count // job.threads
         stop = (share + 1) * job.task_count // job.threads
-        index = first + fetch_add(address + _CLAIMS + 8 * share, 1)
-        while index < stop:
-            run_task(job.tasks + index * _TASK_SIZE, job.buffers, room)
-            if fetch_add(address + _UNFINISHED, -1) == 1:
-                return True
-            index = first + fetch_add(address + _CLAIMS + 8 * share, 1)
-    return False
+        start = first + fetch_add(address + _CLAIMS + 8 * share, batch)
+        while start < stop:
+            for i in range(start, smaller(start + batch, stop)):
+                run_task(job.tasks + i * _TASK_SIZE, job.buffers, room)
+                finished += 1
+            start = first + fetch_add(address + _CLAIMS + 8 * share, batch)
+    return finished > 0 and fetch_add(address + _UNFINISHED, -finished) == finished
 
 
 def _wait(lock: int) -> None:

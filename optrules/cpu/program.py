@@ -27,6 +27,7 @@ from optrules.plan.stages import ArrayCall, Loop, plan
 
 # Two tasks each, so that small models never pay to wake a thread.
 _ELEMENTS_PER_THREAD = 2**17
+_BLOCK_SIZE = 2**15
 
 
 class Program:
@@ -41,6 +42,7 @@ class Program:
         lengths = [length for buffer in flow.buffers for length in buffer.shape]
         self.run = driver.compiled_run()
         self._tables: list[np.ndarray] = []
+        self._free = self._end = 0
         self._complaint = partial(_complain, flow.buffers, flow.requirements)
 
         planned = plan(flow)
@@ -120,8 +122,13 @@ class Program:
         )
 
     def _table(self, rows: Sequence[object], dtype: DTypeLike = "int64") -> int:
-        self._tables.append(np.array(rows, dtype))
-        return self._tables[-1].ctypes.data
+        """Tables lie end to end, so that the processor has fetched a loop's before it is due."""
+        data = np.array(rows, dtype).tobytes()
+        if len(data) >= self._end - self._free:
+            self._tables.append(block := np.empty(max(len(data), _BLOCK_SIZE) // 8 + 1, "int64"))
+            self._free, self._end = block.ctypes.data, block.ctypes.data + block.nbytes
+        address, self._free = self._free, self._free + len(data) + -len(data) % 8
+        return ctypes.memmove(address, data, len(data))
 
     def _record(self, dtype: np.dtype, **fields: int) -> int:
         return self._table([tuple(fields[name] for name in dtype.names or ())], dtype)

@@ -16,6 +16,7 @@ acquire = c_function(pythonapi.PyThread_acquire_lock, 32)
 release = c_function(pythonapi.PyThread_release_lock)
 
 get_item, set_item = c_function(pythonapi.PyList_GetItem), c_function(pythonapi.PyList_SetItem)
+next_in_dict = c_function(pythonapi.PyDict_Next, 32)
 is_subtype = c_function(pythonapi.PyType_IsSubtype, 32)
 keep, _drop = c_function(pythonapi.Py_IncRef), c_function(pythonapi.Py_DecRef)
 _integer, _call = map(c_function, (pythonapi.PyLong_FromLongLong, pythonapi.PyObject_Vectorcall))

@@ -2,8 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
-from operator import attrgetter, is_not
+from operator import attrgetter
 
 import torch
 
@@ -22,7 +21,7 @@ from optrules.torch.local_tensors import Local, SparseRows, has_sparse_rows
 from optrules.torch.param_groups import GroupOptions
 from optrules.torch.tensor_state import Slots, TensorState, parameter_entry, with_own_buffers
 
-_GRAD, _IS_SPARSE, _IS_GIVEN = attrgetter("grad"), attrgetter("is_sparse"), partial(is_not, None)
+_GRAD = attrgetter("grad")
 
 
 class Engine:
@@ -74,10 +73,12 @@ class Engine:
     def fits(self, state: Mapping[torch.Tensor, Slots]) -> bool:
         """`model.to(device)` keeps the parameters, but their state must follow them."""
         at_home = self._home == (self.tensors[0].device, self.tensors[0].dtype)
-        sparse = set(filter(_IS_SPARSE, filter(_IS_GIVEN, map(_GRAD, self.tensors))))
         has_room = all(rows.fits(x.grad) for x, rows in self.sparse.items())
-        is_known = all(x in self.sparse for x in self.tensors if sparse and has_sparse_rows(x.grad))
-        return at_home and has_room and is_known and all(is_frozen(x, state) for x in self._frozen)
+        return at_home and has_room and all(is_frozen(x, state) for x in self._frozen)
+
+    def misses_sparse_rows(self) -> bool:
+        """Whether a gradient has turned sparse since this was made."""
+        return any(has_sparse_rows(p.array.grad) and p not in self._locals for p in self.params)
 
     @property
     def is_sharded(self) -> bool:

@@ -86,8 +86,8 @@ class Optimizer(torch.optim.Optimizer):
         self._refuse_while_averaged("step")
         if self._hooks:
             self._finish_backward(self._hooks)
-        elif engine := self._current():
-            engine.step(loss)
+        else:
+            self._step_all(loss)
         return returned
 
     def state_dict(self) -> dict[str, Any]:
@@ -225,6 +225,18 @@ class Optimizer(torch.optim.Optimizer):
         else:
             self._current()
 
+    def _step_all(self, loss: object) -> None:
+        if (engine := self._current()) is None:
+            return
+        try:
+            return engine.step(loss)
+        except TypeError:
+            # Looking only now for a sparse gradient spares every other step a pass.
+            if not engine.misses_sparse_rows():
+                raise
+        self._engine = None
+        self._step_all(loss)
+
     def _step_one(self, tensor: torch.Tensor, is_first: bool) -> None:
         self._refuse_while_averaged("step")
         engine = self._engine
@@ -254,8 +266,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _current(self) -> Engine | None:
         """The engine for the groups as they are now, or None while all are frozen."""
-        if self._engine and not self._engine.fits(self.state):
-            self._engine = None
+        if old := self._engine:
+            is_outdated = not old.fits(self.state) or (self._hooks and old.misses_sparse_rows())
+            self._engine = None if is_outdated else old
         grouping = self._grouped()
         if grouping.follow(self.param_groups) or self._engine is None:
             self._engine, group_options = None, grouping.by_parameter(self.param_groups)

@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
-from operator import is_
 
 import numpy as np
 import torch
@@ -24,6 +22,7 @@ from optrules.state.slots import Cell, Slot
 from optrules.torch.dtensors import Gathered, LocalShard, is_dtensor, local_part
 from optrules.torch.local_tensors import Local
 from optrules.torch.slot_names import SHAPE, STEP, is_slot_name, torch_names
+from optrules.torch.state_contents import Contents
 
 Slots = dict[str, torch.Tensor]
 
@@ -87,8 +86,7 @@ class TensorState:
 
     def follow(self, shown: MutableMapping[torch.Tensor, Slots]) -> None:
         """Notice what was added to `optimizer.state`, taken out, replaced or given other data."""
-        self.shown, now = shown, _tensors_in(shown)
-        is_same = len(now) == len(self._tensors) and all(map(is_, now, self._tensors))
+        self.shown, is_same = shown, self._contents.are_those_of(shown)
         if not is_same or fingerprints(self._own, are_written=True) != self._fingerprints:
             self._take_up()
 
@@ -101,8 +99,8 @@ class TensorState:
 
     def remember(self) -> None:
         """Take the state as it is now for what `follow` compares with."""
-        self._zeros, self._tensors = None, _tensors_in(self.shown)
-        self._own = _tensors_in(self._last_shown)
+        self._zeros, self._contents = None, Contents(self.shown)
+        self._own = [x for slots in self._last_shown.values() for x in slots.values()]
         self._fingerprints = fingerprints(self._own, are_written=True)
 
     def cover_absent(self) -> None:
@@ -277,12 +275,6 @@ def parameter_entry(p: Parameter, local: Local | None) -> Entry:
     if isinstance(local, LocalShard):
         return InTensor(None, p.label, dtype, local.param.shape, None, lambda _: local.tensor())
     return InTensor(None, p.label, dtype, p.shape, None, lambda _: p.array)
-
-
-def _tensors_in(
-    shown: Mapping[torch.Tensor, Slots] | Mapping[Parameter, Slots],
-) -> list[torch.Tensor]:
-    return list(chain.from_iterable(map(dict.values, shown.values())))
 
 
 def _dtype(cell: Cell) -> torch.dtype:

@@ -190,6 +190,24 @@ def test_a_sparse_gradient_steps_only_its_rows(name):
     assert torch.equal(ends[1][400:], start[400:])
 
 
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_gradient_may_turn_sparse_and_back(in_backward):
+    ends = []
+    for make in (
+        torch.optim.Adagrad,
+        partial(Optimizer, optrules.adagrad, in_backward=in_backward),
+    ):
+        table = torch.ones(9, 2, dtype=torch.float64, requires_grad=True)
+        optimizer = make([table], lr=0.1, eps=1e-6)
+        for row, sparse in enumerate([False, False, True, False, True]):
+            optimizer.zero_grad()
+            rows = nn.functional.embedding(torch.tensor([0, row]), table, sparse=sparse)
+            rows.square().sum().backward()
+            optimizer.step()
+        ends.append(table.detach())
+    torch.testing.assert_close(*ends)
+
+
 def test_a_sparse_gradient_joins_a_global_norm_and_a_whole_table_rule_is_refused():
     table, bias = nn.Embedding(9, 1, sparse=True), torch.zeros(1, requires_grad=True)
     nn.init.zeros_(table.weight)
@@ -246,6 +264,19 @@ def test_state_may_be_moved_as_in_torch(change):
         ends.append([x.detach().double().numpy() for x in params + slots])
     for theirs, ours in zip(*ends, strict=True):
         assert_close(ours, theirs, 1e-9)
+
+
+def test_state_may_pass_to_another_parameter():
+    ends = []
+    for make in (torch.optim.Adam, partial(Optimizer, adam)):
+        old, new = (torch.zeros(2, requires_grad=True) for _ in range(2))
+        optimizer, old.grad = make([old, new]), torch.ones(2)
+        optimizer.step(), optimizer.step()
+        optimizer.state[new] = optimizer.state.pop(old)
+        old.grad, new.grad = None, -torch.ones(2)
+        optimizer.step()
+        ends.append(new.detach())
+    torch.testing.assert_close(*ends)
 
 
 def test_state_of_another_shape_is_refused():
