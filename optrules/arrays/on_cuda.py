@@ -36,10 +36,9 @@ class Cuda:
                 f"{view.label} is in main memory, with no __cuda_array_interface__. "
                 "Give an array that is on the GPU."
             )
-        if (
-            view.high
-            and (home := driver.home_of(view.address, view.label).ordinal) != self._device.ordinal
-        ):
+        if not view.high:
+            return
+        if (home := driver.home_of(view.address, view.label).ordinal) != self._device.ordinal:
             raise ValueError(
                 f"{view.label} is on GPU {home}, but the optimizer is on GPU "
                 f"{self._device.ordinal}. Move it there."

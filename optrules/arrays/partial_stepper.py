@@ -25,10 +25,8 @@ class PartialStepper:
         store.counts = {x: slot for x, slot in store.counts.items() if x.position == owner}
         store.slots = {key: x for key, x in store.slots.items() if x.param in (None, *store.counts)}
         part = replace(step, flow=flow, indices=indices, store=store)
-        self._stepper, self._whole = (
-            Stepper(rule, part, [p], [array], backend_for([p], [array])),
-            whole,
-        )
+        self._stepper = Stepper(rule, part, [p], [array], backend_for([p], [array]))
+        self._whole = whole
         self._stepper.layouts.update(
             {(numbers[old], at): x for (old, at), x in whole.layouts.items() if old in numbers}
         )

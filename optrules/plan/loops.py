@@ -29,9 +29,7 @@ def axes(loop: Loop, layouts: Layouts, among: Iterable[int]) -> list[LoopAxis]:
         return [LoopAxis(loop.shape[0], list(loop.strides))]
     columns = [strides_of(place, loop.shape, layouts) for place in loop.operands]
     among, merged = sorted(among, reverse=True), list[LoopAxis]()
-    if (
-        layouts and not loop.coded
-    ):  # Follow memory in the order that most of the whole tensors have.
+    if layouts and not loop.coded:  # Follow memory in the order that most whole tensors have.
         whole = [x for x, p in zip(columns, loop.operands, strict=True) if p.shape == loop.shape]
         orders = Counter(tuple(sorted(among, key=lambda axis: abs(x[axis]))) for x in whole)
         among = list(max(orders, key=orders.__getitem__, default=among))

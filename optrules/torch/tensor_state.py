@@ -72,13 +72,9 @@ class TensorState:
                     size, dtype=_dtype(cell), device=self._device
                 )
                 stepper.addresses[step.indices[variable]] = pack.data_ptr()
-            is_laid_out = cell in like and cell.start.shape == slot.start.shape
-            if (
-                slot.param
-                and is_laid_out
-                and (layout := dense_layout(views[slot.param], cell.start.itemsize))
-            ):
-                stepper.layouts[buffers[cell], 0] = layout
+            if slot.param and self._is_laid_out_alike(slot):
+                layout = dense_layout(views[slot.param], cell.start.itemsize)
+                stepper.layouts.update({(buffers[cell], 0): layout} if layout else {})
         self._is_made = False
         self.of_model = self._adopted(None, of_model)
         self._take_up()
@@ -153,6 +149,10 @@ class TensorState:
                 found[SHAPE] = torch.tensor(p.shape)
         return found
 
+    def _is_laid_out_alike(self, slot: Slot) -> bool:
+        """Whether its array has an entry for each of its parameter's, as 8-bit blocks have not."""
+        return slot.cell in self._like and slot.cell.start.shape == slot.start.shape
+
     def _key(self, slot: Slot) -> str:
         return self._names.get(slot.name, slot.name) if slot.param else slot.name
 
@@ -203,12 +203,7 @@ class TensorState:
                 new.copy_(old)
             if cell in self._buffers:
                 self._stepper.addresses[self._buffers[cell]] = new.data_ptr()
-            if (
-                p
-                and p in self._locals
-                and cell in self._like
-                and cell.start.shape == slot.start.shape
-            ):
+            if p and p in self._locals and self._is_laid_out_alike(slot):
                 found[key] = self._locals[p].shown(new)
             held[slot.name] = new.detach()  # The memory stays even if `new` is given other data.
         self._held[p] = held

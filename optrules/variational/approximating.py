@@ -127,10 +127,8 @@ class _Stages:
         self._to_fit, self._own = density.evaluations, at_own_draws(density, ascent.q, 200, rng)
         if not max_draws:
             return
-        funnel = None
         if len(fits) == 1:
-            q, funnel = funnel_of(density, ascent.q, rng)
-            target = Whitened(density, [q], [0], funnel)
+            target = self._around_the_fit()
         else:
             target = Whitened(density, [x.q for x in fits], [x.elbo for x in fits])
         self._chains = chains = Chains(target, rng, self._progress)
@@ -140,7 +138,7 @@ class _Stages:
             if not chains.kept["diverging"].any() and is_all_but_exact(density, ascent.q, points):
                 self._is_checked, self._chains = True, None
                 return
-        self.faults = chains.run(draws, max_draws, self._refitted if funnel else None)
+        self.faults = chains.run(draws, max_draws, self._refitted if target.funnel else None)
         self._is_checked = True
         if len(fits) > MOST_MODES:
             self.faults.append(
@@ -154,6 +152,9 @@ class _Stages:
         with suppress(ValueError):  # The density may not be finite at a mean of draws.
             ascent.run()
             self._ascent = ascent
+        return self._around_the_fit()
+
+    def _around_the_fit(self) -> Whitened:
         q, funnel = funnel_of(self._density, self._ascent.q, self._rng)
         return Whitened(self._density, [q], [0], funnel)
 

@@ -76,19 +76,17 @@ class Chains:
             slows = bool(higher and diverging > (_MOST_DIVERGING if accept > _TARGETS[0] else 0))
             if self.made >= most or diverging > _AT_A_WALL or not (slows or shortfall > 1):
                 return faults
-            if depth < FULL_DEPTH and (slows or size < _LEAST_SIZE / 2):
-                depth, afresh = FULL_DEPTH, True
-                if not slows:
-                    continue
-            if refit and size < _CRAWLING and not slows:
-                self._target, refit = refit(self.kept["points"].mean(axis=(0, 1))), None
-                self._ends, afresh = self._starts(), True
-                continue
-            if slows:
-                accept, *higher = higher
             # Draws with divergences are biased, and those of chains far apart are still warm-up.
-            afresh = slows or r_hat > 1.5
-            wanted = self.count if slows else int(self.count * min(max(1.2 * shortfall, 1.5), 4))
+            afresh = True
+            if slows:
+                wanted, depth, (accept, *higher) = self.count, FULL_DEPTH, higher
+            elif depth < FULL_DEPTH and size < _LEAST_SIZE / 2:
+                depth = FULL_DEPTH
+            elif refit and size < _CRAWLING:
+                self._target, refit = refit(self.kept["points"].mean(axis=(0, 1))), None
+                self._ends = self._starts()
+            else:
+                wanted, afresh = int(self.count * min(max(1.2 * shortfall, 1.5), 4)), r_hat > 1.5
 
     def _faults(
         self, is_slow: bool, sizes: np.ndarray, r_hat: float, diverging: float, can_slow: bool

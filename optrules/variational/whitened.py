@@ -25,7 +25,7 @@ class Whitened:
         funnel: Funnel | None = None,
     ) -> None:
         """A `funnel` is for a single fit."""
-        self.density, self.fits, self._funnel = density, fits, funnel
+        self.density, self.fits, self.funnel = density, fits, funnel
         # As one matrix, L takes the fewest calls of NumPy, which cost more than a small model.
         q = fits[0]
         self._factor = None if q.rest.size else q.columns[:, np.argsort(q.dense)]
@@ -34,8 +34,8 @@ class Whitened:
 
     def __call__(self, z: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density and its gradient."""
-        if self._funnel:
-            z, backward = self._funnel.forward(z)
+        if self.funnel:
+            z, backward = self.funnel.forward(z)
             value, slope = self._of_first(z)
             growth, slope = backward(slope)
             return value + growth, slope
@@ -52,7 +52,7 @@ class Whitened:
         if count == 1:
             points = np.empty(rows.shape)
             for i, u in enumerate(rows):
-                points[i] = self.fits[0].points(self._funnel.forward(u)[0] if self._funnel else u)
+                points[i] = self.fits[0].points(self.funnel.forward(u)[0] if self.funnel else u)
             return points.reshape(z.shape)
         picked = [int(np.argmax(self._terms(x)[0] + rng.gumbel(size=count))) for x in rows]
         return np.reshape(

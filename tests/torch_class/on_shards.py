@@ -143,9 +143,8 @@ def resume(mesh):
 
 
 def on_rank(rank, size):
-    backend = (
-        "nccl" if DEVICE == "cuda" and size == 1 else "gloo"
-    )  # NCCL needs a GPU for each rank.
+    # NCCL needs a GPU for each rank.
+    backend = "nccl" if DEVICE == "cuda" and size == 1 else "gloo"
     dist.init_process_group(backend, f"file://{FOLDER}/store{size}", rank=rank, world_size=size)
     torch.set_default_device(DEVICE)
     mesh = init_device_mesh(DEVICE, (size,))
