@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -95,8 +94,6 @@ def curve_fit(
         if not first.is_faithful(end.x):
             problem.model.call_plainly()
             result, end = solve(problem, _POINTS_FROM)
-        if result.reason in ("flat", "stalled") and problem.is_at_rounding(end):
-            result = replace(result, converged=True, reason="converged", message="It converged.")
         information, curve = problem.information(end), problem.model(end.x)
     if not result.converged:
         text = f"curve_fit did not converge. {result.message}"

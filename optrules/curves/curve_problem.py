@@ -1,5 +1,6 @@
 """A curve's weighted, robust residuals, as a problem for Levenberg-Marquardt."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ class Observations:
 class CurveProblem(Problem):
     """`model` gives all of the curve at once. Parameters that `may_cancel` out are tested."""
 
-    may_cancel: np.ndarray | bool = True
+    may_cancel: np.ndarray | None = None  # All may.
 
     def __init__(self, model: CurveModel, data: Observations, loss: str, f_scale: float) -> None:
         self.model, self._data, self._loss, self._f_scale = model, data, LOSSES[loss], f_scale
@@ -76,39 +77,41 @@ class CurveProblem(Problem):
 
     def slopes(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The curve and its Jacobian. Where that is not known, or is 0·∞, it takes differences."""
-        found = self.model.with_slopes(x) if self.model.is_exact else None
+        free = np.less(*self.bounds)
+        found = self.model.with_slopes(x, free) if self.model.is_exact else None
         curve = self.curve(x) if found is None else self._flat(found.value)
-        jacobian, (low, high) = np.zeros((len(curve), len(x)), order="F"), self.bounds
-        for i in (low < high).nonzero()[0].tolist():
-            jacobian[:, i] = np.nan if found is None else self._flat(found.slopes.get(i, 0.0))
-        norms, rounding = np.sqrt(np.einsum("ij,ij->j", jacobian, jacobian)), self._rounding(curve)
-        for i in (~np.isfinite(norms)).nonzero()[0].tolist():
-            column, differences = jacobian[:, i], self._differenced(x, curve, i)
-            jacobian[:, i] = np.where(np.isfinite(column), column, differences)
-        # A parameter that cancels out leaves a column of rounding errors.
-        effects = self.may_cancel * norms * abs(x)
-        for i in ((effects > 0) & (effects < rounding)).nonzero()[0].tolist():
-            if np.linalg.norm(self._moved(x, i, max(abs(x[i]), 1))[1] - curve) < rounding:
-                jacobian[:, i] = 0
-        return curve, jacobian
+        columns = np.zeros((len(x), *self._data.y.shape))
+        if found is None:
+            columns[free] = np.nan
+        else:
+            for i, slope in found.slopes.items():
+                columns[i] = slope
+        columns, rounding = columns.reshape(len(x), -1), self._rounding(curve)
+        for i, square in enumerate(np.vecdot(columns, columns).tolist()):
+            if not math.isfinite(square):
+                differences = self._differenced(x, curve, i)
+                columns[i] = np.where(np.isfinite(columns[i]), columns[i], differences)
+            elif 0 < square**0.5 * abs(x[i]) < rounding and self._cancels(x, curve, i):
+                columns[i] = 0
+        return curve, columns.T
 
-    def is_at_rounding(self, point: Point) -> bool:
-        """Whether each parameter has an effect, and all that a step could gain is rounding of y."""
-        if not point.is_finite or point.jacobian is None or point.residuals is None:
+    def _cancels(self, x: np.ndarray, curve: np.ndarray, i: int) -> bool:
+        """A parameter that cancels out leaves a column of rounding errors."""
+        if self.may_cancel is not None and not self.may_cancel[i]:
             return False
-        columns = point.jacobian[:, self.free_entries(point)]
-        gain = np.linalg.norm(point.residuals @ np.linalg.qr(columns)[0])
-        return bool(
-            columns.any(axis=0).all() and gain <= self._rounding(self._data.weighted(self._y))
-        )
+        far = self._moved(x, i, max(abs(x[i]), 1))[1]
+        return bool(np.linalg.norm(far - curve) < self._rounding(curve))
+
+    def rounding(self, point: Point) -> np.ndarray:
+        return np.maximum(super().rounding(point), self.rounding_of_curve(point.x))
+
+    def rounding_of_curve(self, x: np.ndarray) -> np.ndarray:
+        return self.eps * abs(self._data.weighted(self.curve(x)))
 
     def _differenced(self, x: np.ndarray, curve: np.ndarray, i: int) -> np.ndarray:
         """The step suits the curve, and not the parameter's size, which may be 0 or an offset."""
-        step, rounding, last = (
-            self._steps.get(i, 6e-6 * (abs(x[i]) or 1)),
-            self._rounding(curve),
-            1.0,
-        )
+        step = self._steps.get(i, 6e-6 * (abs(x[i]) or 1))
+        rounding, last = self._rounding(curve), 1.0
         for _ in range(8):
             (left, before), (right, after) = (self._moved(x, i, h) for h in (-step, step))
             change, is_central = np.linalg.norm(after - before), left < x[i] < right
@@ -130,7 +133,7 @@ class CurveProblem(Problem):
         return moved[i], self.curve(moved)
 
     def _rounding(self, values: np.ndarray) -> float:
-        return 8 * self.eps * float(np.sqrt(values @ values))
+        return 8 * self.eps * math.sqrt(values @ values)
 
     def information(self, point: Point) -> np.ndarray:
         """J such that JᵀJ is the curvature of half the loss, as SciPy takes it."""

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from scipy import special
 
+Slopes = dict[int, Any]
+
 # For each argument: its slope's factor, from the arguments and the result.
 _FACTORS: dict[np.ufunc, tuple[Callable[..., Any], ...]] = {
     np.add: (lambda a, b, y: 1, lambda a, b, y: 1),
@@ -52,18 +54,25 @@ _FACTORS: dict[np.ufunc, tuple[Callable[..., Any], ...]] = {
 _STEPWISE = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal, np.sign}
 
 
-def _applied(function: np.ufunc, *args: object) -> "Dual":
-    values = [x.value if type(x) is Dual else x for x in args]
-    result = function(*values)
-    slopes: dict[int, Any] = {}
-    for x, factor_of in zip(args, _FACTORS[function], strict=True):
-        if type(x) is Dual:
-            factor = factor_of(*values, result)
-            is_one = type(factor) is int and factor == 1
-            for i, slope in x.slopes.items():
-                part = slope if is_one else slope * factor
-                slopes[i] = slopes[i] + part if i in slopes else part
+def _unary(function: np.ufunc, x: "Dual") -> "Dual":
+    result, (factor,) = function(x.value), _FACTORS[function]
+    return Dual(result, _scaled(x.slopes, factor(x.value, result)))
+
+
+def _binary(function: np.ufunc, first: object, second: object) -> "Dual":
+    a, b = _value(first), _value(second)
+    result, (by_a, by_b) = function(a, b), _FACTORS[function]
+    left = _scaled(first.slopes, by_a(a, b, result)) if type(first) is Dual else {}
+    right = _scaled(second.slopes, by_b(a, b, result)) if type(second) is Dual else {}
+    slopes = left | right
+    for i in left.keys() & right.keys():
+        slopes[i] = left[i] + right[i]
     return Dual(result, slopes)
+
+
+def _scaled(slopes: Slopes, factor: Any) -> Slopes:
+    is_one = type(factor) is int and factor == 1
+    return slopes if is_one else {i: slope * factor for i, slope in slopes.items()}
 
 
 class Dual(NDArrayOperatorsMixin):
@@ -74,7 +83,7 @@ class Dual(NDArrayOperatorsMixin):
 
     __slots__ = ("slopes", "value")
 
-    def __init__(self, value: Any, slopes: dict[int, Any]) -> None:
+    def __init__(self, value: Any, slopes: Slopes) -> None:
         self.value, self.slopes = value, slopes
 
     def __array__(self, *args: object, **options: object) -> np.ndarray:
@@ -83,9 +92,22 @@ class Dual(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         return bool(self.value)
 
+    # The commonest operators go past NumPy's dispatch, which takes as long as a small array's work.
+    def __neg__(self) -> "Dual":
+        return _unary(np.negative, self)
+
+    def __add__(self, other: object) -> "Dual":
+        return _binary(np.add, self, other)
+
+    def __mul__(self, other: object) -> "Dual":
+        return _binary(np.multiply, self, other)
+
+    def __truediv__(self, other: object) -> "Dual":
+        return _binary(np.divide, self, other)
+
     def __pow__(self, other: Any) -> Any:
         is_square = isinstance(other, int | float) and other == 2
-        return _applied(np.square, self) if is_square else np.power(self, other)
+        return _unary(np.square, self) if is_square else np.power(self, other)
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         # `y += x` names y as `out`, and then takes the result in its place.
@@ -95,7 +117,7 @@ class Dual(NDArrayOperatorsMixin):
             return function(*map(_value, args))
         if function not in _FACTORS:
             return NotImplemented
-        return _applied(function, *args)
+        return (_unary if len(args) == 1 else _binary)(function, *args)
 
     def __array_function__(self, function: Any, types: object, args: Any, options: Any) -> Any:
         if function is np.where and len(args) == 3:

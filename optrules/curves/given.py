@@ -53,7 +53,7 @@ def observations(
 def _floats(values: Any, name: str) -> np.ndarray:
     if np.iscomplexobj(values):
         raise TypeError(f"{name} must be real. Join its real and imaginary parts.")
-    if str(getattr(values, "dtype", "")).startswith(("datetime", "timedelta")):
+    if getattr(getattr(values, "dtype", None), "kind", "f") in "mM":
         raise TypeError(f"{name} holds times. Convert them to numbers in a unit that you choose.")
     try:
         if isinstance(values, np.ma.MaskedArray):

@@ -74,12 +74,16 @@ class InPieces(Problem):
         self.evaluations += 1
         return self(x)
 
+    def rounding(self, point: Point) -> np.ndarray:
+        largest = max(piece.rounding_of_curve(point.x).max() for piece in self._pieces)
+        return np.maximum(super().rounding(point), largest)
+
     def is_faithful(self, x: np.ndarray) -> bool:
         joined = np.concatenate([piece.curve(x) for piece in self._pieces])
         is_whole = np.allclose(joined, self._whole.curve(x), 1e-12, 0, equal_nan=True)
         is_faithful = is_whole and self._pieces[0].is_faithful(x)
         if is_faithful:
-            self._whole.model.is_exact = self._pieces[0].model.is_exact
+            self._whole.model.is_exact = all(piece.model.is_exact for piece in self._pieces)
         return is_faithful
 
 

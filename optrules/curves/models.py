@@ -16,7 +16,7 @@ from optrules.curves.duals import Dual
 
 
 class CurveModel:
-    """`is_exact` turns false once `f` has refused to give derivatives."""
+    """`is_exact` turns false once `f` has refused derivatives, or given another curve with them."""
 
     def __init__(self, f: Callable[..., Any], x: object, start: np.ndarray) -> None:
         self._f, self._x, self.is_exact = f, x, True
@@ -38,21 +38,20 @@ class CurveModel:
             self._last = values.tobytes(), np.array(self._function(*values), "float64")
         return self._last[1]
 
-    def with_slopes(self, values: np.ndarray) -> Dual | None:
+    def with_slopes(self, values: np.ndarray, wanted: np.ndarray) -> Dual | None:
+        """It has the slopes by the parameters that are `wanted`, or is None for another curve."""
+        duals = [Dual(x, {i: 1.0} if wanted[i] else {}) for i, x in enumerate(values)]
+        curve = self(values)  # A solver has nearly always just asked for it.
         try:
-            result = self._function(*(Dual(x, {i: 1.0}) for i, x in enumerate(values)))
+            result = self._function(*duals)
+            self.is_exact = isinstance(result, Dual) and _are_close(result.value, curve)
         except Exception:  # Other code refuses a `Dual` in any way that it likes.
-            result = None
-        self.is_exact = isinstance(result, Dual)
+            self.is_exact = False
         return result if self.is_exact else None
 
     def is_faithful(self, values: np.ndarray) -> bool:
-        """Whether it is what a plain call gives here."""
-        if not self.is_exact and self._function == self._plain:
-            return True
-        found, plain = self.with_slopes(values), np.asarray(self._plain(*values), "float64")
-        own = found.value if found is not None else self(values)
-        return np.allclose(own, plain, 1e-9, 1e-12 * abs(plain).max(initial=0), equal_nan=True)
+        """Whether a traced graph gives what a plain call does here."""
+        return self._function == self._plain or _are_close(self(values), self._plain(*values))
 
     def call_plainly(self) -> None:
         self._function, self.is_exact, self._last = self._plain, False, (b"", np.zeros(0))
@@ -60,6 +59,12 @@ class CurveModel:
     def _plain(self, *values: object) -> Any:
         result = self._f(self._x, *values)
         return _interpreter([], result)() if isinstance(result, Variable) else result
+
+
+def _are_close(own: np.ndarray, plain: np.ndarray) -> bool:
+    if np.array_equal(own, plain):
+        return True
+    return np.allclose(own, plain, 1e-9, 1e-12 * np.abs(plain).max(initial=0), equal_nan=True)
 
 
 def _interpreter(inputs: Sequence[Variable], output: Variable) -> Callable[..., Any]:

@@ -33,8 +33,8 @@ class MinimumCheck:
         self, problem: Problem, point: Point, sizes: np.ndarray, fall: float, steps: int
     ) -> None:
         self._problem, self._point, self._sizes, self._steps = problem, point, sizes, steps
-        self._loss_size = abs(point.loss) + fall
-        self._noise = NOISE * problem.eps * abs(point.loss)
+        self._loss_size, self._noise = abs(point.loss) + fall, problem.noise(point)
+        self._whole_noise = self._noise + NOISE * problem.eps * fall
 
     def finding(self, tolerance: float, held: np.ndarray, is_last: bool) -> Finding:
         """`held` is from the check before. Unless it `is_last`, it stops at the first doubt."""
@@ -48,7 +48,8 @@ class MinimumCheck:
         free = np.flatnonzero(self._problem.free_entries(point) & ~held)
         if not len(free):
             return Finding(True, errors, flat, held)
-        model = Quadratic(self._problem, point, free, sizes, self._loss_size, self._steps)
+        model = Quadratic(self._problem, point, free, sizes, self._whole_noise, self._steps)
+        self._sizes = sizes = model.sizes
 
         def spread(vector: np.ndarray) -> np.ndarray:
             whole = np.zeros_like(sizes)
@@ -62,6 +63,11 @@ class MinimumCheck:
         is_near = errors.max() <= tolerance
         if not (is_near or is_last or flat.any()):
             return Finding(False, errors, flat, held)
+
+        # Rounding in the loss can hide the gain of a last short step from the solver.
+        is_short = tolerance < errors.max() <= tolerance**0.5 and not flat.any()
+        if is_short and model.is_like_gauss_newton() and (nearer := self._level_after(step)):
+            return Finding(False, errors, flat, held, nearer)
 
         # A size may be a mere offset, so the loss that is left to gain must be small too.
         gain = abs(point.gradient @ step) / 2 if is_near else np.inf
@@ -128,6 +134,11 @@ class MinimumCheck:
             return None
         lower = self._problem(np.clip(self._point.x + best, *self._problem.bounds))
         return lower if lower.is_finite else None
+
+    def _level_after(self, shift: np.ndarray) -> Point | None:
+        there = self._problem(np.clip(self._point.x + shift, *self._problem.bounds))
+        is_level = abs(there.loss - self._point.loss) <= self._noise
+        return there if there.is_finite and is_level else None
 
     def _loss_after(self, shift: np.ndarray) -> float:
         return self._problem.loss_at(np.clip(self._point.x + shift, *self._problem.bounds))

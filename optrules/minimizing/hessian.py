@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from optrules.minimizing.problem import NOISE, Point, Problem
+from optrules.minimizing.problem import Point, Problem
 
 _OUTLYING = 30  # A curvature that is this many times off the median gets a scale of its own.
 
 
 class Hessian:
-    """It covers the entries `free`. `sizes` and `loss_size` are what errors are measured by."""
+    """It covers the entries `free`. `sizes` are their units, and `noise` the loss's rounding."""
 
     def __init__(
-        self, problem: Problem, point: Point, free: np.ndarray, sizes: np.ndarray, loss_size: float
+        self, problem: Problem, point: Point, free: np.ndarray, sizes: np.ndarray, noise: float
     ) -> None:
         self._problem, self._point, self._free = problem, point, free
         self._sizes, self._eps = sizes[free], problem.eps
-        self._noise = NOISE * problem.eps * loss_size
+        self._noise = noise
         self._x, self._low, self._high = (x[free] for x in (point.x, *problem.bounds))
 
     def matrix(self, central: bool) -> np.ndarray:

@@ -29,7 +29,7 @@ def solver_points(
     for t in count(1):
         objective = ArrayObjective(problem, here, bounds)
         x, state = solver.step(here.x, here.gradient, state, t, objective=objective, **rule.options)
-        yield (here := objective.point_at(np.clip(x, low, high)))
+        yield (here := objective.point_at(np.clip(x, *bounds) if bounds else x))
 
 
 class ArrayObjective:
@@ -68,7 +68,6 @@ class ArrayObjective:
 
     def point_at(self, x: np.ndarray) -> Point:
         """A step nearly always ends at a point that was tried."""
-        held, known = x.astype(self._problem.dtype), (self._here, self._last, self._lowest)
-        return next(
-            (each for each in known if np.array_equal(each.x, held)), None
-        ) or self._problem(x)
+        held = x.astype(self._problem.dtype).astype("float64").tobytes()
+        tried = {each.x.tobytes(): each for each in (self._lowest, self._last, self._here)}
+        return tried.get(held) or self._problem(x)

@@ -49,7 +49,7 @@ class Problem:
     dtype = "float64"
     evaluations = 0
 
-    @property
+    @cached_property
     def eps(self) -> float:
         return float(np.finfo(self.dtype).eps)
 
@@ -75,6 +75,18 @@ class Problem:
     def gradient_at(self, x: np.ndarray) -> Point:
         """A point that need have no Jacobian."""
         return self(x)
+
+    def noise(self, point: Point) -> float:
+        """How far rounding may move the loss."""
+        share = NOISE * self.eps
+        if point.residuals is not None and (squares := point.residuals @ point.residuals):
+            share += 2 * (self.rounding(point) @ abs(point.residuals)) / squares
+        return share * abs(point.loss)
+
+    def rounding(self, point: Point) -> np.ndarray:
+        """That of each residual, whose terms may be far larger than it, as on a high baseline."""
+        assert point.jacobian is not None
+        return self.eps * (abs(point.jacobian) @ abs(point.x))
 
     def show(self, x: np.ndarray) -> None:
         """Put the point where the user sees it."""

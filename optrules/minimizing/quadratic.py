@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optrules.minimizing.hessian import Hessian
+from optrules.minimizing.linear_fit import LinearFit
 from optrules.minimizing.problem import Point, Problem
 
 _ALWAYS_DENSE, _NEVER_DENSE = 20, 500  # Entries.
@@ -23,7 +24,8 @@ class Direction(NamedTuple):
 class Quadratic:
     """The model over the entries `free`. Each part is computed only if it is asked for.
 
-    `steps` is the length of the run so far, which sets how much work is in proportion.
+    `steps` is the length of the run so far, which sets how much work is in proportion. Its own
+    `sizes` are those that it is given, or larger where rounding in the residuals moves an entry.
     """
 
     def __init__(
@@ -32,22 +34,27 @@ class Quadratic:
         point: Point,
         free: np.ndarray,
         sizes: np.ndarray,
-        loss_size: float,
+        noise: float,
         steps: int,
     ) -> None:
-        self._hessian = Hessian(problem, point, free, sizes, loss_size)
+        self._fit = None if point.jacobian is None else LinearFit(point.jacobian[:, free])
+        self.sizes = sizes = sizes.copy()
+        if self._fit:
+            moves = self._fit.moves(problem.rounding(point), least=problem.eps**0.75)
+            sizes[free] = np.maximum(sizes[free], moves / problem.eps**0.5)
+        self._hessian = Hessian(problem, point, free, sizes, noise)
         self._point, self._free, self._sizes, self._eps = point, free, sizes[free], problem.eps
         self._slope = point.gradient[free] * self._sizes
         self._rng, self._most_products = np.random.default_rng(0), max(_LEAST_PRODUCTS, steps)
-        most_dense = np.clip(steps, _ALWAYS_DENSE, _NEVER_DENSE)
+        most_dense = min(max(steps, _ALWAYS_DENSE), _NEVER_DENSE)
         self._is_dense = len(free) <= most_dense or point.jacobian is not None
         self._matrix: np.ndarray | None = None
 
     def newton(self, is_last: bool) -> Direction:
         """The step to the model's minimum. The `is_last` check of a run may cost more."""
-        jacobian, residuals = self._point.jacobian, self._point.residuals
-        if jacobian is not None and residuals is not None:
-            found = _gauss_newton(jacobian[:, self._free] * self._sizes, residuals, self._eps)
+        if self._fit and (residuals := self._point.residuals) is not None:
+            step = -self._fit.inverse(100 * self._eps) @ residuals / self._sizes
+            found = Direction(step, ~self._fit.has_effect & residuals.any())
             # Where a column vanishes, the residuals' own curvature may make a minimum.
             if not (found.flat.any() or (is_last and abs(found.vector).max() > 1)):
                 return found
@@ -64,18 +71,14 @@ class Quadratic:
 
         Powers of their ratio must shrink a random vector, which a ratio of 1 or more seldom allows.
         """
-        jacobian, residuals = self._point.jacobian, self._point.residuals
-        if jacobian is None or residuals is None or not 0 < self._point.loss < np.inf:
+        fit, residuals, loss = self._fit, self._point.residuals, self._point.loss
+        if fit is None or residuals is None or not 0 < loss < np.inf:
             return False
-        columns = jacobian[:, self._free] * self._sizes
-        gram = columns.T @ columns * (2 * self._point.loss / (residuals @ residuals))
-        if not (np.isfinite(gram).all() and (norms := np.sqrt(gram.diagonal())).all()):
+        if not fit.values[-1] > self._eps**0.25:
             return False
-        values, vectors = np.linalg.eigh(gram / norms / norms[:, None])
-        if not values[0] > self._eps**0.5:
-            return False
-        root = vectors / np.sqrt(values) / norms[:, None]
-        v = self._rng.standard_normal(len(values))
+        units = fit.scales * self._sizes * np.sqrt(2 * loss / (residuals @ residuals))
+        root = fit.directions / fit.values / units[:, None]
+        v = self._rng.standard_normal(len(units))
         for _ in range(4):
             v = root.T @ self._hessian.along(root @ v) - v
             if not (size := np.linalg.norm(v)) < 1 + len(v) ** 0.5 / 4 or size < _SHRUNK:
@@ -116,13 +119,6 @@ class Quadratic:
             return self._hessian.times(v, scales)
 
         return _conjugate_gradients(times, target, error, least, self._most_products)
-
-
-def _gauss_newton(jacobian: np.ndarray, residuals: np.ndarray, eps: float) -> Direction:
-    norms = np.linalg.norm(jacobian, axis=0)
-    divisor = np.where(norms > 0, norms, 1)
-    step = np.linalg.lstsq(jacobian / divisor, -residuals, rcond=100 * eps)[0] / divisor
-    return Direction(step, (norms == 0) & residuals.any())
 
 
 def _newton(hessian: np.ndarray, slope: np.ndarray, loss: float, eps: float) -> Direction:

@@ -8,6 +8,7 @@ import numpy as np
 
 from optrules.graph import Shape
 from optrules.minimizing.hessian import Hessian
+from optrules.minimizing.linear_fit import LinearFit
 from optrules.minimizing.problem import Point, Problem
 
 FIXED, ON_A_BOUND, UNDETERMINED = "fixed", "on a bound", "not determined by the data"
@@ -61,10 +62,8 @@ class Uncertainty:
 
     def table(self) -> list[str]:
         labels, correlation = self.labels, np.nan_to_num(np.triu(self.correlation, 1))
-        width, rows = (
-            max(map(len, labels)),
-            zip(labels, self.x, self.errors, self.notes, strict=True),
-        )
+        width = max(map(len, labels))
+        rows = zip(labels, self.x, self.errors, self.notes, strict=True)
         lines = [
             f"{label:<{width}}  " + (f"{x:.6g} ({note})" if note else _rounded(x, error))
             for label, x, error, note in rows
@@ -92,17 +91,13 @@ def from_jacobian(
 ) -> Uncertainty:
     """Unless `is_absolute`, the `count` residuals' variance is estimated from their `squares`."""
     notes, free = _notes(problem, x)
-    columns = np.nan_to_num(jacobian[:, free], posinf=0, neginf=0)
-    scales = np.linalg.norm(columns, axis=0)
-    scales[scales == 0] = 1
-    padded = np.vstack([columns / scales, np.zeros((len(free), len(free)))])
-    _, sizes, directions = np.linalg.svd(padded, full_matrices=False)
+    fit = LinearFit(jacobian[:, free])
     freedom = count - int(np.sum(notes != FIXED))
     reduced = squares / freedom if freedom > 0 else math.inf
     variance = 1 if is_absolute else reduced
     # With no point to spare, or no finite fit, nothing is determined.
     least = problem.eps ** (0.75 if is_exact else 0.5) if variance < math.inf else math.inf
-    found = _assembled(shapes, x, notes, scales, sizes, directions.T, least)
+    found = _assembled(shapes, x, notes, fit.scales, fit.values, fit.directions, least)
     found.root *= variance**0.5 if variance < math.inf else 0
     found.freedom, found.reduced_chi_square = math.inf if is_absolute else max(freedom, 1), reduced
     return found
@@ -112,9 +107,9 @@ def from_hessian(problem: Problem, shapes: dict[str, Shape], point: Point) -> Un
     """For a negative log likelihood. The first differences find the right lengths for the next."""
     notes, free = _notes(problem, point.x)
     sizes = np.where(point.x == 0, 1, abs(point.x))
-    matrix = np.zeros((len(free), len(free)))
+    matrix, noise = np.zeros((len(free), len(free))), problem.noise(point)
     for _ in range(3 if len(free) else 0):
-        matrix = Hessian(problem, point, free, sizes, abs(point.loss)).matrix(central=True)
+        matrix = Hessian(problem, point, free, sizes, noise).matrix(central=True)
         matrix = np.nan_to_num(matrix / sizes[free] / sizes[free, None], posinf=0, neginf=0)
         errors = np.where(matrix.diagonal() > 0, abs(matrix.diagonal()) ** -0.5, 1)
         if (errors < 100 * sizes[free]).all():

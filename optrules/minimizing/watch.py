@@ -3,7 +3,7 @@
 import numpy as np
 
 from optrules.minimizing.checking import Finding, MinimumCheck
-from optrules.minimizing.problem import NOISE, Point, Problem
+from optrules.minimizing.problem import Point, Problem
 from optrules.minimizing.result import Result
 
 _POLISH = 0.01  # A search is cheap to go on with, so it aims this far inside the tolerance.
@@ -50,9 +50,9 @@ class Watch:
         self._problem, self._tolerance, self._eps = problem, tolerance, problem.eps
         self._searches, self._has_minimum = searches, has_minimum
         self.best = self._last = self._first = self._landmark = first
-        self._extents, self._slopes = abs(first.x), abs(first.gradient)
+        self._extents, self._slopes, self._lowest = abs(first.x), abs(first.gradient), first.loss
         self.steps = self._still = self._stale = self._next_check = self._spent_on_checks = 0
-        self._errors = np.full(len(first.x), np.inf)
+        self._errors, self._move = np.full(len(first.x), np.inf), 0.0
         self.held = self._culprits = np.zeros(len(first.x), bool)
 
     @property
@@ -78,27 +78,33 @@ class Watch:
         self._slopes = np.maximum(self._slopes, abs(point.gradient))
         # After a very distant start, a small optimum must not pass for zero.
         sizes = np.minimum(self._sizes(point), np.maximum(abs(point.x), 1))
-        move, self._last = (abs(point.x - self._last.x) / sizes).max(), point
+        move = (abs(point.x - self._last.x) / sizes).max()
+        next_move = self._next_move(point, move)
+        self._last, self._move = point, move
         if not self._has_minimum:
             self.best = point
             return "rested" if self._is_at_rest() else None
         self._still = 0 if move else self._still + 1
-        rounding = self._eps * abs(self.best.loss)
         # A search can creep along a kink or a funnel for ever.
-        least_fall = rounding / self._eps**0.5 if move <= self._tolerance else 0
-        self._stale = 0 if point.loss < self.best.loss - least_fall else self._stale + 1
-        if point.loss <= self.best.loss + NOISE * rounding:
+        least_fall = self._eps**0.5 * abs(self.best.loss) if move <= self._tolerance else 0
+        self._stale = 0 if point.loss < self._lowest - least_fall else self._stale + 1
+        self._lowest = min(self._lowest, point.loss)
+        rise = point.loss - self.best.loss
+        if rise <= 0 or rise <= self._problem.noise(self.best):
             self.best = point
         if self._still >= (3 if self._searches else 2 * _SETTLING) or (
             self._searches and self._stale >= _SETTLING
         ):
             return self._check(self._tolerance, is_stuck=True)
-        if self.steps >= 16 and not self.steps & (self.steps - 1):
+        if is_landmark := self.steps >= 16 and not self.steps & (self.steps - 1):
             if self._falls_forever():
                 return "unbounded"
             self._landmark = self.best
         aim = self._tolerance * (_POLISH if self._searches else 1)
-        if move <= aim and self.steps >= self._next_check and point is self.best:
+        # Rounding in the residuals may keep the point moving, which only a check can tell.
+        may_wander = point.jacobian is not None and (self._stale or is_landmark)
+        has_settled = next_move <= aim and point is self.best
+        if (has_settled or may_wander) and self.steps >= self._next_check:
             return self._check(aim, is_stuck=False)
         return None
 
@@ -106,6 +112,7 @@ class Watch:
         """Follow a search on a restated problem, from where the rule came to rest."""
         self._problem, self._searches, self._has_minimum = problem, True, True
         self._landmark = self.best = problem(self.best.x)
+        self._lowest = self.best.loss
         return self.fault(self.best) or "restart"
 
     def verdict(self, reason: str) -> Result:
@@ -129,6 +136,12 @@ class Watch:
         figures = (point.for_user or point).loss, float(np.linalg.norm(point.gradient[free]))
         counts = self.steps, self._problem.evaluations
         return Result(reason == "converged", reason, *figures, *counts, message)
+
+    def _next_move(self, point: Point, move: float) -> float:
+        """A guess. A check with a Jacobian is cheap, so it need not wait for one more step."""
+        has_levelled = point.loss > (1 - self._tolerance) * self._last.loss
+        is_closing_in = point.jacobian is not None and has_levelled and move < self._move
+        return move * move / self._move if is_closing_in else move
 
     def _check(self, tolerance: float, is_stuck: bool) -> str | None:
         found = self._finding(tolerance, is_stuck)

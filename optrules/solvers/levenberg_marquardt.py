@@ -51,11 +51,11 @@ def levenberg_marquardt(
     xp, bounds = objective.xp, objective.bounds
 
     def length(vector: Tensor) -> Tensor:
-        return xp.sqrt((vector**2).sum(axis=0))
+        return xp.dot(vector, vector) ** 0.5
 
     r, jacobian = objective.linearized(residuals, max_entries)
-    columns = length(jacobian)
-    usable = (columns < np.inf).all() & (length(r) < np.inf)
+    columns, misfit = xp.sqrt((jacobian * jacobian).sum(axis=0)), length(r)
+    usable = columns.sum() + misfit < np.inf
     scale = xp.maximum(state["scale"], xp.where(usable, columns, 0))
     divisor, free = xp.where(scale > 0, scale, 1), usable
     if bounds:
@@ -63,29 +63,26 @@ def levenberg_marquardt(
         free = usable & ~blocked(x, -xp.dot(r, jacobian), bounds)
     u, values, vt = objective.linalg.svd(xp.where(free, jacobian / divisor, 0), full_matrices=False)
     is_real = values > 1e-15 * values[0]
-    pull, squares = is_real * values * xp.dot(r, u), xp.where(is_real, values**2, 1)
-    noise = 4 * np.finfo(residuals.dtype).eps * length(r) * (length(r) + length(columns * x))
+    pull, squares = is_real * values * xp.dot(r, u), xp.where(is_real, values * values, 1)
+    noise = 4 * np.finfo(residuals.dtype).eps * misfit * (misfit + length(columns * x))
 
     def trial(radius: Tensor, point: Tensor, moved: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        dampings = _DAMPINGS * length(pull) / radius
-        steps = pull[:, None] / (squares[:, None] + dampings)
-        step = steps[:, xp.maximum((length(steps) <= radius).sum() - 1, 0)]
+        steps = pull[:, None] / (squares[:, None] + _DAMPINGS * (length(pull) / radius))
+        step = steps[:, ((steps * steps).sum(axis=0)[1:] <= radius**2).sum()]
         point = x - learning_rate * free * xp.dot(step, vt) / divisor
         point = xp.clip(point, *bounds) if bounds else point
         change, there = xp.dot(jacobian, point - x), objective.residuals_at(point, residuals)
         expected, fall = -xp.dot(change, 2 * r + change), xp.dot(r - there, r + there)
         # Where rounding hides the fall, the model is the better judge.
-        hidden = (expected <= noise) & (abs(fall) <= noise)
-        good, fair = (
-            usable & (expected > 0) & (hidden | (fall > share * expected)) for share in (0.75, 0.25)
-        )
-        moved = fair | usable & (expected > 0) & (fall > 1e-4 * expected)
-        grown = xp.where(good, xp.maximum(radius, 2 * length(step)), radius)
-        values = {"radius": xp.where(fair, grown, length(step) / 4), "point": point, "moved": moved}
+        hidden, is_downhill = (expected <= noise) & (abs(fall) <= noise), usable & (expected > 0)
+        good, fair = (is_downhill & (hidden | (fall > k * expected)) for k in (0.75, 0.25))
+        moved, taken = fair | is_downhill & (fall > 1e-4 * expected), length(step)
+        radius = xp.where(fair, xp.maximum(radius, 2 * taken * good), taken / 4)
+        values = {"radius": radius, "point": point, "moved": moved}
         return values, moved | ~usable | ~(length(change) > 0) & hidden
 
     first = length(scale * x)
-    first = xp.where(state["radius"] > 0, state["radius"], xp.where(first > 0, first, length(r)))
+    first = xp.where(state["radius"] > 0, state["radius"], xp.where(first > 0, first, misfit))
     end = objective.repeated(
         trial, max_trials, radius=xp.where(first > 0, first, 1), point=x, moved=np.False_
     )

@@ -48,11 +48,8 @@ def run_nuts(
     show: Callable[[], None],
 ) -> Draws:
     """A chain from each start. `show` is called now and then."""
-    jobs, has_ended = (
-        zip(starts, rng.integers(2**30, size=len(starts)).tolist(), strict=True),
-        False,
-    )
-    by_nutpie = sampler_name() == "nutpie"
+    jobs = zip(starts, rng.integers(2**30, size=len(starts)).tolist(), strict=True)
+    by_nutpie, has_ended = sampler_name() == "nutpie", False
 
     def until_ended(z: np.ndarray) -> tuple[float, np.ndarray]:
         if has_ended:  # Let it finish at no cost. An exception can make nutpie panic.

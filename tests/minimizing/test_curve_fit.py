@@ -43,13 +43,28 @@ def assert_same(ours, theirs):
     assert_close(ours[1], theirs[1], 1e-3, 1e-6 * abs(theirs[1]).max())
 
 
-@pytest.mark.parametrize("name", nist.PROBLEMS)
+@pytest.mark.parametrize("name", [x for x in nist.PROBLEMS if x != "Lanczos1"])
 def test_nists_values_and_errors(name):
     for start in (0, 1):
         values, errors = nist.fit_digits(curve_fit, name, start)
-        assert values >= 6
-        # Lanczos1's residuals are 1e-13, so float64 holds only three digits of them.
-        assert errors >= (3 if name == "Lanczos1" else 4)
+        assert values >= 6 and errors >= 4
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_lanczos1_has_the_errors_that_float64_allows(start):
+    """Its residuals are 1e-13, so rounding moves all the errors by about one part in 2,000."""
+    digits = []
+    for nudge in 1 + 1e-9 * np.arange(15):
+
+        def fitted(f, x, y, p0, nudge=nudge):
+            fit = curve_fit(f, x, y, nudge * np.array(p0))
+            ratios = np.sqrt(fit.covariance.diagonal()) / nist.PROBLEMS["Lanczos1"]["sd"]
+            assert np.ptp(ratios) < 1e-6
+            return fit
+
+        digits.append(nist.fit_digits(fitted, "Lanczos1", start))
+    values, errors = np.transpose(digits)
+    assert values.min() >= 6 and np.median(errors) >= 3
 
 
 @settings(max_examples=30)
@@ -107,6 +122,7 @@ def test_any_way_of_writing_the_model(f, is_exact):
     assert_same(fit, optimize.curve_fit(decay, X, Y, **TIGHT))
     assert fit.exact_derivatives == is_exact == ("differences" not in str(fit))
     assert_close(fit.predict(X).y, decay(X, *fit.values))
+    assert fit.steps < 20
 
 
 def test_a_changed_global_is_followed():
@@ -137,6 +153,48 @@ def test_fits_at_the_limit_of_rounding_converge():
     )
     t = X - 3
     assert curve_fit(lambda t, *p: np.polyval(p, t), t, t**2 + np.cos(9 * t), [1, 0.5, 1]).converged
+
+
+@pytest.mark.parametrize("baseline", [1e4, 1e6, 1e9])
+def test_a_high_baseline_is_no_failure(baseline):
+    for seed in range(8):
+        x, y = measured(seed=seed)
+        fit = curve_fit(decay, x, y + baseline, [1, 1, baseline])
+        wanted = optimize.curve_fit(decay, x, y, **TIGHT)[0]
+        assert_close(fit.values[:2], wanted[:2], 1e-6)
+        assert fit.steps < 20
+        fit = curve_fit(lambda x, *p: baseline + decay(x, *p), x, y + baseline, [1, 1, 1])
+        assert_close(fit.values, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("count", [30, 20_000])
+def test_a_huge_outlier_is_not_taken_for_a_baseline(count):
+    x, y = measured(count)
+    wanted = curve_fit(decay, x[:-1], y[:-1], loss="cauchy").values
+    y[-1] = 1e36
+    assert_close(curve_fit(decay, x, y, loss="cauchy").values, wanted, 1e-5)
+
+
+def test_exact_data_with_an_optimum_at_zero_ends_soon():
+    w = pytensor.shared(np.zeros(2), "w")
+    r = w[0] * X + w[1] - 2 * X
+    results = [
+        minimize((r**2).sum(), [w], levenberg_marquardt(residuals=r), **QUICK),
+        curve_fit(lambda x, a, b, c: a * x * x + b * x + c, X, X * X, [1.05, 0, 0]),
+    ]
+    assert all(x.converged and x.steps < 20 for x in results)
+    assert_close(w.get_value(), np.array([2, 0]), 0, 1e-14)
+
+
+def test_a_polynomial_in_years_converges_or_is_not_determined():
+    def polynomial(x, *coefficients):
+        return sum(c * x**i for i, c in enumerate(coefficients))
+
+    years = 1900 + 15 * X
+    fit = curve_fit(polynomial, years, Y, np.zeros(5))
+    assert_close(fit.predict(years).y, np.polynomial.Polynomial.fit(years, Y, 4)(years), 1e-5)
+    with warnings.catch_warnings(action="ignore"):
+        assert len(curve_fit(polynomial, years, Y, np.zeros(9)).notes) == 9
 
 
 def test_a_parameter_that_cancels_out_is_not_determined():
