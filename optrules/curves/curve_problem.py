@@ -86,7 +86,7 @@ class CurveProblem(Problem):
         else:
             for i, slope in found.slopes.items():
                 columns[i] = slope
-        columns, rounding = columns.reshape(len(x), -1), self._rounding(curve)
+        columns, rounding = columns.reshape(len(x), -1), self._least_change(curve)
         for i, square in enumerate(np.vecdot(columns, columns).tolist()):
             if not math.isfinite(square):
                 differences = self._differenced(x, curve, i)
@@ -100,7 +100,7 @@ class CurveProblem(Problem):
         if self.may_cancel is not None and not self.may_cancel[i]:
             return False
         far = self._moved(x, i, max(abs(x[i]), 1))[1]
-        return bool(np.linalg.norm(far - curve) < self._rounding(curve))
+        return bool(np.linalg.norm(far - curve) < self._least_change(curve))
 
     def rounding(self, point: Point) -> np.ndarray:
         return np.maximum(super().rounding(point), self.rounding_of_curve(point.x))
@@ -111,7 +111,7 @@ class CurveProblem(Problem):
     def _differenced(self, x: np.ndarray, curve: np.ndarray, i: int) -> np.ndarray:
         """The step suits the curve, and not the parameter's size, which may be 0 or an offset."""
         step = self._steps.get(i, 6e-6 * (abs(x[i]) or 1))
-        rounding, last = self._rounding(curve), 1.0
+        rounding, last = self._least_change(curve), 1.0
         for _ in range(8):
             (left, before), (right, after) = (self._moved(x, i, h) for h in (-step, step))
             change, is_central = np.linalg.norm(after - before), left < x[i] < right
@@ -132,7 +132,8 @@ class CurveProblem(Problem):
         moved = np.clip(x + step * (np.arange(len(x)) == i), *self.bounds)
         return moved[i], self.curve(moved)
 
-    def _rounding(self, values: np.ndarray) -> float:
+    def _least_change(self, values: np.ndarray) -> float:
+        """The norm of a change that is surely more than rounding."""
         return 8 * self.eps * math.sqrt(values @ values)
 
     def information(self, point: Point) -> np.ndarray:

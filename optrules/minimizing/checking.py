@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optrules.minimizing.kinks import kinks
-from optrules.minimizing.problem import NOISE, Point, Problem
+from optrules.minimizing.problem import Point, Problem
 from optrules.minimizing.quadratic import Quadratic
 
 _GROWTH = 4
@@ -14,14 +14,15 @@ _GROWTH = 4
 class Finding(NamedTuple):
     """`errors` are shares of the sizes. `held` marks the entries whose minimum is a kink.
 
-    A kink that is no entry's own minimum `is_kinked`, and has infinite errors.
+    A kink that is no entry's own minimum `is_kinked`, and has infinite errors. `better` is a point
+    to go on from.
     """
 
     is_minimum: bool
     errors: np.ndarray
     flat: np.ndarray
     held: np.ndarray
-    lower: Point | None = None
+    better: Point | None = None
     is_saddle: bool = False
     is_kinked: bool = False
 
@@ -34,7 +35,7 @@ class MinimumCheck:
     ) -> None:
         self._problem, self._point, self._sizes, self._steps = problem, point, sizes, steps
         self._loss_size, self._noise = abs(point.loss) + fall, problem.noise(point)
-        self._whole_noise = self._noise + NOISE * problem.eps * fall
+        self._fall = fall
 
     def finding(self, tolerance: float, held: np.ndarray, is_last: bool) -> Finding:
         """`held` is from the check before. Unless it `is_last`, it stops at the first doubt."""
@@ -48,24 +49,24 @@ class MinimumCheck:
         free = np.flatnonzero(self._problem.free_entries(point) & ~held)
         if not len(free):
             return Finding(True, errors, flat, held)
-        model = Quadratic(self._problem, point, free, sizes, self._whole_noise, self._steps)
-        self._sizes = sizes = model.sizes
+        model = Quadratic(self._problem, point, free, sizes, self._fall, self._steps)
 
         def spread(vector: np.ndarray) -> np.ndarray:
             whole = np.zeros_like(sizes)
-            whole[free] = np.where(np.isnan(vector), np.inf, vector) * sizes[free]
+            whole[free] = np.where(np.isnan(vector), np.inf, vector) * model.sizes[free]
             return whole
 
         vector, flat[free] = model.newton(is_last)
         # An entry that is about to meet its bound has only that far to go.
         step = np.clip(spread(vector), low - point.x, high - point.x)
+        step[model.is_lost] = 0
         errors = abs(step) / sizes
         is_near = errors.max() <= tolerance
         if not (is_near or is_last or flat.any()):
             return Finding(False, errors, flat, held)
 
         # Rounding in the loss can hide the gain of a last short step from the solver.
-        is_short = tolerance < errors.max() <= tolerance**0.5 and not flat.any()
+        is_short = is_last and tolerance < errors.max() <= tolerance**0.5 and not flat.any()
         if is_short and model.is_like_gauss_newton() and (nearer := self._level_after(step)):
             return Finding(False, errors, flat, held, nearer)
 
@@ -138,7 +139,8 @@ class MinimumCheck:
     def _level_after(self, shift: np.ndarray) -> Point | None:
         there = self._problem(np.clip(self._point.x + shift, *self._problem.bounds))
         is_level = abs(there.loss - self._point.loss) <= self._noise
-        return there if there.is_finite and is_level else None
+        is_flatter = abs(there.gradient @ shift) < abs(self._point.gradient @ shift) / 2
+        return there if is_level and is_flatter else None
 
     def _loss_after(self, shift: np.ndarray) -> float:
         return self._problem.loss_at(np.clip(self._point.x + shift, *self._problem.bounds))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optrules.minimizing.gauss_newton import GaussNewton
 from optrules.minimizing.hessian import Hessian
-from optrules.minimizing.linear_fit import LinearFit
-from optrules.minimizing.problem import Point, Problem
+from optrules.minimizing.problem import NOISE, Point, Problem
 
 _ALWAYS_DENSE, _NEVER_DENSE = 20, 500  # Entries.
 _LEAST_PRODUCTS, _SHRUNK = 500, 1e-3
@@ -24,8 +24,8 @@ class Direction(NamedTuple):
 class Quadratic:
     """The model over the entries `free`. Each part is computed only if it is asked for.
 
-    `steps` is the length of the run so far, which sets how much work is in proportion. Its own
-    `sizes` are those that it is given, or larger where rounding in the residuals moves an entry.
+    `fall` and `steps` are those of the run so far, which set how much work is in proportion.
+    Entries whose step `is_lost` in rounding have larger `sizes`, so that differences can see them.
     """
 
     def __init__(
@@ -34,16 +34,18 @@ class Quadratic:
         point: Point,
         free: np.ndarray,
         sizes: np.ndarray,
-        noise: float,
+        fall: float,
         steps: int,
     ) -> None:
-        self._fit = None if point.jacobian is None else LinearFit(point.jacobian[:, free])
-        self.sizes = sizes = sizes.copy()
-        if self._fit:
-            moves = self._fit.moves(problem.rounding(point), least=problem.eps**0.75)
-            sizes[free] = np.maximum(sizes[free], moves / problem.eps**0.5)
-        self._hessian = Hessian(problem, point, free, sizes, noise)
-        self._point, self._free, self._sizes, self._eps = point, free, sizes[free], problem.eps
+        noise = problem.noise(point)
+        self._linear = None if point.jacobian is None else GaussNewton(problem, point, free, noise)
+        self.sizes, self.is_lost = sizes.copy(), np.zeros(len(sizes), bool)
+        if linear := self._linear:
+            least = np.where(linear.is_lost, linear.blur / problem.eps**0.5, 0)
+            self.sizes[free], self.is_lost[free] = np.maximum(sizes[free], least), linear.is_lost
+        noise += NOISE * problem.eps * fall
+        self._hessian = Hessian(problem, point, free, self.sizes, noise)
+        self._point, self._free, self._sizes, self._eps = point, free, self.sizes[free], problem.eps
         self._slope = point.gradient[free] * self._sizes
         self._rng, self._most_products = np.random.default_rng(0), max(_LEAST_PRODUCTS, steps)
         most_dense = min(max(steps, _ALWAYS_DENSE), _NEVER_DENSE)
@@ -52,9 +54,8 @@ class Quadratic:
 
     def newton(self, is_last: bool) -> Direction:
         """The step to the model's minimum. The `is_last` check of a run may cost more."""
-        if self._fit and (residuals := self._point.residuals) is not None:
-            step = -self._fit.inverse(100 * self._eps) @ residuals / self._sizes
-            found = Direction(step, ~self._fit.has_effect & residuals.any())
+        if self._linear:
+            found = Direction(self._linear.step / self._sizes, self._linear.flat)
             # Where a column vanishes, the residuals' own curvature may make a minimum.
             if not (found.flat.any() or (is_last and abs(found.vector).max() > 1)):
                 return found
@@ -71,13 +72,15 @@ class Quadratic:
 
         Powers of their ratio must shrink a random vector, which a ratio of 1 or more seldom allows.
         """
-        fit, residuals, loss = self._fit, self._point.residuals, self._point.loss
-        if fit is None or residuals is None or not 0 < loss < np.inf:
+        linear, residuals, loss = self._linear, self._point.residuals, self._point.loss
+        if linear is None or residuals is None:
             return False
-        if not fit.values[-1] > self._eps**0.25:
+        if linear.is_exact:
+            return True
+        if not linear.values[-1] > self._eps**0.25:  # Differences would be too rough to tell.
             return False
-        units = fit.scales * self._sizes * np.sqrt(2 * loss / (residuals @ residuals))
-        root = fit.directions / fit.values / units[:, None]
+        units = linear.scales * self._sizes * np.sqrt(2 * loss / (residuals @ residuals))
+        root = linear.directions / linear.values / units[:, None]
         v = self._rng.standard_normal(len(units))
         for _ in range(4):
             v = root.T @ self._hessian.along(root @ v) - v

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from optrules.graph import Shape
+from optrules.minimizing.gauss_newton import ScaledSvd
 from optrules.minimizing.hessian import Hessian
-from optrules.minimizing.linear_fit import LinearFit
 from optrules.minimizing.problem import Point, Problem
 
 FIXED, ON_A_BOUND, UNDETERMINED = "fixed", "on a bound", "not determined by the data"
@@ -91,13 +91,13 @@ def from_jacobian(
 ) -> Uncertainty:
     """Unless `is_absolute`, the `count` residuals' variance is estimated from their `squares`."""
     notes, free = _notes(problem, x)
-    fit = LinearFit(jacobian[:, free])
+    svd = ScaledSvd(jacobian[:, free])
     freedom = count - int(np.sum(notes != FIXED))
     reduced = squares / freedom if freedom > 0 else math.inf
     variance = 1 if is_absolute else reduced
     # With no point to spare, or no finite fit, nothing is determined.
     least = problem.eps ** (0.75 if is_exact else 0.5) if variance < math.inf else math.inf
-    found = _assembled(shapes, x, notes, fit.scales, fit.values, fit.directions, least)
+    found = _assembled(shapes, x, notes, svd.scales, svd.values, svd.directions, least)
     found.root *= variance**0.5 if variance < math.inf else 0
     found.freedom, found.reduced_chi_square = math.inf if is_absolute else max(freedom, 1), reduced
     return found

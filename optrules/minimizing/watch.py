@@ -101,11 +101,13 @@ class Watch:
                 return "unbounded"
             self._landmark = self.best
         aim = self._tolerance * (_POLISH if self._searches else 1)
-        # Rounding in the residuals may keep the point moving, which only a check can tell.
-        may_wander = point.jacobian is not None and (self._stale or is_landmark)
-        has_settled = next_move <= aim and point is self.best
-        if (has_settled or may_wander) and self.steps >= self._next_check:
+        if self.steps < self._next_check:
+            return None
+        if next_move <= aim and point is self.best:
             return self._check(aim, is_stuck=False)
+        # Rounding in the residuals may keep the point moving, which only a check can tell.
+        if point.jacobian is not None and (self._stale or is_landmark):
+            return self._check(aim if self._stale else 0, is_stuck=False)
         return None
 
     def take_up(self, problem: Problem) -> str:
@@ -151,10 +153,10 @@ class Watch:
         if is_stuck and self._falls_forever():
             return "unbounded"
         # A rule with no search is helped off a saddle, but must get down a slope by itself.
-        lower = found.lower if found.is_saddle or (is_stuck and self._searches) else None
-        has_remedy = lower or (found.held != self.held).any()
+        better = found.better if found.is_saddle or (is_stuck and self._searches) else None
+        has_remedy = better or (found.held != self.held).any()
         if has_remedy and self._spent_on_checks < _MOST_FOR_REMEDIES:
-            self.best, self.held = lower or self.best, found.held
+            self.best, self.held = better or self.best, found.held
             self._still = self._stale = self._next_check = 0
             return "restart"
         if not is_stuck:

@@ -9,18 +9,18 @@ from optrules.cpu.native import compiled
 from optrules.cpu.primitives import INT64, pointer, stack_words
 from optrules.cpu.system import next_in_dict
 
-State = Mapping[object, Mapping[str, object]]
-
 
 class Contents:
     """Each parameter in `state` as it is now, followed by its keys and values."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: Mapping[object, object]) -> None:
         # They are kept, so that no other object can take one's address.
-        self._objects = [x for p, slots in state.items() for x in chain([p], *slots.items())]
+        self._objects = list[object]()
+        for key, slots in state.items():
+            self._objects += chain([key], *(slots.items() if isinstance(slots, Mapping) else ()))
         self._addresses = (ctypes.c_int64 * (len(self._objects) + 1))(*map(id, self._objects))
 
-    def are_those_of(self, state: State) -> bool:
+    def are_those_of(self, state: Mapping[object, object]) -> bool:
         return isinstance(state, dict) and bool(_compiled_match()(id(state), self._addresses))
 
 

@@ -74,7 +74,8 @@ class TensorState:
                 stepper.addresses[step.indices[variable]] = pack.data_ptr()
             if slot.param and self._is_laid_out_alike(slot):
                 layout = dense_layout(views[slot.param], cell.start.itemsize)
-                stepper.layouts.update({(buffers[cell], 0): layout} if layout else {})
+                if layout is not None:
+                    stepper.layouts[buffers[cell], 0] = layout
         self._is_made = False
         self.of_model = self._adopted(None, of_model)
         self._take_up()

@@ -175,6 +175,22 @@ def test_a_huge_outlier_is_not_taken_for_a_baseline(count):
     assert_close(curve_fit(decay, x, y, loss="cauchy").values, wanted, 1e-5)
 
 
+@pytest.mark.parametrize("p0", [[0.08, 0.6, 0.1, 1], [6, 5, 3, 8], [0.1, 8, 0.2, 0.2]])
+def test_a_plateau_is_not_taken_for_rounding(p0):
+    def logistic(t, size, middle, width, floor):
+        return size / (1 + np.exp(-(t - middle) / width)) + floor
+
+    t = np.linspace(0.1, 8, 20)
+    y = logistic(t, 3, 4, 0.5, 1) + 0.05 * np.sin(40 * t)
+    wanted = optimize.curve_fit(logistic, t, y, [3, 4, 0.5, 1], **TIGHT)
+    assert_same(curve_fit(logistic, t, y, p0, bounds=(1e-3, 1e3)), wanted)
+
+
+@pytest.mark.parametrize("baseline", [0, 1e6])
+def test_a_tolerance_below_rounding_ends_soon(baseline):
+    assert curve_fit(decay, X, Y + baseline, [1, 1, baseline], tolerance=1e-14).steps < 40
+
+
 def test_exact_data_with_an_optimum_at_zero_ends_soon():
     w = pytensor.shared(np.zeros(2), "w")
     r = w[0] * X + w[1] - 2 * X

@@ -279,6 +279,14 @@ def test_state_may_pass_to_another_parameter():
     torch.testing.assert_close(*ends)
 
 
+def test_state_may_have_a_key_that_is_no_parameter():
+    optimizer = Optimizer(adam, params := tensors())
+    optimizer.state["count"] = 3
+    wanted = train(torch.optim.Adam(others := tensors()), others, [1, 2])
+    assert_close(train(optimizer, params, [1, 2]), wanted, 1e-9)
+    assert optimizer.state["count"] == 3 and len(optimizer.state_dict()["state"]) == 2
+
+
 def test_state_of_another_shape_is_refused():
     def stepped(rule, shape):
         (p := torch.ones(shape, requires_grad=True)).grad = torch.ones(shape)

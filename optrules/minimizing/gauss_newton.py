@@ -1,10 +1,12 @@
-"""The linear least squares problem at a point that has a Jacobian."""
+"""What a Jacobian says about a point of a least squares problem."""
 
 import numpy as np
 from scipy import linalg
 
+from optrules.minimizing.problem import Point, Problem
 
-class LinearFit:
+
+class ScaledSvd:
     """The SVD of the Jacobian over the `scales` of its columns. What is not finite counts as 0."""
 
     def __init__(self, jacobian: np.ndarray) -> None:
@@ -23,8 +25,20 @@ class LinearFit:
         scaled = self.directions[:, :rank] / self.values[:rank] / self.scales[:, None]
         return scaled @ self._u[:, :rank].T
 
-    def moves(self, errors: np.ndarray, least: float) -> np.ndarray:
-        """How far independent errors of these sizes in the residuals move each entry."""
-        parts = self.inverse(least) * errors
-        found = np.sqrt(np.vecdot(parts, parts))
-        return np.where(np.isfinite(found), found, 0)
+
+class GaussNewton(ScaledSvd):
+    """The Gauss-Newton `step` for the entries `free`, and which of them are `flat`.
+
+    `blur` is how far rounding in the residuals moves each entry. It hides a step that `is_lost`.
+    """
+
+    def __init__(self, problem: Problem, point: Point, free: np.ndarray, noise: float) -> None:
+        assert point.jacobian is not None and point.residuals is not None
+        super().__init__(point.jacobian[:, free])
+        self.step = -self.inverse(100 * problem.eps) @ point.residuals
+        self.is_exact = point.loss <= noise  # The residuals are only rounding.
+        self.flat = ~self.has_effect & (not self.is_exact)
+        # A direction that the data do not determine would excuse any step.
+        moves = self.inverse(problem.eps**0.75) * problem.rounding(point)
+        self.blur = np.sqrt(np.vecdot(moves, moves))
+        self.is_lost = (abs(self.step) < 8 * self.blur) & (self.blur < np.inf)
