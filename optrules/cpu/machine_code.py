@@ -36,7 +36,8 @@ def processor() -> tuple[str, int]:
 
 @cache
 def _compiler() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine]:
-    triple, processor, features = cpu_target.target_context.codegen().magic_tuple()
-    target = llvm.Target.from_triple(triple)
-    machine = target.create_target_machine(processor, features, opt=3, jit=True)
+    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    if processor()[1] == 512:  # For Intel's processors, LLVM would use only half of each vector.
+        features += ",-prefer-256-bit"
+    machine = llvm.Target.from_triple(triple).create_target_machine(name, features, opt=3, jit=True)
     return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
