@@ -8,15 +8,21 @@ from collections.abc import Callable
 from functools import cache
 from itertools import count
 
+import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 
 from optrules.cpu.conversions import CONVERSIONS, spread_of
 from optrules.cpu.machine_code import address_of
 from optrules.cpu.operations import TYPES, WORD, Operations
+from optrules.cpu.primitives import prefetch
 from optrules.plan.stages import Kernel, Output
 
 _STORED = TYPES | {"bool": TYPES["int8"]}
+_SIZES = {kind: np.dtype(name).itemsize for name, kind in _STORED.items()}
 _STREAMS, _LEAST_PART = 4, 256
+_STRIP, _AHEAD = 64, 512  # Elements. Each strip prefetches the one that is this far ahead.
+_WIDEST = 32  # Bytes for each element. With more, so many prefetches at once stall the loop.
 _numbers = count()
 
 
@@ -35,16 +41,31 @@ def compiled_kernel(kernel: Kernel, moving: tuple[int, ...]) -> int:
     addresses = [builder.load(builder.gep(table, [WORD(j)])) for j in range(len(moving))]
     pointers = [builder.inttoptr(x, arg.type) for x, arg in zip(addresses, loop.args, strict=False)]
     position = builder.load(builder.gep(table, [WORD(len(moving))]))
+
+    def at(index: ir.Value) -> list[ir.Value]:
+        """The loop's operands and position, so many elements on."""
+        offsets = (builder.mul(index, WORD(step)) for step in moving)
+        moved = [builder.gep(x, [offset]) for x, offset in zip(pointers, offsets, strict=True)]
+        return [*moved, builder.add(position, index)]
+
+    widths = {j: _SIZES[x.type.pointee] for j, x in enumerate(pointers) if moving[j] == 1}
+    done = WORD(0)
     if [x for x in moving if x] == [1] and not any(moving[x.operand] for x in kernel.outputs):
         # One stream of reads cannot fill the memory bus, so a long one is read in several parts.
         part = builder.and_(builder.udiv(size, WORD(_STREAMS)), WORD(-_LEAST_PART))
         with builder.if_then(builder.icmp_signed(">", part, WORD(0))):
-            builder.call(_loop(module, kernel, moving, _STREAMS), [*pointers, position, part])
+            builder.call(_loop(module, kernel, moving, _STREAMS), [*at(WORD(0)), part])
         done = builder.mul(part, WORD(_STREAMS))
-        pointers[moving.index(1)] = builder.gep(pointers[moving.index(1)], [done])
-        position, size = builder.add(position, done), builder.sub(size, done)
-    with builder.if_then(builder.icmp_signed(">", size, WORD(0))):
-        builder.call(loop, [*pointers, position, size])
+    elif 0 < sum(widths.values()) <= _WIDEST and all(moving[x.operand] for x in kernel.outputs):
+        # The processor's own prefetching stops at the end of each page.
+        done = builder.and_(size, WORD(-_STRIP))
+        with cgutils.for_range_slice(builder, WORD(0), done, WORD(_STRIP), WORD) as (start, _):
+            ahead = at(builder.add(start, WORD(_AHEAD)))
+            for j, width in widths.items():
+                prefetch.emit(builder, builder.ptrtoint(ahead[j], WORD), WORD(_STRIP * width))
+            builder.call(loop, [*at(start), WORD(_STRIP)])
+    with builder.if_then(builder.icmp_signed("<", done, size)):
+        builder.call(loop, [*at(done), builder.sub(size, done)])
     builder.ret_void()
     return address_of(entry)
 
@@ -57,6 +78,7 @@ def _loop(module: ir.Module, kernel: Kernel, moving: tuple[int, ...], streams: i
     kind = ir.FunctionType(ir.VoidType(), [*types, WORD, WORD])
     function = ir.Function(module, kind, f"loop{streams}")
     function.linkage = "internal"
+    function.attributes.add("alwaysinline")  # So that a strip's length is a constant in it.
     *operands, position, size = function.args
     for operand in operands:
         operand.add_attribute("noalias")  # So that the loop always vectorizes.

@@ -56,7 +56,7 @@ def prefetch(build: ir.IRBuilder, address: ir.Value, size: ir.Value) -> ir.Value
     function = cgutils.get_or_insert_function(build.module, kind, "llvm.prefetch.p0")
     for offset in range(0, size.constant, _CACHE_LINE):
         line = build.inttoptr(build.add(address, WORD(offset)), byte)
-        build.call(function, [line, flag(0), flag(2), flag(1)])  # To read, into L2, as data.
+        build.call(function, [line, flag(0), flag(3), flag(1)])  # To read, into L1, as data.
     return address
 
 
