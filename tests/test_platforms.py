@@ -8,7 +8,7 @@ import pytest
 from harness import assert_close
 
 import optrules
-from optrules.cpu import block_kernels, kernels, machine_code, native, pool
+from optrules.cpu import kernels, machine_code, native, pool
 
 pytestmark = pytest.mark.fast
 
@@ -58,12 +58,11 @@ def test_the_code_for_apples_processors_uses_neon_and_ordered_atomics(monkeypatc
     monkeypatch.setattr(
         "optrules.cpu.program.compiled_kernel", lambda *x: seen.append(x) or compiled(*x)
     )
-    optrules.Optimizer(optrules.adam, [np.ones(1000, "float32")])
+    optrules.Optimizer(optrules.low_precision(optrules.adam, bits=8), [np.ones(1000, "float32")])
     monkeypatch.setattr(machine_code, "_compiler", lambda: (machine, Engine()))
     for each in seen:
         compiled.__wrapped__(*each)
-    block_kernels.compiled_encoder.__wrapped__()
     native.compiled(pool._helper_main)
-    *steps, encoder, helper = texts
-    assert any("fsqrt.4s" in x for x in steps) and "umax.4s" in encoder
+    *steps, helper = texts
+    assert any("fsqrt.4s" in x and "umax.4s" in x for x in steps)
     assert "ldaddal" in helper and "swpal" in helper

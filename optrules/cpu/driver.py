@@ -37,7 +37,7 @@ def _run(address: int, arguments: int) -> int:
     system.copy_bytes(table, arguments, 8 * program.buffer_count)
     buffers = pointer(table, INT64)
     buffers[-1], buffers[-2] = workspace, workspace + program.initial_size  # INITIAL, SCRATCH
-    room = stack_words(program.most_operands)
+    room = stack_words(program.room_words)
 
     for number in range(program.stage_count):
         if number == program.stage_count - 1:

@@ -4,7 +4,7 @@ It writes LLVM instructions itself, which is several times faster than having Nu
 types of Python source.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from itertools import count
 
@@ -12,10 +12,13 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from optrules.cpu.block_coding import BlockBuilder
+from optrules.cpu.blockwise import Coding, block_by_block
 from optrules.cpu.conversions import CONVERSIONS, spread_of
 from optrules.cpu.machine_code import address_of
 from optrules.cpu.operations import TYPES, WORD, Operations
 from optrules.cpu.primitives import prefetch
+from optrules.cpu.spans import Span
 from optrules.plan.stages import Kernel, Output
 
 _STORED = TYPES | {"bool": TYPES["int8"]}
@@ -27,47 +30,57 @@ _numbers = count()
 
 
 @cache
-def compiled_kernel(kernel: Kernel, moving: tuple[int, ...]) -> int:
-    """The address of `kernel(addresses, count)`, which does `count` > 0 consecutive elements.
+def compiled_kernel(kernel: Kernel, moving: tuple[int, ...], coding: Coding) -> int:
+    """The address of `kernel(table, count)`, which does `count` > 0 consecutive elements.
 
     `moving` says how many elements each operand advances by. With 0, it stays on one value. The
-    addresses are followed by the first element's position in its tensor.
+    table has the first element's position, the loop's size, the operands' addresses, and then what
+    `coding` needs.
     """
     name = f"optrules_kernel_{next(_numbers)}"
-    module = ir.Module(name)
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), WORD]), name)
-    builder, (table, size) = ir.IRBuilder(entry.append_basic_block()), entry.args
-    loop = _loop(module, kernel, moving, streams=1)
-    addresses = [builder.load(builder.gep(table, [WORD(j)])) for j in range(len(moving))]
+    kind = ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), WORD])
+    entry = ir.Function(ir.Module(name), kind, name)
+    builder, (table, length) = BlockBuilder(entry.append_basic_block()), entry.args
+    loop, end = _loop(entry.module, kernel, moving, streams=1), 2 + len(moving)
+    position, size, *addresses = (builder.load(builder.gep(table, [WORD(i)])) for i in range(end))
     pointers = [builder.inttoptr(x, arg.type) for x, arg in zip(addresses, loop.args, strict=False)]
-    position = builder.load(builder.gep(table, [WORD(len(moving))]))
-
-    def at(index: ir.Value) -> list[ir.Value]:
-        """The loop's operands and position, so many elements on."""
-        offsets = (builder.mul(index, WORD(step)) for step in moving)
-        moved = [builder.gep(x, [offset]) for x, offset in zip(pointers, offsets, strict=True)]
-        return [*moved, builder.add(position, index)]
-
-    widths = {j: _SIZES[x.type.pointee] for j, x in enumerate(pointers) if moving[j] == 1}
-    done = WORD(0)
-    if [x for x in moving if x] == [1] and not any(moving[x.operand] for x in kernel.outputs):
-        # One stream of reads cannot fill the memory bus, so a long one is read in several parts.
-        part = builder.and_(builder.udiv(size, WORD(_STREAMS)), WORD(-_LEAST_PART))
-        with builder.if_then(builder.icmp_signed(">", part, WORD(0))):
-            builder.call(_loop(module, kernel, moving, _STREAMS), [*at(WORD(0)), part])
-        done = builder.mul(part, WORD(_STREAMS))
-    elif 0 < sum(widths.values()) <= _WIDEST and all(moving[x.operand] for x in kernel.outputs):
-        # The processor's own prefetching stops at the end of each page.
-        done = builder.and_(size, WORD(-_STRIP))
-        with cgutils.for_range_slice(builder, WORD(0), done, WORD(_STRIP), WORD) as (start, _):
-            ahead = at(builder.add(start, WORD(_AHEAD)))
-            for j, width in widths.items():
-                prefetch.emit(builder, builder.ptrtoint(ahead[j], WORD), WORD(_STRIP * width))
-            builder.call(loop, [*at(start), WORD(_STRIP)])
-    with builder.if_then(builder.icmp_signed("<", done, size)):
-        builder.call(loop, [*at(done), builder.sub(size, done)])
+    written = {x.operand for x in kernel.outputs}
+    for j in (j for j, step in enumerate(moving) if not step and j not in written):
+        # LLVM can tell that a copy never changes, and keeps it in a register from strip to strip.
+        pointers[j] = cgutils.alloca_once_value(builder, builder.load(pointers[j]))
+    span = Span(builder, moving, pointers, position, length)
+    if coding.operands:
+        with block_by_block(span, coding, size, builder.gep(table, [WORD(end)])) as part:
+            _in_strips(part, kernel, loop, coding.operands)
+    elif [x for x in moving if x] == [1] and not any(moving[x.operand] for x in kernel.outputs):
+        _in_streams(span, kernel, loop)
+    else:
+        _in_strips(span, kernel, loop, ())
     builder.ret_void()
     return address_of(entry)
+
+
+def _in_streams(span: Span, kernel: Kernel, loop: ir.Function) -> None:
+    """One stream of reads cannot fill the memory bus, so a long one is read in several parts."""
+    builder = span.builder
+    part = builder.and_(builder.udiv(span.length, WORD(_STREAMS)), WORD(-_LEAST_PART))
+    span.part(WORD(0), part).call(_loop(loop.module, kernel, span.moving, _STREAMS))
+    span.rest(builder.mul(part, WORD(_STREAMS))).call(loop)
+
+
+def _in_strips(span: Span, kernel: Kernel, loop: ir.Function, cached: Collection[int]) -> None:
+    """It prefetches, since the processor's own prefetching stops at the end of each page."""
+    builder, done = span.builder, WORD(0)
+    fetched = [j for j, step in enumerate(span.moving) if step == 1 and j not in cached]
+    widths = [_SIZES[span.pointers[j].type.pointee] for j in fetched]
+    if 0 < sum(widths) <= _WIDEST and all(span.moving[x.operand] for x in kernel.outputs):
+        done = builder.and_(span.length, WORD(-_STRIP))
+        with cgutils.for_range_slice(builder, WORD(0), done, WORD(_STRIP), WORD) as (start, _):
+            ahead = span.rest(builder.add(start, WORD(_AHEAD))).pointers
+            for j, width in zip(fetched, widths, strict=True):
+                prefetch.emit(builder, builder.ptrtoint(ahead[j], WORD), WORD(_STRIP * width))
+            span.part(start, WORD(_STRIP)).call(loop)
+    span.rest(done).call(loop)
 
 
 def _loop(module: ir.Module, kernel: Kernel, moving: tuple[int, ...], streams: int) -> ir.Function:

@@ -36,7 +36,7 @@ _CLAIMS_PER_THREAD = 64  # Past that, tasks go in batches. A claim costs as much
 
 
 def run_stage(of_program: int, number: int, buffers: int, room: int) -> None:
-    """`room` has a word for each of a kernel's operands, and one for its position."""
+    """`room` is for a kernel's table."""
     program = record(of_program, PROGRAM, 0)
     stage = record(program.stages, STAGE, number)
     threads = smaller(stage.most_threads, record(program.pool, POOL, 0).limit)
@@ -53,7 +53,7 @@ def run_stage(of_program: int, number: int, buffers: int, room: int) -> None:
     job = record(address, JOB, 0)
     job.unfinished, job.users, job.threads, job.done = stage.task_count, threads, threads, done
     job.tasks, job.task_count = stage.tasks, stage.task_count
-    job.buffers, job.most_operands = buffers, program.most_operands
+    job.buffers, job.room_words = buffers, program.room_words
     for share in range(threads):
         pointer(address + _CLAIMS, INT64)[share] = 0
     system.acquire(done, 1)
@@ -108,7 +108,7 @@ def _claim_tasks(address: int, own: int) -> bool:
     step, and then takes what is left of the others'.
     """
     job = record(address, JOB, 0)
-    room, finished = stack_words(job.most_operands), 0
+    room, finished = stack_words(job.room_words), 0
     batch = 1 + job.task_count // (_CLAIMS_PER_THREAD * job.threads)
     for turn in range(job.threads):
         share = (own + turn) % job.threads

@@ -6,24 +6,23 @@ import operator
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import cycle, islice
+from itertools import islice
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from optrules.cpu import driver, tables, threads
-from optrules.cpu.block_kernels import compiled_decoder, compiled_encoder
+from optrules.cpu.blockwise import Coding
 from optrules.cpu.host_arrays import NumPy
 from optrules.cpu.kernels import compiled_kernel
 from optrules.cpu.pool import compiled_helper_main
 from optrules.cpu.tasks import Split, split, unsplit
-from optrules.graph.blocks import BLOCK
 from optrules.graph.checks import shape_message
 from optrules.plan.dataflow import Buffer, Dataflow, Requirement
 from optrules.plan.library import Library
 from optrules.plan.loops import Layouts, axes
-from optrules.plan.stages import ArrayCall, Loop, plan
+from optrules.plan.stages import ArrayCall, plan
 
 # Two tasks each, so that small models never pay to wake a thread.
 _ELEMENTS_PER_THREAD = 2**17
@@ -42,7 +41,7 @@ class Program:
         lengths = [length for buffer in flow.buffers for length in buffer.shape]
         self.run = driver.compiled_run()
         self._tables: list[np.ndarray] = []
-        self._free = self._end = 0
+        self._free = self._end = self._room_words = 0
         self._complaint = partial(_complain, flow.buffers, flow.requirements)
 
         planned = plan(flow)
@@ -69,7 +68,7 @@ class Program:
             initial=self._table(initial, "uint8"),
             initial_size=len(initial),
             scratch_size=self.scratch_size,
-            most_operands=1 + max((len(s.loop.operands) for x in stages for s in x), default=0),
+            room_words=self._room_words,
             pool=threads.pool.ctypes.data,
             helper_main=compiled_helper_main() if any(n > 1 for _, _, n, _ in rows) else 0,
             complain=id(self._complaint),
@@ -94,31 +93,22 @@ class Program:
             (place.buffer, place.offset, part_stride)
             for place, part_stride in zip(loop.operands, tasks.part_strides, strict=True)
         ]
-        for i, j in enumerate(loop.coded):
-            operands[j] = tables.STAGED, 4 * tables.CHUNK * i, 0
-        streams = [j for j, stride in enumerate(strides[0]) if stride and j not in loop.coded]
-        fetched = zip(loop.coded, cycle(streams or [0]), strict=False)
+        seeds = [(*place[:2], 0) for each in loop.encoded for place in each[1:]]
+        coding = Coding(loop.decoded, tuple(each.operand for each in loop.encoded))
+        moving = tuple(map(operator.floordiv, strides[0], sizes))
+        self._room_words = max(self._room_words, 2 + len(operands) + coding.words)
+        for row in strides:
+            for j in coding.operands:
+                row[j] = 0
         return self._record(
             tables.LOOP,
-            coded=self._table([(*self._coded(loop, j), k) for j, k in fetched], tables.CODED),
-            coded_count=len(loop.coded),
-            kernel=compiled_kernel(loop.kernel, tuple(map(operator.floordiv, strides[0], sizes))),
-            operands=self._table(operands, tables.OPERAND),
-            operand_count=len(operands),
+            kernel=compiled_kernel(loop.kernel, moving, coding),
+            operands=self._table(operands + seeds, tables.OPERAND),
+            operand_count=len(operands + seeds),
             lengths=self._table(lengths),
-            strides=self._table(strides),
+            strides=self._table([row + [0] * len(seeds) for row in strides]),
             gate=self._table([(*loop.gate[:2], 0)], tables.OPERAND) if loop.gate else 0,
-        )
-
-    def _coded(self, loop: Loop, operand: int) -> tuple[int, ...]:
-        seeds = [(*x[:2], 0) for each in loop.encoded if each.operand == operand for x in each[1:]]
-        size = math.prod(loop.shape)
-        return (
-            *loop.operands[operand][:2],
-            size + -size % BLOCK,
-            compiled_decoder() if operand in loop.decoded else 0,
-            compiled_encoder() if seeds else 0,
-            self._table(seeds, tables.OPERAND),
+            size=math.prod(loop.shape),
         )
 
     def _table(self, rows: Sequence[object], dtype: DTypeLike = "int64") -> int:

@@ -9,7 +9,7 @@ def _record(fields: str) -> np.dtype:
 
 PROGRAM = _record(
     "stages stage_count lengths length_count buffer_count flags flag_count "
-    "initial initial_size scratch_size most_operands pool helper_main complain"
+    "initial initial_size scratch_size room_words pool helper_main complain"
 )
 # `calls` is a Python function of the table of buffers, or 0.
 STAGE = _record("tasks task_count most_threads calls")
@@ -17,13 +17,8 @@ STAGE = _record("tasks task_count most_threads calls")
 TASK = _record("loop start stop part")
 # `lengths` are the loop's axes, innermost first. `strides` has a row of operands for each.
 # `gate` is 0, or else the OPERAND of a boolean without which it is skipped.
-LOOP = _record("kernel operands operand_count lengths strides gate coded coded_count")
+LOOP = _record("kernel operands operand_count lengths strides gate size")
 OPERAND = _record("buffer offset part_stride")
-# An array of 8-bit blocks. The kernel finds a CHUNK of its floats at a time in the buffer STAGED.
-# `decode` and `encode` are functions, or 0. `seeds` has the OPERANDs of a `plan.stages.Encoded`.
-# The encoder prefetches the next chunk of the operand `fetches`, so that memory is never idle.
-CODED = _record("buffer offset headers decode encode seeds fetches")
-STAGED, CHUNK = -3, 1024
 
 POOL = _record("limit helpers")
 # `job` is an atomic mailbox, and `wake` is released when it stops being empty. The caller that
@@ -31,7 +26,7 @@ POOL = _record("limit helpers")
 HELPER = _record("job claimed ready wake thread share")
 # What the threads of one stage share. It starts with two atomic counters, and is followed by one
 # for each thread's share of the tasks.
-JOB = _record("unfinished users threads done tasks task_count buffers most_operands")
+JOB = _record("unfinished users threads done tasks task_count buffers room_words")
 
 CELLS = _record("run program count array_type true word_count")
 # `source`, `result` and `computed` are lists of one item. `needed` has NumPy's flags.

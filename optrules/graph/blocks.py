@@ -6,7 +6,7 @@ there. Code 0 is zero. If any entry is negative, the codes have a sign and cover
 Otherwise they cover 2^32, as a second moment needs, and nothing positive becomes zero.
 
 The array holds the codes, padded to whole blocks, and then two bytes for each block: twice its
-scale, plus 1 if it has signs. cpu/block_kernels.py and cuda/prelude.cuh compute the same bits.
+scale, plus 1 if it has signs. cpu/block_coding.py and cuda/prelude.cuh compute the same bits.
 """
 
 import math

@@ -47,7 +47,7 @@ def test_what_lies_between_a_views_elements_is_kept(tmp_path):
 
 def test_a_dense_layout_that_all_share_is_one_run_of_memory(monkeypatch):
     steps, compiled = [], program.compiled_kernel
-    monkeypatch.setattr(program, "compiled_kernel", lambda k, x: steps.extend(x) or compiled(k, x))
+    monkeypatch.setattr(program, "compiled_kernel", lambda *x: steps.extend(x[1]) or compiled(*x))
     ArrayRun(adam, np.ones((4, 5, 6)), layouts=[transposed]).step(np.ones((4, 5, 6)))
     assert set(steps) == {0, 1}
 

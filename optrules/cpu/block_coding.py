@@ -1,20 +1,13 @@
-"""Decodes and encodes blocks of 8-bit floats, as graph/blocks.py defines them, a block at a time.
+"""LLVM instructions that decode and encode a block of 8-bit floats, as graph/blocks.py has it."""
 
-Each function takes a table of addresses and a number of blocks. The table has the codes, their
-headers and the floats. For encoding, it goes on with the step count, the salt, the first entry's
-position, and memory to prefetch.
-"""
-
-from collections.abc import Callable
 from functools import cache, partial
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from optrules.cpu.conversions import noise_key, spread_of
 from optrules.cpu.machine_code import address_of
 from optrules.cpu.operations import TYPES, WORD
-from optrules.cpu.primitives import prefetch
 from optrules.graph.bfloat16 import SPREAD
 from optrules.graph.blocks import BLOCK, CUT, TOP_LEVEL
 
@@ -23,10 +16,19 @@ _BYTE, _HEADER, _BITS = TYPES["int8"], TYPES["int16"], TYPES["int32"]
 _CODES, _SHORTS, _INTS = (ir.VectorType(x, BLOCK) for x in (_BYTE, _HEADER, _BITS))
 _FLOATS = ir.VectorType(TYPES["float32"], BLOCK)
 _PART = 32
+_ENDS = ir.FunctionType(ir.VoidType(), [WORD, WORD, _BITS, _BITS, _BITS])
 
 
-class _BlockBuilder(ir.IRBuilder):
-    """Builds the work on one block."""
+class CodedBlock(NamedTuple):
+    """The addresses of its parts."""
+
+    codes: ir.Value
+    header: ir.Value
+    floats: ir.Value
+
+
+class BlockBuilder(ir.IRBuilder):
+    """Has the operations on vectors that the work on a block needs."""
 
     def each(self, value: ir.Value | int, kind: ir.VectorType = _INTS) -> ir.Value:
         if isinstance(value, int):
@@ -39,15 +41,8 @@ class _BlockBuilder(ir.IRBuilder):
         spread = self.add(self.each(key, kind), kind([i * SPREAD % 2**32 for i in positions]))
         return self.lshr(spread, self.each(32 - CUT, kind))
 
-    def call_apart(self, body: Callable[..., None], *args: ir.Value) -> None:
-        """As a function of its own, so that the caller keeps no vectors for it."""
-        kind = ir.FunctionType(ir.VoidType(), [x.type for x in args])
-        function = ir.Function(self.module, kind, body.__name__)
-        function.linkage = "internal"
-        function.attributes.add("noinline")
-        body(build := _BlockBuilder(function.append_basic_block()), *function.args)
-        build.ret_void()
-        self.call(function, args)
+    def at(self, address: ir.Value, kind: ir.Type, index: int = 0) -> ir.Value:
+        return self.gep(self.inttoptr(address, kind.as_pointer()), [WORD(index)])
 
     def intrinsic(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
         first = args[0].type
@@ -58,106 +53,80 @@ class _BlockBuilder(ir.IRBuilder):
         )
 
 
-@cache
-def compiled_decoder() -> int:
-    return _compiled("optrules_decode", _decode)
-
-
-@cache
-def compiled_encoder() -> int:
-    return _compiled("optrules_encode", _encode)
-
-
-def _compiled(name: str, body: Callable[..., None]) -> int:
-    kind = ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), WORD])
-    function = ir.Function(ir.Module(name), kind, name)
-    build, (table, blocks) = _BlockBuilder(function.append_basic_block()), function.args
-    words = [build.load(build.gep(table, [WORD(i)])) for i in range(7)]
-    arrays = [
-        build.inttoptr(x, each.as_pointer())
-        for x, each in zip(words, (_CODES, _HEADER, _INTS), strict=False)
-    ]
-    key = None
-    if body is _encode:
-        seeds = (build.load(build.inttoptr(x, _BITS.as_pointer())) for x in words[3:5])
-        key = noise_key(build, *seeds)
-    with cgutils.for_range(build, blocks, intp=WORD) as loop:
-        places = [build.gep(x, [loop.index]) for x in arrays]
-        if body is _encode:
-            ahead = build.add(words[6], build.mul(loop.index, WORD(4 * BLOCK)))
-            prefetch.emit(build, ahead, WORD(4 * BLOCK))
-        else:
-            ahead = build.add(build.ptrtoint(places[0], WORD), WORD(16 * BLOCK))
-            prefetch.emit(build, ahead, WORD(BLOCK))
-        position = build.add(words[5], build.mul(loop.index, WORD(BLOCK)))
-        body(build, *places, key and build.add(spread_of(build, position), key))
-    build.ret_void()
-    return address_of(function)
-
-
-def _decode(
-    build: _BlockBuilder, codes: ir.Value, header: ir.Value, floats: ir.Value, _: None
-) -> None:
+def decode(build: BlockBuilder, block: CodedBlock) -> None:
+    codes, header, floats = block
     # Only a float's upper 16 bits are ever set, so the work is on twice as many at a time.
-    short, head = partial(build.each, kind=_SHORTS), build.load(header, align=1)
+    short, head = partial(build.each, kind=_SHORTS), build.load(build.at(header, _HEADER), align=1)
     is_signed, scale = build.trunc(head, TYPES["bool"]), short(build.lshr(head, _HEADER(1)))
     # Extending a code's sign puts it just above the level, where a float has it.
     kept = short(build.select(is_signed, _HEADER(0x87F), _HEADER(255)))
-    held = build.and_(build.sext(build.load(codes, align=1), _SHORTS), kept)
+    held = build.and_(build.sext(build.load(build.at(codes, _CODES), align=1), _SHORTS), kept)
     levels = build.add(held, build.select(build.icmp_signed("==", held, short(0)), short(0), scale))
-    upper = build.shl(levels, short(CUT - 16))
-    build.store(build.shl(build.zext(upper, _INTS), build.each(16)), floats, align=4)
+    upper = build.zext(build.shl(levels, short(CUT - 16)), _INTS)
+    build.store(build.shl(upper, build.each(16)), build.at(floats, _INTS), align=4)
 
 
-def _encode(
-    build: _BlockBuilder, codes: ir.Value, header: ir.Value, floats: ir.Value, key: ir.Value
-) -> None:
-    call, bits = build.intrinsic, build.load(floats, align=4)
+def encode(build: BlockBuilder, block: CodedBlock, key: ir.Value) -> None:
+    """`key` is that of the block's noise."""
+    codes, header, floats = block
+    call, bits = build.intrinsic, build.load(build.at(floats, _INTS), align=4)
     # The largest as an unsigned number is the most negative entry, if there is one.
     highest, most_negative = (call(f"vector.reduce.{x}", _BITS, bits) for x in ("smax", "umax"))
     is_signed = build.icmp_unsigned(">", most_negative, _BITS(2**31))
     largest = call("smax", _BITS, highest, build.and_(most_negative, _BITS(2**31 - 1)))
     largest = call("smin", _BITS, largest, _BITS(TOP_LEVEL << CUT))
     top = build.lshr(build.add(largest, _BITS(2**CUT - 1)), _BITS(CUT))
-    scale = call(
-        "smax", _BITS, build.sub(top, build.select(is_signed, _BITS(127), _BITS(255))), _BITS(0)
+    levels = build.select(is_signed, _BITS(127), _BITS(255))
+    scale, signs = (
+        call("smax", _BITS, build.sub(top, levels), _BITS(0)),
+        build.zext(is_signed, _BITS),
     )
-    head = build.add(build.add(scale, scale), build.zext(is_signed, _BITS))
-    build.store(build.trunc(head, _HEADER), header, align=1)
+    head = build.trunc(build.add(build.add(scale, scale), signs), _HEADER)
+    build.store(head, build.at(header, _HEADER), align=1)
 
     # Most blocks have no entry at either end of their range, and then need no tests.
     lowest = _encode_plainly(build, codes, floats, key, scale)
     is_low = build.icmp_signed("<", lowest, _HEADER(2))
     is_high = build.icmp_signed("==", largest, _BITS(TOP_LEVEL << CUT))
     with build.if_then(build.or_(is_low, is_high), likely=False):
-        build.call_apart(_encode_ends, codes, floats, key, scale, is_signed)
+        build.call(
+            build.inttoptr(WORD(_compiled_ends()), _ENDS.as_pointer()),
+            [codes, floats, key, scale, signs],
+        )
 
 
-def _encode_plainly(build: _BlockBuilder, *values: ir.Value) -> ir.Value:
+def _encode_plainly(
+    build: BlockBuilder, codes: ir.Value, floats: ir.Value, key: ir.Value, scale: ir.Value
+) -> ir.Value:
     """In parts that fit AVX2's registers. Returns the lowest code, without its sign."""
-    codes, floats, key, scale = values
     bytes_, shorts, ints = (ir.VectorType(x, _PART) for x in (_BYTE, _HEADER, _BITS))
-    codes, floats = (
-        build.bitcast(codes, bytes_.as_pointer()),
-        build.bitcast(floats, ints.as_pointer()),
-    )
     short = partial(build.each, kind=shorts)
     lowest = short(255)
     for i in range(BLOCK // _PART):
-        bits = build.load(build.gep(floats, [WORD(i)]), align=4)
+        bits = build.load(build.at(floats, ints, i), align=4)
         rounded = build.add(bits, build.noise(key, range(i * _PART, (i + 1) * _PART)))
         levels = build.trunc(build.lshr(rounded, build.each(CUT, ints)), shorts)
-        found = build.sub(build.and_(levels, short(0x7FF)), short(build.trunc(scale, _HEADER)))
-        lowest = build.intrinsic("smin", shorts, lowest, found)
-        found = build.or_(found, build.and_(build.lshr(levels, short(4)), short(128)))
-        build.store(build.trunc(found, bytes_), build.gep(codes, [WORD(i)]), align=1)
+        sizes = build.sub(build.and_(levels, short(0x7FF)), short(build.trunc(scale, _HEADER)))
+        signed = build.or_(sizes, build.and_(build.lshr(levels, short(4)), short(128)))
+        build.store(build.trunc(signed, bytes_), build.at(codes, bytes_, i), align=1)
+        lowest = build.intrinsic("smin", shorts, lowest, sizes)
     return build.intrinsic("vector.reduce.smin", _HEADER, lowest)
 
 
-def _encode_ends(build: _BlockBuilder, codes: ir.Value, *values: ir.Value) -> None:
+@cache
+def _compiled_ends() -> int:
+    """It is seldom called, so all kernels share it."""
+    function = ir.Function(ir.Module(), _ENDS, "optrules_encode_ends")
+    _encode_ends(build := BlockBuilder(function.append_basic_block()), *function.args)
+    build.ret_void()
+    return address_of(function)
+
+
+def _encode_ends(build: BlockBuilder, *values: ir.Value) -> None:
     """For a block with entries that are too small or too large for any level."""
-    each, call, (floats, key, scale, is_signed) = build.each, build.intrinsic, values
-    bits, noise = build.load(floats, align=4), build.noise(key, range(BLOCK))
+    each, call, (codes, floats, key, scale, signs) = build.each, build.intrinsic, values
+    bits, noise = build.load(build.at(floats, _INTS), align=4), build.noise(key, range(BLOCK))
+    codes, is_signed = build.at(codes, _CODES), cgutils.is_true(build, signs)
     sizes = call("smin", _INTS, build.and_(bits, each(2**31 - 1)), each(TOP_LEVEL << CUT))
     rounded = build.sub(build.lshr(build.add(sizes, noise), each(CUT)), each(scale))
     with build.if_else(is_signed) as (signed, unsigned):
