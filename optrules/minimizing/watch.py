@@ -106,7 +106,8 @@ class Watch:
         if next_move <= aim and point is self.best:
             return self._check(aim, is_stuck=False)
         # Rounding in the residuals may keep the point moving, which only a check can tell.
-        if point.jacobian is not None and (self._stale or is_landmark):
+        is_jittering = self._stale > 0 and next_move >= move
+        if point.jacobian is not None and (is_jittering or is_landmark):
             return self._check(aim if self._stale else 0, is_stuck=False)
         return None
 
