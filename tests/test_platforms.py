@@ -8,7 +8,7 @@ import pytest
 from harness import assert_close
 
 import optrules
-from optrules.cpu import kernels, machine_code, native, pool
+from optrules.cpu import block_coding, kernels, machine_code, native, pool
 
 pytestmark = pytest.mark.fast
 
@@ -58,10 +58,12 @@ def test_the_code_for_apples_processors_uses_neon_and_ordered_atomics(monkeypatc
     monkeypatch.setattr(
         "optrules.cpu.program.compiled_kernel", lambda *x: seen.append(x) or compiled(*x)
     )
-    optrules.Optimizer(optrules.low_precision(optrules.adam, bits=8), [np.ones(1000, "float32")])
+    for rule in (optrules.adam, optrules.low_precision(optrules.adam, bits=8)):
+        optrules.Optimizer(rule, [np.ones(1000, "float32")])
     monkeypatch.setattr(machine_code, "_compiler", lambda: (machine, Engine()))
     for each in seen:
         compiled.__wrapped__(*each)
+    block_coding._compiled_ends.__wrapped__()
     native.compiled(pool._helper_main)
     *steps, helper = texts
     assert any("fsqrt.4s" in x and "umax.4s" in x for x in steps)

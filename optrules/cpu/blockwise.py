@@ -13,12 +13,12 @@ from numba.core import cgutils
 from optrules.cpu.block_coding import CodedBlock, decode, encode
 from optrules.cpu.conversions import noise_key, spread_of
 from optrules.cpu.operations import TYPES, WORD, Operations
-from optrules.cpu.primitives import prefetch
+from optrules.cpu.primitives import CACHE_LINE, prefetch
 from optrules.cpu.spans import Span
 from optrules.graph.blocks import BLOCK
 
 _SEEDS = ("int32", "int32", "int8")  # As in `plan.stages.Encoded`.
-_LINE, _AHEAD = 64, 1024  # Bytes.
+_AHEAD = 1024  # Bytes.
 
 
 class Coding(NamedTuple):
@@ -34,7 +34,7 @@ class Coding(NamedTuple):
     @property
     def words(self) -> int:
         """For the addresses of the seeds, and then an aligned block of floats for each operand."""
-        return len(_SEEDS) * len(self.encoded) + (4 * BLOCK * len(self.operands) + _LINE) // 8
+        return len(_SEEDS) * len(self.encoded) + (4 * BLOCK * len(self.operands) + CACHE_LINE) // 8
 
 
 @contextmanager
@@ -42,11 +42,12 @@ def block_by_block(span: Span, coding: Coding, size: ir.Value, table: ir.Value) 
     """Yields the part of the span that lies in one block, with floats in place of the codes.
 
     `table` has `coding.words`. If the span ends within a block, its floats wait there for the next.
+    So a task must start with a block, and give its spans in order.
     """
     builder, integers = span.builder, Operations(span.builder, "int64")
     seeds = [_seeds(builder, table, i) for i in range(len(coding.encoded))]
     room = builder.ptrtoint(builder.gep(table, [WORD(len(_SEEDS) * len(seeds))]), WORD)
-    room, padded = _rounded_up(builder, room, _LINE), _rounded_up(builder, size, BLOCK)
+    room, padded = _rounded_up(builder, room, CACHE_LINE), _rounded_up(builder, size, BLOCK)
     first, end = builder.and_(span.position, WORD(-BLOCK)), builder.add(span.position, span.length)
 
     with cgutils.for_range_slice(builder, first, end, WORD(BLOCK), WORD) as (position, _):

@@ -19,6 +19,7 @@ from optrules.cpu.machine_code import address_of
 from optrules.cpu.operations import TYPES, WORD, Operations
 from optrules.cpu.primitives import prefetch
 from optrules.cpu.spans import Span
+from optrules.cpu.tables import HEAD
 from optrules.plan.stages import Kernel, Output
 
 _STORED = TYPES | {"bool": TYPES["int8"]}
@@ -34,14 +35,13 @@ def compiled_kernel(kernel: Kernel, moving: tuple[int, ...], coding: Coding) -> 
     """The address of `kernel(table, count)`, which does `count` > 0 consecutive elements.
 
     `moving` says how many elements each operand advances by. With 0, it stays on one value. The
-    table has the first element's position, the loop's size, the operands' addresses, and then what
-    `coding` needs.
+    table has its `HEAD`, the operands' addresses, and then what `coding` needs.
     """
     name = f"optrules_kernel_{next(_numbers)}"
     kind = ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), WORD])
     entry = ir.Function(ir.Module(name), kind, name)
     builder, (table, length) = BlockBuilder(entry.append_basic_block()), entry.args
-    loop, end = _loop(entry.module, kernel, moving, streams=1), 2 + len(moving)
+    loop, end = _loop(entry.module, kernel, moving, streams=1), HEAD + len(moving)
     position, size, *addresses = (builder.load(builder.gep(table, [WORD(i)])) for i in range(end))
     pointers = [builder.inttoptr(x, arg.type) for x, arg in zip(addresses, loop.args, strict=False)]
     written = {x.operand for x in kernel.outputs}

@@ -11,7 +11,7 @@ from optrules.cpu.native import Pointee, Primitive
 from optrules.cpu.operations import WORD
 
 INT8, INT32, INT64 = map(np.dtype, ("int8", "int32", "int64"))
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 @Primitive
@@ -54,7 +54,7 @@ def prefetch(build: ir.IRBuilder, address: ir.Value, size: ir.Value) -> ir.Value
     byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [byte, flag, flag, flag])
     function = cgutils.get_or_insert_function(build.module, kind, "llvm.prefetch.p0")
-    for offset in range(0, size.constant, _CACHE_LINE):
+    for offset in range(0, size.constant, CACHE_LINE):
         line = build.inttoptr(build.add(address, WORD(offset)), byte)
         build.call(function, [line, flag(0), flag(3), flag(1)])  # To read, into L1, as data.
     return address

@@ -96,8 +96,8 @@ class Program:
         seeds = [(*place[:2], 0) for each in loop.encoded for place in each[1:]]
         coding = Coding(loop.decoded, tuple(each.operand for each in loop.encoded))
         moving = tuple(map(operator.floordiv, strides[0], sizes))
-        self._room_words = max(self._room_words, 2 + len(operands) + coding.words)
-        for row in strides:
+        self._room_words = max(self._room_words, tables.HEAD + len(operands) + coding.words)
+        for row in strides:  # A kernel finds its own place in the blocks, from their start.
             for j in coding.operands:
                 row[j] = 0
         return self._record(

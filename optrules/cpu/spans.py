@@ -9,7 +9,7 @@ from optrules.cpu.operations import WORD
 
 
 class Span(NamedTuple):
-    """Each pointer is at the first element, and advances by so many as `moving` says."""
+    """Each pointer is at the first element, and advances by its number in `moving`."""
 
     builder: BlockBuilder
     moving: tuple[int, ...]

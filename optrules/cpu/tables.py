@@ -17,7 +17,10 @@ STAGE = _record("tasks task_count most_threads calls")
 TASK = _record("loop start stop part")
 # `lengths` are the loop's axes, innermost first. `strides` has a row of operands for each.
 # `gate` is 0, or else the OPERAND of a boolean without which it is skipped.
+# The operands end with the seeds of those that are encoded. `size` is the number of elements.
 LOOP = _record("kernel operands operand_count lengths strides gate size")
+# A kernel's table starts with so many words: the first element's position, and the loop's size.
+HEAD = 2
 OPERAND = _record("buffer offset part_stride")
 
 POOL = _record("limit helpers")

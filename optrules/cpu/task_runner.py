@@ -1,7 +1,7 @@
 """Native code that runs one task."""
 
 from optrules.cpu.primitives import INT8, INT64, call, pointer, record, smaller
-from optrules.cpu.tables import LOOP, OPERAND, TASK
+from optrules.cpu.tables import HEAD, LOOP, OPERAND, TASK
 
 
 def run_task(address: int, buffers: int, room: int) -> None:
@@ -12,7 +12,7 @@ def run_task(address: int, buffers: int, room: int) -> None:
         gate = record(loop.gate, OPERAND, 0)
         if not pointer(bases[gate.buffer] + gate.offset, INT8)[0]:
             return
-    table, addresses = pointer(room, INT64), pointer(room + 16, INT64)
+    table, addresses = pointer(room, INT64), pointer(room + 8 * HEAD, INT64)
     lengths, strides = pointer(loop.lengths, INT64), pointer(loop.strides, INT64)
     position, width = task.start, loop.operand_count
     while position < task.stop:

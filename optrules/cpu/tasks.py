@@ -6,6 +6,7 @@ from typing import NamedTuple
 from optrules.plan.loops import in_parts
 from optrules.plan.stages import Loop, Workspace
 
+# Both are multiples of `BLOCK`, so that no two tasks share an 8-bit block.
 TASK_SIZE = 2**16
 # A task reduces at least this many elements into each of its own partial results.
 _ELEMENTS_PER_PARTIAL = 256
