@@ -52,10 +52,8 @@ def block_by_block(span: Span, coding: Coding, size: ir.Value, table: ir.Value) 
 
     with cgutils.for_range_slice(builder, first, end, WORD(BLOCK), WORD) as (position, _):
         following = builder.add(position, WORD(BLOCK))
-        start, stop = (
-            integers("maximum", position, span.position),
-            integers("minimum", following, end),
-        )
+        start = integers("maximum", position, span.position)
+        stop = integers("minimum", following, end)
         part = span.part(builder.sub(start, span.position), builder.sub(stop, start))
         header, blocks = builder.add(padded, builder.udiv(position, WORD(BLOCK // 2))), {}
         for i, j in enumerate(coding.operands):
