@@ -77,10 +77,8 @@ def encode(build: BlockBuilder, block: CodedBlock, key: ir.Value) -> None:
     largest = call("smin", _BITS, largest, _BITS(TOP_LEVEL << CUT))
     top = build.lshr(build.add(largest, _BITS(2**CUT - 1)), _BITS(CUT))
     levels = build.select(is_signed, _BITS(127), _BITS(255))
-    scale, signs = (
-        call("smax", _BITS, build.sub(top, levels), _BITS(0)),
-        build.zext(is_signed, _BITS),
-    )
+    scale = call("smax", _BITS, build.sub(top, levels), _BITS(0))
+    signs = build.zext(is_signed, _BITS)
     head = build.trunc(build.add(build.add(scale, scale), signs), _HEADER)
     build.store(head, build.at(header, _HEADER), align=1)
 
@@ -89,10 +87,8 @@ def encode(build: BlockBuilder, block: CodedBlock, key: ir.Value) -> None:
     is_low = build.icmp_signed("<", lowest, _HEADER(2))
     is_high = build.icmp_signed("==", largest, _BITS(TOP_LEVEL << CUT))
     with build.if_then(build.or_(is_low, is_high), likely=False):
-        build.call(
-            build.inttoptr(WORD(_compiled_ends()), _ENDS.as_pointer()),
-            [codes, floats, key, scale, signs],
-        )
+        ends = build.inttoptr(WORD(_compiled_ends()), _ENDS.as_pointer())
+        build.call(ends, [codes, floats, key, scale, signs])
 
 
 def _encode_plainly(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from optrules.cpu.block_coding import CodedBlock, decode, encode
+from optrules.cpu.block_coding import BlockBuilder, CodedBlock, decode, encode
 from optrules.cpu.conversions import noise_key, spread_of
 from optrules.cpu.operations import TYPES, WORD, Operations
 from optrules.cpu.primitives import CACHE_LINE, prefetch
@@ -24,12 +24,9 @@ _AHEAD = 1024  # Bytes.
 class Coding(NamedTuple):
     """The operands that memory holds as blocks. A kernel is given the address of their first."""
 
+    operands: tuple[int, ...]
     decoded: tuple[int, ...]
     encoded: tuple[int, ...]
-
-    @property
-    def operands(self) -> list[int]:
-        return sorted({*self.decoded, *self.encoded})
 
     @property
     def words(self) -> int:
@@ -57,10 +54,8 @@ def block_by_block(span: Span, coding: Coding, size: ir.Value, table: ir.Value) 
         part = span.part(builder.sub(start, span.position), builder.sub(stop, start))
         header, blocks = builder.add(padded, builder.udiv(position, WORD(BLOCK // 2))), {}
         for i, j in enumerate(coding.operands):
-            array, floats = (
-                builder.ptrtoint(span.pointers[j], WORD),
-                builder.add(room, WORD(4 * BLOCK * i)),
-            )
+            array = builder.ptrtoint(span.pointers[j], WORD)
+            floats = builder.add(room, WORD(4 * BLOCK * i))
             blocks[j] = CodedBlock(builder.add(array, position), builder.add(array, header), floats)
             pointer = builder.inttoptr(floats, span.pointers[j].type)
             part.pointers[j] = builder.gep(pointer, [builder.sub(start, position)])
@@ -81,12 +76,12 @@ def block_by_block(span: Span, coding: Coding, size: ir.Value, table: ir.Value) 
                 encode(builder, blocks[j], builder.add(key, spread_of(builder, position)))
 
 
-def _seeds(builder: ir.IRBuilder, table: ir.Value, index: int) -> tuple[ir.Value, ir.Value]:
+def _seeds(builder: BlockBuilder, table: ir.Value, index: int) -> tuple[ir.Value, ir.Value]:
     """The key of an encoded operand's noise, and whether it is to be written."""
     values = []
     for i, dtype in enumerate(_SEEDS, len(_SEEDS) * index):
         address = builder.load(builder.gep(table, [WORD(i)]))
-        values.append(builder.load(builder.inttoptr(address, TYPES[dtype].as_pointer())))
+        values.append(builder.load(builder.at(address, TYPES[dtype])))
     step, salt, when = values
     return noise_key(builder, step, salt), cgutils.is_true(builder, when)
 

@@ -94,7 +94,7 @@ class Program:
             for place, part_stride in zip(loop.operands, tasks.part_strides, strict=True)
         ]
         seeds = [(*place[:2], 0) for each in loop.encoded for place in each[1:]]
-        coding = Coding(loop.decoded, tuple(each.operand for each in loop.encoded))
+        coding = Coding(tuple(loop.coded), loop.decoded, tuple(x.operand for x in loop.encoded))
         moving = tuple(map(operator.floordiv, strides[0], sizes))
         self._room_words = max(self._room_words, tables.HEAD + len(operands) + coding.words)
         for row in strides:  # A kernel finds its own place in the blocks, from their start.

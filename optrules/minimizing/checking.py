@@ -49,7 +49,7 @@ class MinimumCheck:
         free = np.flatnonzero(self._problem.free_entries(point) & ~held)
         if not len(free):
             return Finding(True, errors, flat, held)
-        model = Quadratic(self._problem, point, free, sizes, self._fall, self._steps)
+        model = Quadratic(self._problem, point, free, sizes, self._noise, self._fall, self._steps)
 
         def spread(vector: np.ndarray) -> np.ndarray:
             whole = np.zeros_like(sizes)

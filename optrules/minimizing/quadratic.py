@@ -24,7 +24,8 @@ class Direction(NamedTuple):
 class Quadratic:
     """The model over the entries `free`. Each part is computed only if it is asked for.
 
-    `fall` and `steps` are those of the run so far, which set how much work is in proportion.
+    `noise` is the loss's rounding, to which the run's `fall` adds. The run's `steps` set how much
+    work is in proportion.
     Entries whose step `is_lost` in rounding have larger `sizes`, so that differences can see them.
     """
 
@@ -34,10 +35,10 @@ class Quadratic:
         point: Point,
         free: np.ndarray,
         sizes: np.ndarray,
+        noise: float,
         fall: float,
         steps: int,
     ) -> None:
-        noise = problem.noise(point)
         self._linear = None if point.jacobian is None else GaussNewton(problem, point, free, noise)
         self.sizes, self.is_lost = sizes.copy(), np.zeros(len(sizes), bool)
         if linear := self._linear:
