@@ -14,7 +14,7 @@ from optrules.calling.updates import Updates
 from optrules.graph import Tensor
 from optrules.graph.checks import is_finite
 from optrules.graph.precision import as_update
-from optrules.records.entries import Entry, InGenerator, InVariable
+from optrules.records.entries import Entry, InGenerator, InVariable, overwrite
 from optrules.records.record import Record
 from optrules.runs.finding import records
 
@@ -64,16 +64,31 @@ def model_entries(function: object, found: list[Record]) -> dict[str, Entry]:
             name = name or ("random" if is_random else "tensor")
             numbers[name] += 1
             name = f"{name}#{numbers[name] - 1}"
-        name = PREFIX + name
+        name, shape = PREFIX + name, np.shape(cell.storage[0])
         if is_random:
             in_jax = isinstance(cell.storage[0], dict)
             entries[name] = (
                 _InJaxKey(name, None, cell) if in_jax else InGenerator(name, None, variable)
             )
-        elif (dtype := variable.dtype) != "complex128":  # safetensors has no such dtype.
-            shape = np.shape(cell.storage[0])
-            entries[name] = InVariable(name, None, dtype, shape, None, variable)
+        elif variable.dtype == "complex128":
+            entries[name] = _InComplex(name, None, "float64", (2, *shape), None, variable)
+        else:
+            entries[name] = InVariable(name, None, variable.dtype, shape, None, variable)
     return entries
+
+
+@dataclass(eq=False)
+class _InComplex(Entry):
+    """The real parts and then the imaginary ones, since safetensors has no complex128."""
+
+    variable: Tensor
+
+    def read(self) -> np.ndarray:
+        value = self.variable.get_value(borrow=True)
+        return np.array([value.real, value.imag], "float64")
+
+    def write(self, value: np.ndarray) -> None:
+        overwrite(self.variable, np.asarray(value[0] + 1j * value[1]))
 
 
 @dataclass(eq=False)

@@ -23,8 +23,9 @@ from optrules.graph import Shape
 
 T = TypeVar("T")
 
-_DTYPES = {"BOOL": "bool", "U8": "uint8", "F32": "float32", "F64": "float64"}
-_DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+_KINDS = {"I": "int", "U": "uint", "F": "float", "C": "complex"}
+_DTYPES = {f"{x}{bits}": f"{name}{bits}" for x, name in _KINDS.items() for bits in (8, 16, 32, 64)}
+_DTYPES["BOOL"] = "bool"
 _PIECE = 2**18  # Bytes. A piece is still in the cache when its checksum is taken.
 
 

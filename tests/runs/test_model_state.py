@@ -34,6 +34,18 @@ def test_a_function_resumes_with_its_statistics_and_draws(mode, tmp_path):
     assert losses(step) == wanted
 
 
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint16", "uint32", "uint64", "float16", "complex64", "complex128"]
+)
+def test_model_state_of_any_dtype_comes_back(dtype, tmp_path):
+    values = [1 - 2j if "complex" in dtype else 1, 0]
+    w, seen = pytensor.shared(np.ones(3), "w"), pytensor.shared(np.array(values, dtype), "seen")
+    updates = adam((w**2).sum(), [w]) | {seen: seen[::-1]}
+    step = pytensor.function([], updates=updates, mode=PYTHON)
+    save(tmp_path / "run", step), step(), load(tmp_path / "run", step)
+    assert seen.get_value().tolist() == values
+
+
 def test_files_with_and_without_model_state_go_to_either(tmp_path):
     step, updates, mean = small_model()
     save(tmp_path / "old", updates), step(BATCHES[0]), save(tmp_path / "new", step)
