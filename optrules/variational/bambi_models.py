@@ -53,9 +53,10 @@ class BambiModel:
     def arrange(self, data: "arviz.InferenceData") -> None:
         """Give a result the marks of Bambi's own, and its order of dimensions."""
         version = sys.modules["bambi"].__version__
-        for group in data.children:
+        is_tree = hasattr(data, "children")  # From PyMC 6.
+        for group in data.children if is_tree else data.groups():
             data[group].attrs.update(modeling_interface="bambi", modeling_interface_version=version)
-        posterior = data["posterior"].to_dataset()
+        posterior = data["posterior"].to_dataset() if is_tree else data["posterior"]
         dims = [x for x in self.inner.coords if x in posterior.dims]
         dims.sort(key=lambda name: name.endswith("__factor_dim"))
         data["posterior"] = posterior.transpose("chain", "draw", *dims, ...)

@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 Callback = Callable[["pm.Approximation", np.ndarray, int], object]
 
 
+def batches_in_data(approx: "pm.Approximation") -> float:
+    """By `total_size`. PyMC divides its loss by this."""
+    return float(approx.symbolic_normalizing_constant.eval(mode="FAST_COMPILE"))
+
+
 class Settling:
     """The callback that stops a fit whose ELBO has settled."""
 
@@ -31,9 +36,7 @@ class Settling:
     def __init__(self, tolerance: float, approx: "pm.Approximation") -> None:
         if not isinstance(tolerance, numbers.Real) or not tolerance > 0:
             raise ValueError(f"tolerance must be a number of nats above 0, not {tolerance!r}.")
-        # With minibatches, PyMC divides its loss by the number of batches in the data.
-        batches = approx.symbolic_normalizing_constant.eval(mode="FAST_COMPILE")
-        self._tolerance: float = float(tolerance / batches)
+        self._tolerance: float = tolerance / batches_in_data(approx)
         self._totals: list[np.ndarray] = []
 
     def __call__(self, approx: "pm.Approximation", losses: np.ndarray, _: int) -> None:

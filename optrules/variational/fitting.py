@@ -91,27 +91,27 @@ def fit(
     finally:
         del inference.objective.updates
     run.resume()
-    approx, extends = inference.approx, 0 < run.calls < n
-    judge = Judge.of(approx, options.get("compile_kwargs")) if n and (verdict or extends) else None
-    if n > run.calls:
-        earlier = (
-            (judge.elbo(), [p.get_value() for p in approx.params]) if judge and extends else None
-        )
+    approx, extends, takes_steps = inference.approx, 0 < run.calls < n, run.calls < n
+    earlier = {p: p.get_value() for p in approx.params}
+    if takes_steps:
         theme = {x: options[x] for x in options.keys() & {"progressbar_theme"}}
         inference.refine(n - run.calls, progressbar=progressbar, **theme)
-        if judge and earlier and judge.elbo() < earlier[0] - 1:
-            for p, value in zip(approx.params, earlier[1], strict=True):
-                overwrite(p, value)
-            message = "The further steps lowered the ELBO, so the checkpoint's fit was kept."
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    # Only now, since a callback may have changed the model's data.
+    judge = Judge.of(approx, options.get("compile_kwargs")) if n and (verdict or extends) else None
+    if judge and extends and judge.is_worse_than(earlier):
+        for p, value in earlier.items():
+            overwrite(p, value)
+        message = "The further steps lowered the ELBO, so the checkpoint's fit was kept."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    if takes_steps:
         run.save()
-        if (seen := metrics(inference.approx)).get("skipped") and not seen["step"]:
+        if (seen := metrics(approx)).get("skipped") and not seen["step"]:
             raise FloatingPointError(
                 "The guard skipped every step, so nothing was fitted. "
                 "Look for NaN in the data, and check the starting point."
             )
-    inference.approx.hist = inference.hist
-    for p in inference.approx.params:
+    approx.hist = inference.hist
+    for p in approx.params:
         overwrite(p, np.asarray(p.get_value()))  # JAX mode leaves its own arrays there.
     if judge and verdict:
         (record,) = approx.optrules_records

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from optrules.graph import Tensor
 from optrules.minimizing.convergence import ConvergenceWarning, Progress
+from optrules.variational.callbacks import batches_in_data
 from optrules.variational.chains import CHAINS, Chains
 from optrules.variational.comparing import at_own_draws, worst_variables
 from optrules.variational.density import Density
@@ -18,49 +20,40 @@ from optrules.variational.whitened import Whitened
 if TYPE_CHECKING:
     import pymc as pm
 
+Values = Mapping[Tensor, np.ndarray]
 _DRAWS, _NOT_FINITE = 1000, "the log density is not finite at some of the draws"
 
 
 class Judge:
     """It knows the mean-field and full-rank families, with one group for the whole model."""
 
-    def __init__(
-        self, approx: "pm.Approximation", compile_kwargs: Mapping[str, object] | None
-    ) -> None:
-        from pymc.model.transform.basic import remove_minibatched_nodes
-
-        self._approx, (self._group,) = approx, approx.groups
-        point = {name: np.zeros(shape) for name, _, shape, _ in self._group.ordering.values()}
-        options = {x: value for x, value in (compile_kwargs or {}).items() if x == "mode"}
-        self._density = Density(approx.model, point, compile_kwargs=options)
-        if self._density.is_random:
-            self._density = Density(
-                remove_minibatched_nodes(approx.model), point, compile_kwargs=options
-            )
+    def __init__(self, approx: "pm.Approximation", density: Density) -> None:
+        (self._group,), self._density = approx.groups, density
 
     @classmethod
     def of(
         cls, approx: "pm.Approximation", compile_kwargs: Mapping[str, object] | None
     ) -> "Judge | None":
+        """None for another family, or unless the model has all the data."""
         names = [set(group.shared_params or ()) for group in approx.groups]
         if names not in ([{"mu", "rho"}], [{"mu", "L_tril"}]):
             return None
+        point = {name: np.zeros(shape) for name, _, shape, _ in approx.groups[0].ordering.values()}
+        options = {x: value for x, value in (compile_kwargs or {}).items() if x == "mode"}
         try:
-            found = cls(approx, compile_kwargs)
-            if found._density.is_random:
+            density = Density(approx.model, point, compile_kwargs=options)
+            if density.is_random:
+                density = Density(_without_minibatches(approx.model), point, compile_kwargs=options)
+            elif batches_in_data(approx) > 1:  # The user swaps the batches.
                 return None
-            found._density(found._density.start[None])
+            density(density.start[None])
         except ValueError:  # The model's shapes fit only a minibatch, and not all the data.
             return None
-        return found
+        return None if density.is_random else cls(approx, density)
 
-    def elbo(self) -> float:
-        """On the same draws each time, so that two fits can be compared."""
-        q = self._gaussian()
-        half = np.random.default_rng(0).standard_normal((100, q.mean.size))
-        with np.errstate(all="ignore"):
-            value = self._density(q.points(np.vstack([half, -half])))[0].mean() + q.entropy
-        return float(np.nan_to_num(value, nan=-np.inf))
+    def is_worse_than(self, earlier: Values) -> bool:
+        """Whether the fit has a lower ELBO than it has with these values, by more than a nat."""
+        return self._elbo(self._gaussian()) < self._elbo(self._gaussian(earlier)) - 1
 
     def figures(self, progressbar: bool) -> dict[str, float]:
         """What `metrics` shows. It warns if the fit is not to be trusted."""
@@ -101,9 +94,17 @@ class Judge:
             return [f"the posterior of {name} is too far from Gaussian to check"]
         return faults
 
-    def _gaussian(self) -> Gaussian:
+    def _elbo(self, q: Gaussian) -> float:
+        """On the same draws each time, so that two fits can be compared."""
+        half = np.random.default_rng(0).standard_normal((100, q.mean.size))
+        with np.errstate(all="ignore"):
+            value = self._density(q.points(np.vstack([half, -half])))[0].mean() + q.entropy
+        return float(np.nan_to_num(value, nan=-np.inf))
+
+    def _gaussian(self, given: Values | None = None) -> Gaussian:
         values = {
-            x: np.array(p.get_value(), "float64") for x, p in self._group.shared_params.items()
+            name: np.array(given[p] if given else p.get_value(), "float64")
+            for name, p in self._group.shared_params.items()
         }
         mean = values["mu"]
         if "rho" in values:
@@ -113,3 +114,15 @@ class Judge:
         factor[np.tril_indices(mean.size)] = values["L_tril"]
         np.fill_diagonal(factor, sd := np.logaddexp(0, factor.diagonal()))
         return Gaussian(mean, np.arange(mean.size), factor, 0 * sd, np.log(sd).sum())
+
+
+def _without_minibatches(model: "pm.Model") -> "pm.Model":
+    """PyMC refuses to copy a model that has initial values, and a verdict needs none."""
+    from pymc.model.transform.basic import remove_minibatched_nodes
+
+    starts = dict(model.rvs_to_initial_values)
+    model.rvs_to_initial_values.update(dict.fromkeys(starts))
+    try:
+        return remove_minibatched_nodes(model)
+    finally:
+        model.rvs_to_initial_values.update(starts)

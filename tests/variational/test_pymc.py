@@ -148,6 +148,40 @@ def test_a_fit_whose_callback_swaps_the_data_resumes(tmp_path):
     assert (metrics(approx)["step"], len(approx.hist)) == (3, 1)
 
 
+@pytest.mark.filterwarnings("error::optrules.ConvergenceWarning")
+def test_a_fit_is_not_judged_on_the_one_batch_that_a_callback_left(tmp_path):
+    def fit(steps):
+        with pm.Model():
+            batch = pm.Data("batch", [9.0])
+            pm.Normal("y", pm.Normal("mu", 0, 100, initval=9), 1, observed=batch, total_size=100)
+            swap = [lambda _, __, i: batch.set_value([9.0 if i in (1, 40) else 0.0])]
+            options = {"obj_optimizer": "sgd(lr=0.1)", "checkpoint": tmp_path / "fit"}
+            return optrules.fit(steps, callbacks=swap, **options, **SHORT)
+
+    assert fit(1).params[0].get_value() > 8
+    assert abs((approx := fit(40)).params[0].get_value()) < 1
+    assert "reliable" not in metrics(approx)
+
+
+def test_minibatches_with_an_initial_value_get_a_verdict_on_the_final_data():
+    with pm.Model() as model:
+        data, mu = pm.Data("data", DATA + 100), pm.Normal("mu", initval=2)
+        pm.Normal("y", mu, 1, observed=pm.Minibatch(data, batch_size=3), total_size=10)
+        options = {"obj_optimizer": "sgd(lr=0)", "callbacks": [lambda *_: data.set_value(DATA)]}
+        with pytest.warns(optrules.ConvergenceWarning, match="has not converged"):
+            approx = optrules.fit(1, **options, **SHORT)
+    assert -30 < metrics(approx)["elbo"] < -10
+    assert model.initial_point()["mu"] == 2
+
+
+def test_a_resumed_fit_that_gets_worse_is_put_back(one_mean, tmp_path):
+    options = {"obj_optimizer": "sgd(lr=0.25)", "checkpoint": tmp_path / "fit", "verdict": False}
+    wanted = optrules.fit(1, **options, **SHORT).params[0].get_value()
+    with pytest.warns(optrules.ConvergenceWarning, match="lowered the ELBO"):
+        approx = optrules.fit(8, **options, **SHORT)
+    assert_close(approx.params[0].get_value(), wanted, 0)
+
+
 def test_tolerance_is_in_nats_with_minibatches_too():
     def steps(tolerance):
         # All rows are alike and the fit stands still, so only the draws of mu move the ELBO.
