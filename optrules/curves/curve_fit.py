@@ -109,7 +109,6 @@ def curve_fit(
             end.loss,
             data.y.size,
             is_absolute=absolute_sigma,
-            is_exact=problem.model.is_exact,
         )
 
     params = dict(zip(names, end.x.tolist(), strict=True))

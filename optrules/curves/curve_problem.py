@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import linalg
 
+from optrules.curves.differences import Differences
 from optrules.curves.models import CurveModel
 from optrules.minimizing.problem import Point, Problem
 
@@ -47,7 +49,7 @@ class CurveProblem(Problem):
 
     def __init__(self, model: CurveModel, data: Observations, loss: str, f_scale: float) -> None:
         self.model, self._data, self._loss, self._f_scale = model, data, LOSSES[loss], f_scale
-        self._y, self._steps = data.y.ravel(), dict[int, float]()
+        self._y = data.y.ravel()
 
     def __call__(self, x: np.ndarray) -> Point:
         r, jacobian = self._linearized(x)
@@ -55,6 +57,10 @@ class CurveProblem(Problem):
             r, factor = self._softened(r)
             jacobian *= factor[:, None]
         return Point(x, float(r @ r), 2 * (r @ jacobian), r, jacobian)
+
+    @property
+    def is_differenced(self) -> bool:
+        return not self.model.is_exact
 
     def loss_at(self, x: np.ndarray) -> float:
         return float(np.sum(self.residuals_at(x) ** 2))
@@ -83,13 +89,17 @@ class CurveProblem(Problem):
         columns = np.zeros((len(x), *self._data.y.shape))
         if found is None:
             columns[free] = np.nan
+            self.differences.follow_noise(x, curve)
+            self.eps = max(math.ulp(1), self.differences.noise)
         else:
             for i, slope in found.slopes.items():
                 columns[i] = slope
         columns, rounding = columns.reshape(len(x), -1), self._least_change(curve)
         for i, square in enumerate(np.vecdot(columns, columns).tolist()):
             if not math.isfinite(square):
-                differences = self._differenced(x, curve, i)
+                differences = self.differences.slope(x, curve, i)
+                if not np.isfinite(differences).all():
+                    differences = self._slope(self.curve, x, curve, i)
                 columns[i] = np.where(np.isfinite(columns[i]), columns[i], differences)
             elif 0 < square**0.5 * abs(x[i]) < rounding and self._cancels(x, curve, i):
                 columns[i] = 0
@@ -99,7 +109,7 @@ class CurveProblem(Problem):
         """A parameter that cancels out leaves a column of rounding errors."""
         if self.may_cancel is not None and not self.may_cancel[i]:
             return False
-        far = self._moved(x, i, max(abs(x[i]), 1))[1]
+        far = self.differences.moved(x, i, max(abs(x[i]), 1))[1]
         return bool(np.linalg.norm(far - curve) < self._least_change(curve))
 
     def rounding(self, point: Point) -> np.ndarray:
@@ -108,29 +118,9 @@ class CurveProblem(Problem):
     def rounding_of_curve(self, x: np.ndarray) -> np.ndarray:
         return self.eps * abs(self._data.weighted(self.curve(x)))
 
-    def _differenced(self, x: np.ndarray, curve: np.ndarray, i: int) -> np.ndarray:
-        """The step suits the curve, and not the parameter's size, which may be 0 or an offset."""
-        step = self._steps.get(i, 6e-6 * (abs(x[i]) or 1))
-        rounding, last = self._least_change(curve), 1.0
-        for _ in range(8):
-            (left, before), (right, after) = (self._moved(x, i, h) for h in (-step, step))
-            change, is_central = np.linalg.norm(after - before), left < x[i] < right
-            bend = np.linalg.norm(after + before - 2 * curve) if is_central else 0
-            is_long = not bend <= 1e-4 * change + 10 * rounding and step > 1e-13 * abs(x[i])
-            is_short = change < 1e8 * rounding and step < 1e-2 * max(abs(x[i]), 1)
-            factor = 0.03 if is_long else 30 if is_short else 1
-            if factor == 1 or (factor > 1 > last):
-                break
-            step, last = step * factor, factor
-        self._steps[i] = step
-        if not np.isfinite(change):
-            return self._slope(self.curve, x, curve, i)
-        return (after - before) / (right - left) if change > rounding else 0 * curve
-
-    def _moved(self, x: np.ndarray, i: int, step: float) -> tuple[float, np.ndarray]:
-        """The parameter after a step within its bounds, and the curve there."""
-        moved = np.clip(x + step * (np.arange(len(x)) == i), *self.bounds)
-        return moved[i], self.curve(moved)
+    @cached_property
+    def differences(self) -> Differences:
+        return Differences(self.curve, self.bounds)
 
     def _least_change(self, values: np.ndarray) -> float:
         """The norm of a change that is surely more than rounding."""

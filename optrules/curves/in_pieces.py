@@ -45,6 +45,9 @@ class InPieces(Problem):
             pull, loss = pull + point.gradient / 2, loss + point.loss
         if not np.isfinite(loss + gram.sum()):
             return Point(x, loss, np.nan * pull)
+        if any(sizes := [piece.differences.size for piece in self._pieces]):
+            noises = [piece.eps for piece in self._pieces]
+            self.eps = self._whole.eps = np.average(noises, weights=sizes)
         # A peak has no effect on the pieces that are far from it, and those need not test that.
         is_faint = np.sqrt(gram.diagonal()) * abs(x) < 1e-9 * self._size
         for piece in self._pieces:
@@ -62,6 +65,10 @@ class InPieces(Problem):
         r[free] = pull[free] / norms @ vectors / values**0.5
         r[-1] = np.sqrt(np.maximum(loss - r @ r, 0))
         return Point(x, loss, 2 * pull, r, jacobian)
+
+    @property
+    def is_differenced(self) -> bool:
+        return any(piece.is_differenced for piece in self._pieces)
 
     def loss_at(self, x: np.ndarray) -> float:
         self.evaluations += 1
@@ -83,7 +90,7 @@ class InPieces(Problem):
         is_whole = np.allclose(joined, self._whole.curve(x), 1e-12, 0, equal_nan=True)
         is_faithful = is_whole and self._pieces[0].is_faithful(x)
         if is_faithful:
-            self._whole.model.is_exact = all(piece.model.is_exact for piece in self._pieces)
+            self._whole.model.is_exact = not self.is_differenced
         return is_faithful
 
 

@@ -39,6 +39,10 @@ class GaussNewton(ScaledSvd):
         self.is_exact = point.loss <= noise  # The residuals are only rounding.
         self.flat = ~self.has_effect & (not self.is_exact)
         # A direction that the data do not determine would excuse any step.
-        moves = self.inverse(problem.eps**0.75) * problem.rounding(point)
+        rounding = problem.rounding(point)
+        moves = self.inverse(problem.eps**0.75) * rounding
         self.blur = np.sqrt(np.vecdot(moves, moves))
         self.is_lost = (abs(self.step) < 8 * self.blur) & (self.blur < np.inf)
+        if problem.is_differenced:  # Only the loss can bear its step out, and noise may hide that.
+            gain = np.sum((point.jacobian[:, free] @ self.step) ** 2)
+            self.is_lost |= gain < 8 * np.linalg.norm(rounding * point.residuals)

@@ -53,6 +53,11 @@ class Problem:
     def eps(self) -> float:
         return float(np.finfo(self.dtype).eps)
 
+    @property
+    def is_differenced(self) -> bool:
+        """Whether its Jacobian comes from differences."""
+        return False
+
     def __call__(self, x: np.ndarray) -> Point:
         """A gradient of 0·∞ or ∞, at a finite loss, is replaced by differences."""
         point = self.as_written(x)

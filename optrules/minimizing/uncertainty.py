@@ -87,7 +87,6 @@ def from_jacobian(
     count: int,
     *,
     is_absolute: bool = False,
-    is_exact: bool = True,
 ) -> Uncertainty:
     """Unless `is_absolute`, the `count` residuals' variance is estimated from their `squares`."""
     notes, free = _notes(problem, x)
@@ -96,7 +95,11 @@ def from_jacobian(
     reduced = squares / freedom if freedom > 0 else math.inf
     variance = 1 if is_absolute else reduced
     # With no point to spare, or no finite fit, nothing is determined.
-    least = problem.eps ** (0.75 if is_exact else 0.5) if variance < math.inf else math.inf
+    least = (
+        problem.eps ** (0.5 if problem.is_differenced else 0.75)
+        if variance < math.inf
+        else math.inf
+    )
     found = _assembled(shapes, x, notes, svd.scales, svd.values, svd.directions, least)
     found.root *= variance**0.5 if variance < math.inf else 0
     found.freedom, found.reduced_chi_square = math.inf if is_absolute else max(freedom, 1), reduced

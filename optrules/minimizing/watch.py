@@ -47,7 +47,7 @@ class Watch:
     def __init__(
         self, problem: Problem, first: Point, tolerance: float, searches: bool, has_minimum: bool
     ) -> None:
-        self._problem, self._tolerance, self._eps = problem, tolerance, problem.eps
+        self._problem, self._tolerance = problem, tolerance
         self._searches, self._has_minimum = searches, has_minimum
         self.best = self._last = self._first = self._landmark = first
         self._extents, self._slopes, self._lowest = abs(first.x), abs(first.gradient), first.loss
@@ -86,7 +86,7 @@ class Watch:
             return "rested" if self._is_at_rest() else None
         self._still = 0 if move else self._still + 1
         # A search can creep along a kink or a funnel for ever.
-        least_fall = self._eps**0.5 * abs(self.best.loss) if move <= self._tolerance else 0
+        least_fall = self._problem.eps**0.5 * abs(self.best.loss) if move <= self._tolerance else 0
         self._stale = 0 if point.loss < self._lowest - least_fall else self._stale + 1
         self._lowest = min(self._lowest, point.loss)
         rise = point.loss - self.best.loss
@@ -183,13 +183,14 @@ class Watch:
         """What each entry's error is measured against."""
         work = self._extents * self._slopes
         # One that starts at zero and is moved only by rounding has no size of its own.
-        idle = (self._first.x == 0) & (work <= self._eps**1.5 * max(abs(point.loss), work.max()))
+        least = self._problem.eps**1.5 * max(abs(point.loss), work.max())
+        idle = (self._first.x == 0) & (work <= least)
         return np.where(idle, 1, np.maximum(abs(point.x), _SMALLEST_SIZE * self._extents))
 
     def _is_flat(self) -> bool:
         """Whether no entry, or else some entry that is not yet settled, changes the loss."""
         effects = abs(self.best.gradient) * self._sizes(self.best)
-        level = effects <= self._eps * abs(self.best.loss)
+        level = effects <= self._problem.eps * abs(self.best.loss)
         is_stationary = self._errors.max() <= self._tolerance
         self._culprits = self._culprits & (level | is_stationary) | level & (self._errors > 1e-3)
         return bool(self._culprits.any())

@@ -144,6 +144,38 @@ def test_differences_suit_a_centre_at_zero_or_far_from_it(offset):
     assert_same((values - [0, offset, 0], covariance), optimize.curve_fit(peak, X, y, [1, 4, 1]))
 
 
+@pytest.mark.parametrize("count", [30, 20_000])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, *p: decay(x, *p).astype("float32"),
+        lambda x, *p: decay(x.astype("float32"), *map(np.float32, p)),
+        lambda x, a, b, c: a * np.exp(-b * x, dtype="float32") + c,
+        lambda x, *p: decay(x, *p).round(6),
+    ],
+)
+def test_a_model_with_fewer_digits_than_float64(f, count):
+    x, y = measured(count)
+    fit, (values, covariance) = curve_fit(f, x, y, [1, 1, 1]), optimize.curve_fit(decay, x, y)
+    assert (abs(fit.values - values) < 0.05 * covariance.diagonal() ** 0.5).all()
+    assert_close(fit.covariance.diagonal(), covariance.diagonal(), 0.01)
+    assert fit.steps < 30
+
+
+def test_noise_at_a_poor_start_does_not_loosen_the_fit():
+    def rise(x, size, rate):
+        return size * (1 - np.exp(-float(rate) * x))
+
+    fit = curve_fit(rise, X, 3.5 - Y, [1, 1e-11])
+    assert_same(fit, optimize.curve_fit(rise, X, 3.5 - Y, **TIGHT))
+
+
+def test_a_differenced_polynomial_in_years_converges():
+    years = 1990 + 5 * X
+    fit = curve_fit(lambda x, *p: np.polyval(np.array(p, float), x), years, Y, np.ones(4))
+    assert_close(fit.predict(years).y, np.polynomial.Polynomial.fit(years, Y, 3)(years), 1e-3)
+
+
 def test_fits_at_the_limit_of_rounding_converge():
     assert_close(
         curve_fit(lambda x, a, b: a * x + b, X, 2 * X, [0, 0]).values, np.r_[2, 0], 0, 1e-12
