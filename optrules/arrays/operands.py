@@ -81,6 +81,8 @@ class Operands:
         is_parameter, allowed = index < self._count, [p.variable.dtype]
         if allowed == ["float32"]:
             allowed += ["bfloat16", "float16"]
+        if "complex" in view.dtype:
+            raise TypeError(f"{view.label} is complex. Keep its parts in a real tensor.")
         if view.dtype not in allowed:
             raise TypeError(f"{view.label} has dtype {view.dtype}. Convert it to {allowed[0]}.")
         if view.shape != p.shape:
@@ -155,7 +157,8 @@ class Operands:
                 first, second = views[i].label, views[j].label
                 raise ValueError(
                     f"{first} shares memory with {second[0].lower()}{second[1:]}. "
-                    "List each parameter once, and keep gradients apart from them."
+                    "List each parameter once, tie weights by using one tensor for both, and keep "
+                    "gradients apart from them."
                 )
 
 

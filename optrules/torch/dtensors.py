@@ -22,6 +22,11 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def local_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's part on this rank, or any other tensor itself."""
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
 class LocalShard(Local):
     """This rank's part. `shard` is None if every rank has all of it."""
 

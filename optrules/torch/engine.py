@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from operator import attrgetter
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from optrules.arrays.array_step import array_step
 from optrules.arrays.devices import backend_for
@@ -21,7 +22,7 @@ from optrules.torch.local_tensors import Local, SparseRows, has_sparse_rows
 from optrules.torch.param_groups import GroupOptions
 from optrules.torch.tensor_state import Slots, TensorState, parameter_entry, with_own_buffers
 
-_GRAD = attrgetter("grad")
+_GRAD, _FORM = attrgetter("grad"), attrgetter("device", "dtype", "shape")
 
 
 class Engine:
@@ -41,7 +42,7 @@ class Engine:
         self.params, self._rule = stack.trained, rule
         self.tensors, self._frozen = [p.array for p in self.params], [p.array for p in frozen]
         self.places = {x: i for i, x in enumerate(self.tensors)}
-        self._home = self.tensors[0].device, self.tensors[0].dtype
+        self._forms = list(map(_FORM, self.tensors))
         self._locals = {p: x for p in self.params if (x := _local_for(p))}
         self.sparse = {p.array: x for p, x in self._locals.items() if isinstance(x, SparseRows)}
         for table in self.sparse.values():
@@ -71,8 +72,11 @@ class Engine:
         self._stop_watching = weakref.finalize(self, watch.remove) if watch else lambda: None
 
     def fits(self, state: Mapping[torch.Tensor, Slots]) -> bool:
-        """`model.to(device)` keeps the parameters, but their state must follow them."""
-        at_home = self._home == (self.tensors[0].device, self.tensors[0].dtype)
+        """`model.to(device)` keeps the parameters, but their state must follow them.
+
+        The step itself notices a change in any other tensor that has state.
+        """
+        at_home = all(_FORM(self.tensors[i]) == self._forms[i] for i in (0, *self.state.waiting))
         has_room = all(rows.fits(x.grad) for x, rows in self.sparse.items())
         return at_home and has_room and all(is_frozen(x, state) for x in self._frozen)
 
@@ -89,7 +93,8 @@ class Engine:
         grads, state = list(map(_GRAD, self.tensors)), self.state
         moves_absent = self._stepper.step.store.moves_absent
         if started := [i for i in state.waiting if moves_absent or grads[i] is not None]:
-            state.start(sorted(started))
+            for place in sorted(started):
+                state.take_up_one(place)
             state.remember()
         state.cover_absent()
         for i, p in enumerate(self.params if self._locals else ()):
@@ -101,22 +106,27 @@ class Engine:
     def step_one(self, place: int) -> None:
         """Step one tensor, as a part of the step that `step_rest` ends."""
         p, grad = self.params[place], self.tensors[place].grad
-        if place in self.state.waiting:
-            self.state.start([place])
+        self.state.take_up_one(place)  # The user's own hooks may have moved it.
         grad = self._local_gradient(p, grad)
         self._partial(place).run(self._array(p), grad)
         if p in self._locals:
             self._locals[p].finish()
 
-    def step_rest(self, stepped: Collection[torch.Tensor]) -> None:
-        """Step what `step_one` has not, and then the state of the whole model."""
-        moves_absent = self._stepper.step.store.moves_absent
-        left = [i for i, x in enumerate(self.tensors) if x not in stepped]
-        if not stepped and all(self.tensors[i].grad is None for i in left):
+    def step_rest(self, stepped: Collection[torch.Tensor], keeps_zeros: bool) -> None:
+        """Step what `step_one` has not, and then the state of the whole model.
+
+        If the loop `keeps_zeros`, a tensor that has stepped before would still have a gradient.
+        """
+        left = {i: x for i, x in enumerate(self.tensors) if x not in stepped}
+        zeroed = {i for i in left if keeps_zeros and i not in self.state.waiting}
+        due = [i for i, x in left.items() if x.grad is not None or i in zeroed]
+        if not stepped and not due:
             return
-        for i in (i for i in left if moves_absent or self.tensors[i].grad is not None):
+        for i in left if self._stepper.step.store.moves_absent else due:
+            if i in zeroed and left[i].grad is None and left[i] not in self.sparse:
+                left[i].grad = torch.zeros_like(left[i])
             self.step_one(i)
-            self.tensors[i].grad = None
+            left[i].grad = None
         self._partial(None).run(self._array(self.params[0]), None)
 
     def _partial(self, place: int | None) -> PartialStepper:
@@ -147,4 +157,6 @@ def _local_for(p: Parameter) -> Local | None:
 
 
 def is_frozen(tensor: torch.Tensor, state: Mapping[torch.Tensor, Slots]) -> bool:
-    return not tensor.requires_grad and tensor.grad is None and not state.get(tensor)
+    """One that has no memory yet counts too."""
+    is_idle = not tensor.requires_grad or tensor.is_meta or is_lazy(tensor)
+    return is_idle and tensor.grad is None and not state.get(tensor)

@@ -125,6 +125,7 @@ def refuse(reason: str) -> NoReturn:
     )
 
 
+@torch.compiler.disable
 def _call_hook(method: weakref.WeakMethod, tensor: torch.Tensor) -> None:
     """A tensor must not keep its optimizer alive, and stepping."""
     if hook := method():

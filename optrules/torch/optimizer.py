@@ -17,6 +17,7 @@ from optrules.released.torch_groups import FORMAT, unsplit, upgraded
 from optrules.torch.branches import HINTS
 from optrules.torch.engine import Engine, is_frozen
 from optrules.torch.in_backward import BackwardHooks, refuse
+from optrules.torch.notes import put_notes, slots_and_notes
 from optrules.torch.param_groups import Group, Grouping, keys_of, tensors_in
 from optrules.torch.state_dicts import WHOLE_MODEL, exported, load
 from optrules.torch.tensor_state import Slots
@@ -90,13 +91,21 @@ class Optimizer(torch.optim.Optimizer):
             self._step_all(loss)
         return returned
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch, a tensor whose gradient is set to zero goes on stepping."""
+        super().zero_grad(set_to_none)
+        self._keeps_zeros = not set_to_none
+
     def state_dict(self) -> dict[str, Any]:
         """torch's usual dict. Where torch has the same rule, it has the same keys."""
         self._refuse_while_averaged("be saved or copied")
         engine = self._current()
 
-        def export(_: object, found: dict[str, object]) -> None:
-            found["state"] = exported(engine, tensors_in(self.param_groups)) if engine else {}
+        def export(_: object, found: dict[str, Any]) -> None:
+            tensors = tensors_in(self.param_groups)
+            own = exported(engine, tensors) if engine else {}
+            put_notes(own, slots_and_notes(found["state"], range(len(tensors)))[1])
+            found["state"] = own
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
@@ -195,6 +204,7 @@ class Optimizer(torch.optim.Optimizer):
         self._rule, self._given_defaults, self._order, self._is_made = rule, defaults, order, True
         self._shown = dict(getattr(self, "defaults", {}))  # To notice the user's changes to it.
         self._hooks = BackwardHooks(self._step_one) if in_backward else None
+        self._keeps_zeros = False
         self._values_in_backward: list[Group] = []
         self._grouping: Grouping | None = None
         self._engine: Engine | None = None
@@ -218,24 +228,24 @@ class Optimizer(torch.optim.Optimizer):
         if len(grouping.branches) > 1:  # A scheduler looks here for what to cycle in every group.
             self.defaults = {"lr": self.defaults["lr"], "momentum": None}
         self._shown = dict(self.defaults)
-        if any(x.is_meta or is_lazy(x) for x in tensors_in(groups)):
-            if self._hooks:
-                raise ValueError("in_backward needs parameters that are neither lazy nor on meta.")
-            grouping.follow(groups)  # The rest waits for the first step.
-        else:
-            self._current()
+        if self._hooks and any(x.is_meta or is_lazy(x) for x in tensors_in(groups)):
+            raise ValueError("in_backward needs parameters that are neither lazy nor on meta.")
+        self._current()
 
     def _step_all(self, loss: object) -> None:
         if (engine := self._current()) is None:
             return
         try:
             return engine.step(loss)
-        except TypeError:
-            # Looking only now for a sparse gradient spares every other step a pass.
-            if not engine.misses_sparse_rows():
+        except (TypeError, ValueError):
+            if not self._is_outgrown(engine):  # Looking only now spares every other step a pass.
                 raise
         self._engine = None
         self._step_all(loss)
+
+    def _is_outgrown(self, engine: Engine) -> bool:
+        """Whether a gradient has turned sparse, or a parameter has another shape or dtype."""
+        return engine.misses_sparse_rows() or self._grouped().is_converted()
 
     def _step_one(self, tensor: torch.Tensor, is_first: bool) -> None:
         self._refuse_while_averaged("step")
@@ -251,7 +261,7 @@ class Optimizer(torch.optim.Optimizer):
                 "a group's options then changed before step(). Set them before the backward pass"
             )
         if engine := self._current():
-            engine.step_rest(stepped)
+            engine.step_rest(stepped, self._keeps_zeros)
 
     def _values(self) -> list[Group]:
         return list(map(self._grouped().read, self.param_groups))
@@ -266,9 +276,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def _current(self) -> Engine | None:
         """The engine for the groups as they are now, or None while all are frozen."""
-        if old := self._engine:
-            is_outdated = not old.fits(self.state) or (self._hooks and old.misses_sparse_rows())
-            self._engine = None if is_outdated else old
+        old, is_moved = self._engine, False
+        if old:
+            is_moved = not old.state.is_unchanged(self.state)
+            if not old.fits(self.state) or ((is_moved or self._hooks) and self._is_outgrown(old)):
+                self._engine = None
         grouping = self._grouped()
         if grouping.follow(self.param_groups) or self._engine is None:
             self._engine, group_options = None, grouping.by_parameter(self.param_groups)
@@ -287,7 +299,8 @@ class Optimizer(torch.optim.Optimizer):
                 )
             if self._hooks:
                 self._hooks.watch(self._engine.tensors)
-        self._engine.state.follow(self.state)
+        elif is_moved:
+            self._engine.state.take_up(self.state)
         return self._engine
 
     def _expect(self, slots: Mapping[torch.Tensor, Collection[str]]) -> None:
@@ -304,24 +317,26 @@ class Optimizer(torch.optim.Optimizer):
     def _load(self, state: Mapping[object, Slots], keys: Iterable[object]) -> None:
         """`keys` are those that `state` would have for the groups' tensors, in order."""
         tensors = dict(zip(keys, tensors_in(self.param_groups), strict=True))
-        by_tensor = {tensors.get(key, key): slots for key, slots in state.items() if slots}
-        self._expect(by_tensor)
+        is_old = WHOLE_MODEL in state
+        parts = slots_and_notes(state, {*tensors, WHOLE_MODEL})
+        slots, notes = ({tensors.get(key, key): x for key, x in part.items()} for part in parts)
+        self._expect(slots)
         if engine := self._current():
-            load(engine, by_tensor, is_old=WHOLE_MODEL in state)
+            load(engine, slots, is_old)
+        put_notes(self.state, notes)
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
-        groups = [(group, dict(group)) for group in self.param_groups]
-        defaults, state, slots = self.defaults, self.state, dict(self.state)
+        kept = self.param_groups[:], self.defaults, self.state
+        dicts = [*self.param_groups, self.state, *self.state.values()]
+        contents = [(x, dict(x)) for x in dicts if isinstance(x, dict)]
         try:
             yield
         except Exception:
-            for group, values in groups:
-                group.clear()
-                group.update(values)
-            self.param_groups, self.defaults, self.state = [x for x, _ in groups], defaults, state
-            state.clear()
-            state.update(slots)
+            for each, values in contents:
+                each.clear()
+                each.update(values)
+            self.param_groups, self.defaults, self.state = kept
             raise
         finally:
             self._expected = ()

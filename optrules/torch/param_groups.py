@@ -1,8 +1,9 @@
 """Follows torch's parameter groups: which tensors they hold, and what they set."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, repeat
 from operator import is_
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from optrules.arrays.given_parameters import standing_for
 from optrules.calling.rules import Rule
+from optrules.defining.kinds import Numeric
 from optrules.records.entries import Entry
 from optrules.released.torch_groups import FORMAT, LR_IS_FACTOR
 from optrules.runs.snapshots import GROUP
@@ -21,6 +23,7 @@ from optrules.torch.branches import NUMBER, TORCH_KEYS, Branch, branches_of
 
 Group = dict[str, Any]
 _DECAY = ("weight_decay", "decoupled_weight_decay")
+_RATE = Numeric("a finite number", math.isfinite)
 
 
 class GroupOptions:
@@ -40,7 +43,11 @@ class GroupOptions:
         """Take up a group's values. Returns whether they need other kernels."""
         branch, before, was_old = self.branch, dict(self.options), self.is_old
         self.is_old = values.get(FORMAT) == 1
-        rate, wanted = NUMBER.clean(values["lr"], f"lr in {where}"), branch.options(values, where)
+        # A scheduler may end below 0, as a linear `OneCycleLR` does, and the run must still save.
+        rate, wanted = (
+            _RATE.clean(values["lr"], f"lr in {where}"),
+            branch.options(values, where),
+        )
         if not branch.rate:
             wanted["learning_rate"] = 1.0
         self.rate_factor.set_value(rate if values.get(LR_IS_FACTOR) else rate / (branch.rate or 1))
@@ -68,9 +75,11 @@ class Grouping:
         self._tensors, self._sizes = tensors_in(groups), [len(x["params"]) for x in groups]
         self._forms = [(x.dtype, shape_of(x)) for x in self._tensors]
         names = {
-            x: group["param_names"][i] if "param_names" in group else None
+            x: name
             for group in groups
-            for i, x in enumerate(group["params"])
+            for x, name in zip(
+                group["params"], chain(group.get("param_names", ()), repeat(None)), strict=False
+            )
         }
         if len(names) < len(self._tensors):
             raise ValueError("A parameter is repeated in a group. List each parameter once.")
@@ -126,6 +135,7 @@ class Grouping:
         """A new group as one for each branch that it has tensors in, with its defaults."""
         given, found = defaults | group, []
         self._check(values := self.read(given), given, number)
+        NUMBER.clean(values.get("lr", 0), f"lr in parameter group {number}")
         for branch, places in self._by_branch(given).items():
             branch.refuse_ambiguous(values)
             own = {k: x for k, x in given.items() if k not in values or branch.takes(k, values[k])}

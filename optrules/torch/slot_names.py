@@ -17,6 +17,9 @@ _BY_RULE = {
     "adagrad": {"sum_sq": "sum"},
     "muon": {"m": "momentum_buffer"},
 }
+# Those of torch's other optimizers, so that their state is refused and not kept as notes.
+_OTHERS = "acc_delta ax eta exp_inf mu mu_product prev step_size row_var col_var variance n_iter"
+_TORCHS = {STEP, SHAPE, *_OTHERS.split(), *(x for own in _BY_RULE.values() for x in own.values())}
 
 
 def torch_names(stack: Stack, slots: Collection[Slot]) -> dict[str, str]:
@@ -30,6 +33,5 @@ def torch_names(stack: Stack, slots: Collection[Slot]) -> dict[str, str]:
 
 
 def is_slot_name(key: object) -> bool:
-    """Whether a key in a parameter's state could be ours, and so is no note of the user's."""
-    is_torchs = key in (STEP, SHAPE) or any(key in names.values() for names in _BY_RULE.values())
-    return is_torchs or "." in str(key)
+    """Whether a key in a parameter's state could be a rule's, and so is no note of the user's."""
+    return key in _TORCHS or "." in str(key)

@@ -1,46 +1,70 @@
-"""Tells whether `optimizer.state` still holds the same objects, without touching any of them."""
+"""Tells whether `optimizer.state` has changed, and keeps none of its tensors alive to do so."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
-from itertools import chain
+from typing import Any
 
+import torch
+
+from optrules.arrays.views import fingerprints
 from optrules.cpu.native import compiled
 from optrules.cpu.primitives import INT64, pointer, stack_words
-from optrules.cpu.system import next_in_dict
+from optrules.cpu.system import keep, next_in_dict, set_item
+from optrules.torch.dtensors import is_dtensor, local_memory
 
 
 class Contents:
-    """Each parameter in `state` as it is now, followed by its keys and values."""
+    """`slots` has the keys of each parameter's slots. The values of any others may change."""
 
-    def __init__(self, state: Mapping[object, object]) -> None:
-        # They are kept, so that no other object can take one's address.
-        self._objects = list[object]()
-        for key, slots in state.items():
-            self._objects += chain([key], *(slots.items() if isinstance(slots, Mapping) else ()))
-        self._addresses = (ctypes.c_int64 * (len(self._objects) + 1))(*map(id, self._objects))
+    def __init__(
+        self, state: Mapping[Any, Any], slots: Mapping[torch.Tensor, Collection[str]]
+    ) -> None:
+        self._keys = list[object]()  # They are kept, so that no other object can take an address.
+        words = list[int]()
+        for owner, values in state.items():
+            keys = list(dict.keys(values)) if isinstance(values, dict) else []
+            self._keys += [owner, *keys]
+            words += [id(owner), *(x for k in keys for x in (id(k), k in slots.get(owner, ())))]
+        self._words, self._count = (ctypes.c_int64 * (len(words) + 1))(*words), words.count(True)
+        self._is_sharded = any(map(is_dtensor, slots))
+        self._fingerprints = self._read(state)
 
-    def are_those_of(self, state: Mapping[object, object]) -> bool:
-        return isinstance(state, dict) and bool(_compiled_match()(id(state), self._addresses))
+    def are_those_of(self, state: Mapping[Any, Any]) -> bool:
+        return (found := self._read(state)) is not None and found == self._fingerprints
+
+    def _read(self, state: Mapping[Any, Any]) -> object:
+        found: list[Any] = [None] * self._count
+        if not _compiled_gather()(id(state), self._words, id(found)):
+            return None
+        return fingerprints(list(map(local_memory, found)) if self._is_sharded else found, True)
 
 
-def _match(state: int, addresses: int) -> bool:
-    """The addresses end with 0."""
-    outer, inner, expected = stack_words(3), stack_words(3), pointer(addresses, INT64)
-    of_state, of_slots, i = pointer(outer, INT64), pointer(inner, INT64), 0
+def _gather(state: int, words: int, found: int) -> bool:
+    """Fill a list with the slots, and return whether the keys were as expected.
+
+    The words are each owner, followed by each of its keys and whether that is a slot's, and then 0.
+    """
+    outer, inner, expected = stack_words(3), stack_words(3), pointer(words, INT64)
+    of_state, of_slots, i, count = pointer(outer, INT64), pointer(inner, INT64), 0, 0
     of_state[0] = 0  # Each has a position in its dict, a key and a value.
     while next_in_dict(state, outer, outer + 8, outer + 16):
         if of_state[1] != expected[i]:
             return False
         of_slots[0], i = 0, i + 1
         while next_in_dict(of_state[2], inner, inner + 8, inner + 16):
-            if of_slots[1] != expected[i] or of_slots[2] != expected[i + 1]:
+            if of_slots[1] != expected[i]:
                 return False
+            if expected[i + 1] == 1:
+                keep(of_slots[2])
+                set_item(found, count, of_slots[2])
+                count += 1
             i += 2
     return expected[i] == 0
 
 
 @cache
-def _compiled_match() -> Callable[..., int]:
+def _compiled_gather() -> Callable[..., int]:
     """This kind of call keeps the GIL."""
-    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(compiled(_match))
+    kinds = ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
+    return ctypes.PYFUNCTYPE(*kinds)(compiled(_gather))

@@ -96,7 +96,7 @@ def _named(
         value = local_part(value, p.array)
     elif is_dtensor(value):
         value = value.full_tensor()
-    value, codec = value.detach().cpu(), ""
+    value, codec = value.detach().cpu().to_dense(), ""
     named = {f"torch.{x.torch_dtype}": name for name, x in Codec.by_name.items()}
     is_float = entry is not None and "float" in entry.dtype
     is_coded = entry is not None and (entry.codec or (is_float and not value.is_floating_point()))

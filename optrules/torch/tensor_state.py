@@ -12,19 +12,21 @@ import torch
 from optrules.arrays.array_step import ArrayStep
 from optrules.arrays.backend import MemoryBlock
 from optrules.arrays.stepper import Stepper
-from optrules.arrays.views import dense_layout, fingerprints
+from optrules.arrays.views import dense_layout
 from optrules.graph import Tensor
 from optrules.plan.variants import unpacked
 from optrules.records.entries import Entry, fields_of
 from optrules.stacks.parameters import Parameter
 from optrules.stacks.stack import enclosing_clock
 from optrules.state.slots import Cell, Slot
-from optrules.torch.dtensors import Gathered, LocalShard, is_dtensor, local_part
+from optrules.torch.dtensors import Gathered, LocalShard, is_dtensor, local_memory, local_part
 from optrules.torch.local_tensors import Local
-from optrules.torch.slot_names import SHAPE, STEP, is_slot_name, torch_names
+from optrules.torch.slot_names import SHAPE, STEP, torch_names
 from optrules.torch.state_contents import Contents
 
 Slots = dict[str, torch.Tensor]
+# A checkpoint may be taken in inference mode, whose tensors could not be written to later.
+_for_training = torch.inference_mode(False)
 
 
 def with_own_buffers(step: ArrayStep) -> tuple[ArrayStep, dict[Cell, int]]:
@@ -41,8 +43,12 @@ class TensorState:
 
     The cells in `buffers` are zeros to the kernels until their parameter has state. Those that are
     `like` their parameter follow its layout and its placement.
+
+    Only `shown` keeps their memory alive, so that clearing or offloading it frees that at once. So
+    before each use, call `take_up` unless it `is_unchanged`.
     """
 
+    @_for_training
     def __init__(
         self,
         stepper: Stepper,
@@ -59,8 +65,7 @@ class TensorState:
         self._device = self._params[0].array.device
         self._slots: dict[Parameter | None, list[Slot]] = defaultdict(list)
         self._packs: dict[Tensor, torch.Tensor] = {}
-        self._held: dict[Parameter | None, Slots] = {}  # By our names, as the kernels see them.
-        self._last_shown: dict[Parameter, Slots] = {}
+        self._in_packs: dict[Parameter | None, Slots] = {}  # The views that were given out.
         self._zeros: MemoryBlock | None = None
         views = dict(zip(self._params, stepper.operands.views, strict=False))
         for slot in step.store.slots.values():
@@ -68,37 +73,56 @@ class TensorState:
             cell, variable = slot.cell, slot.cell.region.variable
             if cell not in buffers and variable not in self._packs:
                 size = math.prod(step.buffer(variable).shape)
-                pack = self._packs[variable] = torch.zeros(
-                    size, dtype=_dtype(cell), device=self._device
-                )
-                stepper.addresses[step.indices[variable]] = pack.data_ptr()
+                self._packs[variable] = torch.zeros(size, dtype=_dtype(cell), device=self._device)
             if slot.param and self._is_laid_out_alike(slot):
                 layout = dense_layout(views[slot.param], cell.start.itemsize)
                 if layout is not None:
                     stepper.layouts[buffers[cell], 0] = layout
         self._is_made = False
-        self.of_model = self._adopted(None, of_model)
-        self._take_up()
+        self.of_model = dict(of_model)
+        self._adopt(None, self.of_model)
+        self.take_up(shown)
         self._is_made = True
 
-    def follow(self, shown: MutableMapping[torch.Tensor, Slots]) -> None:
-        """Notice what was added to `optimizer.state`, taken out, replaced or given other data."""
-        self.shown, is_same = shown, self._contents.are_those_of(shown)
-        if not is_same or fingerprints(self._own, are_written=True) != self._fingerprints:
-            self._take_up()
+    def is_unchanged(self, shown: MutableMapping[torch.Tensor, Slots]) -> bool:
+        """Whether nothing was added to `optimizer.state`, taken out, replaced or moved."""
+        return shown is self.shown and bool(self._contents and self._contents.are_those_of(shown))
 
-    def start(self, places: list[int]) -> None:
-        """Give these waiting parameters their state. `remember` spares `follow` a new look."""
-        for p in (self._params[i] for i in places):
-            self.shown[p.array] = self._adopted(p, {})
-        self.waiting.difference_update(places)
-        self._fingerprints: object = None
+    @_for_training
+    def take_up(self, shown: MutableMapping[torch.Tensor, Slots]) -> None:
+        """A parameter with nothing in `shown` starts again."""
+        self.shown = shown
+        self._contents: Contents | None = None
+        for p in self._params:
+            now = shown.get(p.array, {})
+            for x in (x for key, x in self._in_packs.pop(p, {}).items() if x is not now.get(key)):
+                x.data = x.clone()  # It has left its pack, whose place is about to be written.
+        self.waiting: set[int] = set()  # The parameters with no state, by their place in the step.
+        for i, p in enumerate(self._params):
+            if given := shown.get(p.array):
+                self._adopt(p, given)
+                for name in given.keys() & self.of_model.keys():  # Straight from a state dict.
+                    self.of_model[name].copy_(given.pop(name))
+            else:
+                self.waiting.add(i)
+                for cell in (x.cell for x in self._slots[p] if x.cell not in self._buffers):
+                    _write(self._tensor(cell, None), cell.start)
+        self._point_at_packs()
+        self.remember()
+
+    def take_up_one(self, place: int) -> None:
+        """Make any state that this parameter lacks. `remember` then spares a `take_up`."""
+        p = self._params[place]
+        self._adopt(p, self.shown.setdefault(p.array, {}))
+        self._point_at_packs()
+        if place in self.waiting:
+            self.waiting.remove(place)
+            self._contents = None
 
     def remember(self) -> None:
-        """Take the state as it is now for what `follow` compares with."""
-        self._zeros, self._contents = None, Contents(self.shown)
-        self._own = [x for slots in self._last_shown.values() for x in slots.values()]
-        self._fingerprints = fingerprints(self._own, are_written=True)
+        """Take the state as it is now for unchanged."""
+        keys = {p.array: set(map(self._key, self._slots[p])) for p in self._params}
+        self._zeros, self._contents = None, Contents(self.shown, keys)
 
     def cover_absent(self) -> None:
         """Point the cells of the parameters that still have no state at one block of zeros."""
@@ -111,9 +135,9 @@ class TensorState:
 
     def hand_over(self, p: Parameter) -> None:
         """Point the kernels at the working copies of a parameter's state, for one step."""
-        for slot in self._slots[p] if p in self._held else ():
+        for slot in self._slots[p] if self.shown.get(p.array) else ():
             if slot.cell in self._buffers and slot.start.shape[:1] == p.shape[:1]:
-                copy = self._locals[p].working_copy(self._held[p][slot.name])
+                copy = self._locals[p].working_copy(self._memory(slot))
                 self._stepper.addresses[self._buffers[slot.cell]] = copy.data_ptr()
 
     def entries(self) -> list[Entry]:
@@ -157,66 +181,62 @@ class TensorState:
     def _key(self, slot: Slot) -> str:
         return self._names.get(slot.name, slot.name) if slot.param else slot.name
 
-    def _take_up(self) -> None:
-        """A parameter with nothing in `shown` starts again."""
-        for p, slots in self._last_shown.items():
-            now = self.shown.get(p.array, {})
-            for x in (x for key, x in slots.items() if x is not now.get(key) and not x.ndim):
-                x.data = x.clone()  # It has left its pack, whose place is about to be written.
-        self.waiting: set[int] = set()  # The parameters with no state, by their place in the step.
-        for i, p in enumerate(self._params):
-            if given := self.shown.get(p.array):
-                for name in given.keys() & self.of_model.keys():  # Straight from a state dict.
-                    self.of_model[name].copy_(given[name])
-                self.shown[p.array] = self._adopted(p, given)
-            else:
-                self._release(p)
-                self.waiting.add(i)
-        self.remember()
+    def _point_at_packs(self) -> None:
+        """`share_memory_` on one view moves its whole pack."""
+        for variable, pack in self._packs.items():
+            self._stepper.addresses[self._stepper.step.indices[variable]] = pack.data_ptr()
+
+    def _memory(self, slot: Slot) -> torch.Tensor:
+        slots = self.shown[slot.param.array] if slot.param else self.of_model
+        return local_memory(slots[self._key(slot)])
 
     def _find(self, slot: Slot, make: bool) -> torch.Tensor | None:
         if (p := slot.param) and not self.shown.get(p.array):
             if not make:
                 return None
-            self.shown[p.array] = self._adopted(p, {})
-            self._fingerprints = None  # So that `follow` does the rest.
-        return self._held[p][slot.name]
+            self._adopt(p, self.shown.setdefault(p.array, {}))
+            self._contents = None  # The new tensors may be just where the old ones were.
+        return self._memory(slot)
 
-    def _adopted(self, p: Parameter | None, given: Slots) -> Slots:
-        """State for `shown`, with the tensors that are given if they fit, or else copies."""
-        found, held = {}, {}
+    @_for_training
+    def _adopt(self, p: Parameter | None, slots: Slots) -> None:
+        """Point the kernels at these tensors, with copies in place of those that do not fit."""
+        found = {}
         for slot in self._slots[p]:
-            cell, key = slot.cell, self._key(slot)
-            old = given.get(key, given.get(enclosing_clock(slot.name) or ""))
-            if p and is_dtensor(old):
-                old = local_part(old, p.array)
-            if old is not None and old.shape != cell.start.shape:
-                if p and self._is_made:
-                    raise ValueError(
-                        f"{key} in the state of {p.label} must have shape {cell.start.shape}, not "
-                        f"{tuple(old.shape)}."
-                    )
-                old = None  # An option has changed its form.
+            cell, key, old = slot.cell, self._key(slot), self._given(slot, slots)
             new = found[key] = self._tensor(cell, old)
             if old is None:
                 _write(new, cell.start)
-            elif old.data_ptr() != new.data_ptr():
-                new.copy_(old)
+            elif old is not new:
+                new.copy_(old.detach())
             if cell in self._buffers:
                 self._stepper.addresses[self._buffers[cell]] = new.data_ptr()
+            else:
+                self._in_packs.setdefault(p, {})[key] = new
             if p and p in self._locals and self._is_laid_out_alike(slot):
                 found[key] = self._locals[p].shown(new)
-            held[slot.name] = new.detach()  # The memory stays even if `new` is given other data.
-        self._held[p] = held
-        if p:
-            self._last_shown[p] = found
-        return found | {key: x for key, x in given.items() if not is_slot_name(key)}
+        slots.update(found)
+
+    def _given(self, slot: Slot, slots: Slots) -> torch.Tensor | None:
+        p, key, shape = slot.param, self._key(slot), slot.cell.start.shape
+        if (old := slots.get(key, slots.get(enclosing_clock(slot.name) or ""))) is None:
+            return None
+        old = local_part(old, p.array) if p and is_dtensor(old) else torch.as_tensor(old).to_dense()
+        if old.numel() and not old.untyped_storage().nbytes():
+            raise ValueError(f"The storage of {key} in the optimizer's state has been freed.")
+        is_resized = slot.cell in self._like and old.ndim == len(shape)
+        if p and old.shape != shape and (self._is_made or is_resized):
+            raise ValueError(
+                f"{key} in the state of {p.label} must have shape {shape}, not {tuple(old.shape)}."
+            )
+        return old if old.shape == shape else None  # An option has changed its form.
 
     def _tensor(self, cell: Cell, old: torch.Tensor | None) -> torch.Tensor:
         shape, size = cell.start.shape, cell.start.size
         if cell not in self._buffers:
             offset = cell.region.offset or 0
-            return self._packs[cell.region.variable][offset : offset + size].view(shape)
+            view = self._packs[cell.region.variable][offset : offset + size].view(shape)
+            return old if old is not None and old.is_set_to(view) else view
         like = torch.empty(shape, dtype=_dtype(cell), device="meta")
         if layout := self._stepper.layouts.get((self._buffers[cell], 0)):
             given = iter(layout)
@@ -226,12 +246,6 @@ class TensorState:
         if old is not None and (old.dtype, old.stride(), old.device) == wanted:
             return old
         return torch.empty_like(like, device=self._device)
-
-    def _release(self, p: Parameter) -> None:
-        self._held.pop(p, None)
-        self._last_shown.pop(p, None)
-        for cell in (x.cell for x in self._slots[p] if x.cell not in self._buffers):
-            _write(self._tensor(cell, None), cell.start)
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ from optrules import adam, adamw, clip, low_precision, nan_guard, sgd
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.needs_torch
 Optimizer, nn = optrules.torch.Optimizer, torch.nn
+StorageWeakRef = torch.multiprocessing.reductions.StorageWeakRef
 
 SHAPES = [(12, 6), (6, 12)]
 CLASSES = {
@@ -150,13 +151,15 @@ def test_a_new_group_or_a_scheduler_copies_no_state():
 
 
 def test_parameters_may_be_lazy_or_on_meta_at_first():
-    layer = nn.LazyLinear(2)
-    optimizer = Optimizer(sgd, layer.parameters(), lr=1)
+    layer, unused = nn.LazyLinear(2), nn.LazyLinear(2)
+    optimizer = Optimizer(sgd, [*layer.parameters(), *unused.parameters()], lr=1)
+    assert copy.deepcopy(optimizer).state_dict()["state"] == {}
     layer(torch.ones(3)).sum().backward()
     start = layer.weight.detach().clone()
     optimizer.step()
     torch.testing.assert_close(layer.weight, start - 1)
     optimizer = Optimizer(sgd, [p := nn.Parameter(torch.empty(2, device="meta"))], lr=1)
+    optimizer.load_state_dict(optimizer.state_dict())
     torch.utils.swap_tensors(p, nn.Parameter(torch.zeros(2)))
     p.grad = torch.ones(2)
     optimizer.step()
@@ -241,7 +244,12 @@ def swap(state, params):
     state[params[0]], state[params[1]] = state[params[1]], state[params[0]]
 
 
-@pytest.mark.parametrize("change", [give_other_data, swap, "put back"])
+def share(state, params):
+    for x in (x for slots in state.values() for x in slots.values() if torch.is_tensor(x)):
+        x.share_memory_()
+
+
+@pytest.mark.parametrize("change", [give_other_data, swap, share, "put back"])
 def test_state_may_be_moved_as_in_torch(change):
     ends = []
     for make in (torch.optim.Adam, partial(Optimizer, adam)):
@@ -279,12 +287,103 @@ def test_state_may_pass_to_another_parameter():
     torch.testing.assert_close(*ends)
 
 
-def test_state_may_have_a_key_that_is_no_parameter():
+def test_the_users_own_keys_stay_live_and_are_saved():
     optimizer = Optimizer(adam, params := tensors())
     optimizer.state["count"] = 3
-    wanted = train(torch.optim.Adam(others := tensors()), others, [1, 2])
-    assert_close(train(optimizer, params, [1, 2]), wanted, 1e-9)
-    assert optimizer.state["count"] == 3 and len(optimizer.state_dict()["state"]) == 2
+    (own := optimizer.state[params[0]]).update({"steps": 0, "mask": torch.ones(2), "a.b": 1})
+    for seed in (1, 2):
+        found = train(optimizer, params, [seed])
+        own["steps"] += 1
+    assert_close(found, train(torch.optim.Adam(others := tensors()), others, [1, 2]), 1e-9)
+    assert own is optimizer.state[params[0]] and own["a.b"] == 1
+    loaded = Optimizer(adam, tensors())
+    loaded.load_state_dict(through_a_file(optimizer.state_dict()))
+    for each in (loaded, copy.deepcopy(optimizer)):
+        own = each.state[each.param_groups[0]["params"][0]]
+        assert (each.state["count"], own["steps"], own["step"], own["mask"].sum()) == (3, 2, 2, 2)
+
+
+@pytest.mark.parametrize("name", ["NAdam", "Rprop", "ASGD"])
+def test_another_rules_slots_are_not_taken_for_the_users_keys(name):
+    train(theirs := getattr(torch.optim, name)(params := tensors()), params, [1])
+    ours = Optimizer(adam if name == "NAdam" else sgd, params)
+    with pytest.raises(ValueError, match="nothing was loaded"):
+        ours.load_state_dict(ours.state_dict() | {"state": theirs.state_dict()["state"]})
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_state_that_is_cleared_or_offloaded_is_freed_at_once(offloads):
+    ends = []
+    for make in (torch.optim.Adam, partial(Optimizer, adam)):
+        train(optimizer := make(params := tensors()), params, [1, 2])
+        memory = StorageWeakRef(optimizer.state[params[0]]["exp_avg"].untyped_storage())
+        for slots in optimizer.state.values():
+            slots.update(
+                {key: x.clone() for key, x in slots.items()}
+            ) if offloads else slots.clear()
+        assert memory.expired()
+        ends.append(train(optimizer, params, [3]))
+    assert_close(*ends, 1e-9)
+
+
+def test_state_whose_storage_was_freed_is_refused():
+    train(optimizer := Optimizer(adam, params := tensors()), params, [1])
+    optimizer.state[params[0]]["exp_avg"].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"exp_avg .* has been freed"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("change", ["before", "dropped", "grown", "dtype"])
+def test_a_parameter_may_be_resized_or_converted(change, in_backward):
+    ends = []
+    for make in (torch.optim.Adam, partial(Optimizer, adam, in_backward=in_backward)):
+        optimizer, p = make(params := tensors()), params[1]
+        for i in range(4):
+            optimizer.zero_grad()
+            if i == (0 if change == "before" else 2):
+                edit = torch.Tensor.float if change == "dtype" else lambda x: x.repeat(2, 1)
+                p.data, slots = edit(p.data), optimizer.state.pop(p, {})
+                if change in ("grown", "dtype"):
+                    optimizer.state[p] = {k: edit(x) if x.ndim else x for k, x in slots.items()}
+            sum(x.sin().sum() for x in params).backward()
+            optimizer.step()
+        ends.append(p.detach())
+    torch.testing.assert_close(*ends)
+
+
+def test_a_resized_parameter_does_not_lose_its_state_in_silence():
+    train(optimizer := Optimizer(adam, params := tensors()), params, [1])
+    params[1].data, params[1].grad = params[1].data.repeat(2, 1), None
+    with pytest.raises(ValueError, match=r"must have shape \(12, 12\), not \(6, 12\)"):
+        optimizer.step()
+
+
+def test_a_run_saves_in_inference_mode_and_after_its_rate_ends_below_zero():
+    optimizer = Optimizer(adam, params := tensors())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, anneal_strategy="linear")
+    for seed in range(10):
+        train(optimizer, params, [seed]), scheduler.step()
+    optimizer.param_groups[0]["weight_decay"] = 0.1
+    with torch.inference_mode():
+        saved = optimizer.state_dict()
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["lr"] < 0 and optimizer.state[params[0]]["step"] == 10
+
+
+def test_a_named_group_may_be_extended_in_place():
+    optimizer = Optimizer(adam, [("first", (params := tensors())[0])])
+    optimizer.param_groups[0]["params"].append(params[1])
+    wanted = train(torch.optim.Adam(others := tensors()), others, [1])
+    assert_close(train(optimizer, params, [1]), wanted, 1e-9)
+
+
+def test_torchs_sparse_momentum_loads():
+    table = nn.Embedding(4, 2, sparse=True)
+    table(torch.tensor([1])).sum().backward()
+    (theirs := torch.optim.SGD(table.parameters(), momentum=0.9)).step()
+    (ours := Optimizer(sgd, table.parameters())).load_state_dict(theirs.state_dict())
+    assert ours.state[table.weight]["momentum_buffer"][:, 0].tolist() == [0, 1, 0, 0]
 
 
 def test_state_of_another_shape_is_refused():

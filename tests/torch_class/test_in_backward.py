@@ -57,6 +57,22 @@ def test_an_unchanged_loop_gives_the_same_bits(text, dtype, sparse):
     torch.testing.assert_close(*ends, rtol=0, atol=1e-6 * ("muon" in text))  # BLAS minds alignment.
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_loop_may_be_compiled_or_keep_gradients_of_zero(compiles):
+    def iteration(model, optimizer, seed):
+        optimizer.zero_grad(set_to_none=compiles)
+        model(seed).backward()
+        optimizer.step()
+
+    run, ends = torch.compile(iteration, backend="eager", disable=not compiles), []
+    for in_backward in (False, True):
+        optimizer = Optimizer(adamw, (model := Model()).parameters(), in_backward=in_backward)
+        for seed in (0, 1, 0):
+            (run if in_backward else iteration)(model, optimizer, seed)
+        ends.append(model.state_dict())
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
 def test_each_gradient_is_freed_before_the_next_is_made():
     model, optimizer = made()
     start, seen = model.tied.weight.detach().clone(), []

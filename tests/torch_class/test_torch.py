@@ -248,9 +248,12 @@ def test_what_would_be_ignored_is_refused():
     p.grad = torch.ones(3, 2).to_sparse()
     with pytest.raises(TypeError, match=r"gradient of #0 .* torch\.sparse_coo"):
         Optimizer(adam, [p]).step()
-    optimizer = Optimizer(adam, [torch.ones(3, device="meta", requires_grad=True)])
+    optimizer = Optimizer(adam, [p := torch.ones(3, device="meta", requires_grad=True)])
+    p.grad = torch.ones_like(p)
     with pytest.raises(TypeError, match="on meta"):
         optimizer.step()
+    with pytest.raises(TypeError, match="is complex"):
+        Optimizer(adam, [torch.ones(3, dtype=torch.complex64, requires_grad=True)])
 
 
 @pytest.mark.slow_on_oldest
