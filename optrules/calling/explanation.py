@@ -55,7 +55,8 @@ class Explanation:
 def explain(rule: AnyRule, params: object = None) -> Explanation:
     """Say how many passes a step makes, how much state it keeps, and what is not in its kernels.
 
-    The figures are for `params`, or else for float32 matrices of 300 × 100. Nothing is compiled.
+    The figures are for `params`, or else for float32 matrices of 300 × 100, with one vector if a
+    selector is a predicate. Nothing is compiled.
     """
     rule = as_rule(rule)
     if not isinstance(rule, Rule) or not all(isinstance(x, Rule) for x in walk(rule)):

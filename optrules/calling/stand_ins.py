@@ -22,6 +22,9 @@ def sample_parameters(rule: Rule[...], dtype: DTypeLike) -> list[SharedVariable]
         for name, value in layer.options.items()
         for selector in layer.definition.kinds[name].variables(value)
     )
-    names = dict.fromkeys(["weight", "bias", *(x for x in selected if isinstance(x, str))])
-    made = [pytensor.shared(np.zeros(_SHAPE, dtype), name) for name in names]
+    names = ["weight", "bias", *(x for x in selected if isinstance(x, str))]
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, _SHAPE)
+    if any(map(callable, selected)):  # A predicate most often tells vectors from matrices.
+        shapes["bias"] = _SHAPE[1:]
+    made = [pytensor.shared(np.zeros(shape, dtype), name) for name, shape in shapes.items()]
     return made + [x for x in selected if isinstance(x, SharedVariable)]

@@ -8,6 +8,8 @@ import ctypes
 import inspect
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from hashlib import sha256
+from importlib.resources import files
 
 import llvmlite.binding
 import numba
@@ -19,7 +21,6 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from optrules.cpu.cache_keys import cache_key
 from optrules.cpu.operations import WORD
 from optrules.cpu.program import Program
 from optrules.plan.dataflow import Buffer, Dataflow
@@ -86,7 +87,10 @@ def step_function(
             for i in range(1 + len(kinds))
         ]
     )
-    return intrinsic(optrules_step), cache_key(f"{flow.digest} {sorted(in_place)}")
+    # PyTensor caches what this file emits, so its key changes with any edit here.
+    source = files(__package__).joinpath("numba_entry.py").read_bytes()
+    key = sha256(source + f"{flow.digest} {sorted(in_place)}".encode())
+    return intrinsic(optrules_step), key.hexdigest()
 
 
 def _call_driver(

@@ -60,6 +60,25 @@ def thunk(
     return step
 
 
+def function(program: Program, in_place: Collection[int]) -> Callable[..., list[np.ndarray]]:
+    """As `run_step`, with the speed of a thunk."""
+    inputs: list[StorageCellType] = [[None] for _ in program.buffers]
+    outputs: list[StorageCellType] = [[None] for _ in program.written]
+    step = thunk(program, in_place, inputs, outputs, [])
+
+    def call(*arrays: np.ndarray) -> list[np.ndarray]:
+        for cell, array in zip(inputs, arrays, strict=True):
+            cell[0] = array
+        try:
+            step()
+            return [cell[0] for cell in outputs]
+        finally:
+            for cell in inputs + outputs:
+                cell[0] = None
+
+    return call
+
+
 @cache
 def _run_cells() -> Callable[[int, None], int]:
     return _Run(cells.compiled_run())

@@ -13,9 +13,8 @@ from pytensor.link.c.op import COp
 from pytensor.link.c.type import Generic
 from pytensor.link.numba.dispatch import basic as numba_dispatch
 
-from optrules.cpu import c_entry, numba_entry, python_entry
+from optrules.cpu import numba_entry, python_entry
 from optrules.cpu.allocator import gradient_bytes, keep_between_steps
-from optrules.cpu.cache_keys import cache_key
 from optrules.cpu.program import Program, program_for
 from optrules.fusion.base import DataflowOp
 from optrules.graph.array_functions import OnArrays
@@ -62,25 +61,37 @@ class FusedStep(DataflowOp, COp):
         vars(thunk).update(inputs=inputs, outputs=outputs, lazy=False)
         return thunk
 
-    def get_params(self, node: Apply) -> tuple[int, int, Program]:
-        return c_entry.addresses(program_of(node))
+    def get_params(self, node: Apply) -> int:
+        """The address of a Python function, for the linker that makes a graph into one C function.
 
-    def c_support_code(self, **_: object) -> str:
-        return c_entry.SUPPORT_CODE
+        It stays out of the source, which is cached on disk.
+        """
+        if node not in _functions:
+            _functions[node] = python_entry.function(program_of(node), self.in_place)
+        return id(_functions[node])
 
     def c_code(
         self, node: Apply, name: str, inputs: list[str], outputs: list[str], sub: dict[str, str]
     ) -> str:
-        return c_entry.step_code(
-            self.flow, self.in_place, inputs, outputs, sub["params"], sub["fail"]
+        taken = (
+            f"Py_XDECREF({x}); {x} = (PyArrayObject*)PySequence_GetItem(results, {i});"
+            for i, x in enumerate(outputs)
         )
+        return f"""{{
+            PyObject* step = (PyObject*)PyLong_AsVoidPtr({sub["params"]});
+            PyObject* results = PyObject_CallFunctionObjArgs(step, {", ".join(inputs)}, NULL);
+            if (!results) {sub["fail"]}
+            {" ".join(taken)}
+            Py_DECREF(results);
+        }}"""
 
     def c_code_cache_version(self) -> tuple[int, ...]:
-        return (int(cache_key("")[:8], 16),)
+        return (3,)  # Raise it with any change to `c_code`.
 
 
 # Compiled code holds only a program's address, so the node holds the program.
 _programs: WeakKeyDictionary[Apply, Program] = WeakKeyDictionary()
+_functions: WeakKeyDictionary[Apply, Callable[..., list[np.ndarray]]] = WeakKeyDictionary()
 _in_inner_graphs: set[Program] = set()
 
 

@@ -4,15 +4,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core.dispatcher import Dispatcher
 from pytensor.graph.basic import Apply
-from pytensor.link.numba.dispatch import basic as numba_dispatch
 
 from optrules.graph import Tensor
 from optrules.graph.array_functions import ArrayFunction
-from optrules.graph.portable import JaxArray, NumPyOp, through_python
+from optrules.graph.portable import JaxArray, NumPyOp
 from optrules.graph.precision import settle
 
 
@@ -59,14 +56,3 @@ class Occasional(NumPyOp):
 
 def _occasional_op(called: ArrayFunction, *_: object) -> Occasional:
     return Occasional(called.function)
-
-
-@numba_dispatch.register_funcify_and_cache_key(Occasional)
-def _numba_occasional(op: Occasional, node: Apply, **_: object) -> tuple[Dispatcher, None]:
-    in_python = through_python(op, node)
-
-    @numba.njit
-    def occasional(condition: np.ndarray, value: np.ndarray, *others: np.ndarray) -> np.ndarray:
-        return in_python(condition, value, *others) if condition.item() else value.copy()
-
-    return occasional, None

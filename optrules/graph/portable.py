@@ -31,7 +31,8 @@ class NumPyOp(PortableOp):
         outputs[0][0] = self.in_numpy(*inputs)
 
 
-def through_python(op: NumPyOp, node: Apply) -> Dispatcher:
+@numba_dispatch.register_funcify_and_cache_key(NumPyOp)
+def _through_python(op: NumPyOp, node: Apply, **_: object) -> tuple[Dispatcher, None]:
     """A Numba function that calls `op.in_numpy`. PyTensor's own fallback would warn."""
     kind = numba.types.Array(numba.from_dtype(np.dtype(node.out.dtype)), node.out.ndim, "C")
 
@@ -41,9 +42,4 @@ def through_python(op: NumPyOp, node: Apply) -> Dispatcher:
             result = op.in_numpy(*arrays)
         return result
 
-    return in_python
-
-
-@numba_dispatch.register_funcify_and_cache_key(NumPyOp)
-def _numba_op(op: NumPyOp, node: Apply, **_: object) -> tuple[Dispatcher, None]:
-    return through_python(op, node), None
+    return in_python, None

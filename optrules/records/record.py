@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant, Variable
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Variable
+from pytensor.graph.utils import MissingInputError
 
 from optrules.defining.definition import Configured
 from optrules.defining.schedule import value_of
 from optrules.graph import Scalar, Tensor
 from optrules.graph.precision import wide_literals
 from optrules.pickling import Stored
-from optrules.plan.dataflow import postorder
 from optrules.records.entries import Entry, InVariable, fields_of
 from optrules.stacks.parameters import Parameter
 from optrules.stacks.stack import Stack, chain, members
@@ -24,6 +24,8 @@ from optrules.state.store import Store
 
 if TYPE_CHECKING:
     from optrules.ranks.agreement import Ranks
+
+_INTERPRETED = Mode("py", None)
 
 
 @dataclass(frozen=True)
@@ -157,18 +159,9 @@ def _evaluated(rate: Any, k: Tensor | None, step: int) -> float | None:
     """Evaluate the rate without compiling. It has no value if it needs one of the call's inputs."""
     if not isinstance(rate, Variable):
         return None if rate is None else float(rate)
-    values: dict[Tensor | None, Any] = {k: np.array(step, "int64")}
-    for x in postorder([rate], lambda x: x.owner.inputs if x.owner else []):
-        if isinstance(x, SharedVariable | Constant):
-            values[x] = x.data if isinstance(x, Constant) else x.get_value()
-        elif x.owner:
-            outputs: list[list[object]] = [[None] for _ in x.owner.outputs]
-            try:
-                with np.errstate(all="ignore"):
-                    x.owner.op.perform(x.owner, [values[each] for each in x.owner.inputs], outputs)
-            except NotImplementedError:  # Such as `ifelse`, which only a compiled function can run.
-                return None
-            values[x] = outputs[x.index][0]
-        elif x is not k:
-            return None
-    return float(values[rate])
+    options = {"mode": _INTERPRETED, "on_unused_input": "ignore", "no_default_updates": True}
+    try:
+        with np.errstate(all="ignore"):
+            return float(rate.eval({} if k is None else {k: step}, **options))
+    except MissingInputError:
+        return None

@@ -20,9 +20,6 @@ class Recoded(Entry):
         decoded = _codec(self.codec).decoded(value, self.decoded_shape or self.shape)
         self.target.write(_codec(self.target.codec).encoded(decoded))
 
-    def restart(self) -> None:
-        self.target.restart()
-
 
 def as_offered(
     entries: Mapping[str, Entry], forms: Mapping[str, tuple[str, Shape]]

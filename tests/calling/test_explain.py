@@ -41,3 +41,8 @@ def test_it_names_what_is_left_out_of_every_rule(definition):
     found = explain(Late.resolve(build(definition), params), params)
     assert bool(found.left_out) == (definition.name in PARTLY_FUSED + REEVALUATING)
     assert found.passes > 0
+
+
+def test_a_predicate_on_the_rank_finds_a_vector():
+    rule = optrules.weight_decay(optrules.adam, 0.01, exclude=lambda p: p.ndim < 2)
+    assert explain(rule).state_bytes == 8

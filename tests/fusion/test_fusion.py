@@ -163,7 +163,9 @@ def test_other_compilers_get_the_plain_graph(mode):
 @needs_c
 @pytest.mark.uses_cxx
 def test_the_single_module_c_linker():
-    assert_close(Run(clip(SGD), [1, 1], mode="C").step([3, 4]), [0.94, 0.92])
+    run = Run(clip(SGD), [1, 1], mode="C")
+    assert_close(run.step([3, 4]), [0.94, 0.92])
+    assert b"optrules.cpu" not in pickle.dumps(run.function)
 
 
 def test_a_compiled_function_continues_in_a_new_process(mode, tmp_path):
