@@ -10,6 +10,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import graph_inputs
 from pytensor.graph.utils import MissingInputError
 
 from optrules.defining.definition import Configured
@@ -159,7 +160,11 @@ def _evaluated(rate: Any, k: Tensor | None, step: int) -> float | None:
     """Evaluate the rate without compiling. It has no value if it needs one of the call's inputs."""
     if not isinstance(rate, Variable):
         return None if rate is None else float(rate)
-    options = {"mode": _INTERPRETED, "on_unused_input": "ignore", "no_default_updates": True}
+    # Reading a random rate must not move its generator on.
+    held = tuple(
+        (x, x) for x in graph_inputs([rate]) if getattr(x, "default_update", None) is not None
+    )
+    options = {"mode": _INTERPRETED, "on_unused_input": "ignore", "updates": held}
     try:
         with np.errstate(all="ignore"):
             return float(rate.eval({} if k is None else {k: step}, **options))

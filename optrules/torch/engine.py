@@ -112,21 +112,19 @@ class Engine:
         if p in self._locals:
             self._locals[p].finish()
 
-    def step_rest(self, stepped: Collection[torch.Tensor], keeps_zeros: bool) -> None:
-        """Step what `step_one` has not, and then the state of the whole model.
-
-        If the loop `keeps_zeros`, a tensor that has stepped before would still have a gradient.
-        """
+    def step_rest(
+        self, stepped: Collection[torch.Tensor], zeroed: Collection[torch.Tensor]
+    ) -> None:
+        """Step what `step_one` has not, and then the state of the whole model."""
         left = {i: x for i, x in enumerate(self.tensors) if x not in stepped}
-        zeroed = {i for i in left if keeps_zeros and i not in self.state.waiting}
-        due = [i for i, x in left.items() if x.grad is not None or i in zeroed]
+        due = [i for i, x in left.items() if x.grad is not None or x in zeroed]
         if not stepped and not due:
             return
         for i in left if self._stepper.step.store.moves_absent else due:
-            if i in zeroed and left[i].grad is None and left[i] not in self.sparse:
-                left[i].grad = torch.zeros_like(left[i])
+            if (x := left[i]) in zeroed and x.grad is None and x not in self.sparse:
+                x.grad = torch.zeros_like(x)
             self.step_one(i)
-            left[i].grad = None
+            x.grad = None
         self._partial(None).run(self._array(self.params[0]), None)
 
     def _partial(self, place: int | None) -> PartialStepper:

@@ -67,11 +67,13 @@ class UsedGradient(torch.Tensor):
 class BackwardHooks:
     """Calls the method `step_one(tensor, is_first)` after each tensor's gradient is finished.
 
-    `stepped` has the tensors that it was called for since `finish`.
+    `stepped` has the tensors that it was called for since `finish`. `zeroed` has those that an
+    ordinary step would now find with a gradient of zeros.
     """
 
     def __init__(self, step_one: Callable[[torch.Tensor, bool], None]) -> None:
         self.stepped: dict[torch.Tensor, UsedGradient] = {}
+        self.zeroed, self._had_gradients = set[torch.Tensor](), set[torch.Tensor]()
         self._step_one = weakref.WeakMethod(step_one)
         self._handles: dict[torch.Tensor, RemovableHandle] = {}
         self._freed_bytes = 0
@@ -85,6 +87,11 @@ class BackwardHooks:
             handle = tensor.register_post_accumulate_grad_hook(hook)
             _HANDLES[tensor] = self._handles[tensor] = handle
 
+    def zero_grad(self, set_to_none: bool) -> None:
+        if set_to_none:
+            self._had_gradients.clear()
+        self.zeroed = {x for x in self._had_gradients if x.requires_grad}
+
     def forget(self) -> None:
         """Clear the stand-ins."""
         for tensor in self.stepped:
@@ -94,6 +101,7 @@ class BackwardHooks:
     def finish(self) -> set[torch.Tensor]:
         """Clear the stand-ins, and return their tensors."""
         stepped = self.stepped
+        self._had_gradients.update(stepped)
         is_whole = all(tensor.grad is used for tensor, used in stepped.items())
         self.forget()
         if not is_whole:

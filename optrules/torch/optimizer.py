@@ -94,7 +94,8 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch, a tensor whose gradient is set to zero goes on stepping."""
         super().zero_grad(set_to_none)
-        self._keeps_zeros = not set_to_none
+        if self._hooks:
+            self._hooks.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """torch's usual dict. Where torch has the same rule, it has the same keys."""
@@ -130,7 +131,8 @@ class Optimizer(torch.optim.Optimizer):
 
         def put(_: object) -> None:
             self.state = live
-            self._load(taken["state"], tensors_in(taken["param_groups"]))
+            is_foreign = not any(FORMAT in x for x in taken["param_groups"])
+            self._load(taken["state"], tensors_in(taken["param_groups"]), is_foreign)
             if self._hooks:  # The load undoes a backward pass that was cut short.
                 self._hooks.forget()
 
@@ -204,7 +206,6 @@ class Optimizer(torch.optim.Optimizer):
         self._rule, self._given_defaults, self._order, self._is_made = rule, defaults, order, True
         self._shown = dict(getattr(self, "defaults", {}))  # To notice the user's changes to it.
         self._hooks = BackwardHooks(self._step_one) if in_backward else None
-        self._keeps_zeros = False
         self._values_in_backward: list[Group] = []
         self._grouping: Grouping | None = None
         self._engine: Engine | None = None
@@ -261,7 +262,7 @@ class Optimizer(torch.optim.Optimizer):
                 "a group's options then changed before step(). Set them before the backward pass"
             )
         if engine := self._current():
-            engine.step_rest(stepped, self._keeps_zeros)
+            engine.step_rest(stepped, hooks.zeroed)
 
     def _values(self) -> list[Group]:
         return list(map(self._grouped().read, self.param_groups))
@@ -314,15 +315,17 @@ class Optimizer(torch.optim.Optimizer):
         if self._engine and not self._expected <= set(self._engine.tensors):
             self._engine = None
 
-    def _load(self, state: Mapping[object, Slots], keys: Iterable[object]) -> None:
+    def _load(
+        self, state: Mapping[object, Slots], keys: Iterable[object], is_foreign: bool = False
+    ) -> None:
         """`keys` are those that `state` would have for the groups' tensors, in order."""
         tensors = dict(zip(keys, tensors_in(self.param_groups), strict=True))
-        is_old = WHOLE_MODEL in state
-        parts = slots_and_notes(state, {*tensors, WHOLE_MODEL})
+        tensors |= {str(key): x for key, x in tensors.items()}  # As a JSON file gives them.
+        parts = slots_and_notes(state, {*tensors, WHOLE_MODEL}, is_foreign)
         slots, notes = ({tensors.get(key, key): x for key, x in part.items()} for part in parts)
         self._expect(slots)
         if engine := self._current():
-            load(engine, slots, is_old)
+            load(engine, slots, is_old=WHOLE_MODEL in state)
         put_notes(self.state, notes)
 
     @contextmanager

@@ -59,7 +59,7 @@ def load(engine: Engine, state: Saved, is_old: bool) -> None:
         rules = {x.scope for x in entries if str(x.slot).endswith(".own_t")}
         steps = [x for name, x in values.items() if ".own_t[" in name]
         if not any(name in values for name, x in wanted.items() if not x.label):
-            wanted = {name: x for name, x in wanted.items() if x.scope in rules and x.label}
+            wanted = {k: x for k, x in wanted.items() if x.scope in rules and (x.label or steps)}
         for clock in (x for x in entries if steps and str(x.slot).endswith(".t") and not x.label):
             if clock.name not in values or len(rules) == 1:
                 values[clock.name] = np.asarray(max([*steps, values.get(clock.name, 0)]), "int64")

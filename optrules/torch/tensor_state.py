@@ -21,7 +21,7 @@ from optrules.stacks.stack import enclosing_clock
 from optrules.state.slots import Cell, Slot
 from optrules.torch.dtensors import Gathered, LocalShard, is_dtensor, local_memory, local_part
 from optrules.torch.local_tensors import Local
-from optrules.torch.slot_names import SHAPE, STEP, torch_names
+from optrules.torch.slot_names import SHAPE, STEP, is_slot_name, torch_names
 from optrules.torch.state_contents import Contents
 
 Slots = dict[str, torch.Tensor]
@@ -101,8 +101,7 @@ class TensorState:
         for i, p in enumerate(self._params):
             if given := shown.get(p.array):
                 self._adopt(p, given)
-                for name in given.keys() & self.of_model.keys():  # Straight from a state dict.
-                    self.of_model[name].copy_(given.pop(name))
+                self._drop_unused(p, given)
             else:
                 self.waiting.add(i)
                 for cell in (x.cell for x in self._slots[p] if x.cell not in self._buffers):
@@ -216,6 +215,14 @@ class TensorState:
             if p and p in self._locals and self._is_laid_out_alike(slot):
                 found[key] = self._locals[p].shown(new)
         slots.update(found)
+
+    def _drop_unused(self, p: Parameter, slots: Slots) -> None:
+        """Those that an option has switched off, or that came straight from a state dict."""
+        for key in slots.keys() - set(map(self._key, self._slots[p])):
+            if key in self.of_model:
+                self.of_model[key].copy_(slots[key])
+            if is_slot_name(key) and torch.is_tensor(slots[key]):
+                del slots[key]
 
     def _given(self, slot: Slot, slots: Slots) -> torch.Tensor | None:
         p, key, shape = slot.param, self._key(slot), slot.cell.start.shape

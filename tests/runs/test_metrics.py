@@ -45,6 +45,8 @@ def test_the_rate_follows_a_shared_variable_and_a_plateau():
 
 def test_a_rate_that_has_no_value_here():
     w = pytensor.shared(1.0)
+    drawn = sgd(learning_rate=pt.random.RandomStream(0).uniform())(w**2, w)
+    assert metrics(drawn)["learning_rate"] == metrics(drawn)["learning_rate"] > 0
     branching = sgd(learning_rate=lambda k: pytensor.ifelse(k < 1, 0.5, 0.25))
     assert metrics(branching(w**2, w))["learning_rate"] == 0.5
     for rule in (sgd(learning_rate=pt.dscalar()), clip(lambda g, p: {w: w - g[0]})):

@@ -311,6 +311,28 @@ def test_another_rules_slots_are_not_taken_for_the_users_keys(name):
         ours.load_state_dict(ours.state_dict() | {"state": theirs.state_dict()["state"]})
 
 
+def test_no_state_is_dropped_in_silence_at_a_load():
+    train(theirs := torch.optim.Adam(params := tensors()), params, [1])
+    saved, ours = theirs.state_dict(), Optimizer(adam, params)
+    with pytest.raises(ValueError, match="nothing was loaded"):
+        ours.load_state_dict(saved | {"state": {0: {"m": torch.ones(SHAPES[0])}}})
+    ours.load_state_dict(saved | {"state": {str(i): x for i, x in saved["state"].items()}})
+    assert ours.state[params[1]]["step"] == 1
+    train(ours := Optimizer(optrules.prodigy, params), params, [1])
+    saved = ours.state_dict()
+    saved["state"][0] = {key: saved["state"][0][key] for key in ours.state[params[0]]}
+    with pytest.raises(ValueError, match=r"prodigy\.d"):
+        ours.load_state_dict(saved)
+
+
+def test_a_slot_that_is_switched_off_is_freed():
+    optimizer = Optimizer(optrules.rmsprop, params := tensors(), centered=True)
+    for is_centered in (True, False):
+        optimizer.param_groups[0]["centered"] = is_centered
+        train(optimizer, params, [1])
+        assert ("grad_avg" in optimizer.state[params[0]]) == is_centered
+
+
 @pytest.mark.parametrize("offloads", [False, True])
 def test_state_that_is_cleared_or_offloaded_is_freed_at_once(offloads):
     ends = []

@@ -73,6 +73,19 @@ def test_a_loop_may_be_compiled_or_keep_gradients_of_zero(compiles):
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
+def test_zeroed_gradients_move_no_frozen_layer_nor_one_that_only_has_loaded_state():
+    model, first = made()
+    model(1).backward(), first.step()
+    (second := Optimizer(adamw, model.parameters(), in_backward=True)).load_state_dict(
+        first.state_dict()
+    )
+    model(0).backward(), second.step()
+    model.tied.bias.requires_grad_(False)
+    before = copy.deepcopy([model.tied.bias, model.rare.bias])
+    second.zero_grad(set_to_none=False), model(0).backward(), second.step()
+    torch.testing.assert_close([model.tied.bias, model.rare.bias], before, rtol=0, atol=0)
+
+
 def test_each_gradient_is_freed_before_the_next_is_made():
     model, optimizer = made()
     start, seen = model.tied.weight.detach().clone(), []
