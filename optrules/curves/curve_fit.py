@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,11 @@ from optrules.solvers.levenberg_marquardt import levenberg_marquardt
 
 # The problem gives the residuals, so this variable only says their dtype.
 _POINTS_FROM = partial(solver_points, levenberg_marquardt(residuals=pt.dvector()))
+_MOST_NOISE = 2e-3
+_TOO_NOISY = (
+    "f is too noisy to settle a fit: the least change in a parameter makes it jump. Tighten the "
+    "tolerances of any solver in it, or fix its random draws."
+)
 
 
 def curve_fit(
@@ -40,6 +46,7 @@ def curve_fit(
     nan_policy: str | None = None,
     tolerance: float | None = None,
     max_steps: int = 10_000,
+    **scipy_options: object,
 ) -> CurveFit:
     """Fit `f(x, a, b, ...)` to y by least squares. The result unpacks as `values, covariance`.
 
@@ -60,13 +67,14 @@ def curve_fit(
         nan_policy: "omit" drops the points at which x or y is NaN or infinite.
         tolerance: As for `minimize`.
         max_steps: The most iterations.
+        **scipy_options: `maxfev` or `max_nfev` sets `max_steps`. Those that only tune SciPy's
+            solvers, such as `method`, `jac` and `ftol`, have no effect.
     """
-    check_limits(tolerance, max_steps)
+    check_limits(tolerance, max_steps := given.most_steps(max_steps, scipy_options))
     if loss not in LOSSES:
         raise ValueError(f"loss cannot be {loss!r}. {suggestion(loss, LOSSES)}")
     if not 0 < f_scale < np.inf:
         raise ValueError(f"f_scale must be a finite number above 0, not {f_scale}.")
-    data = given.observations(x, y, sigma, nan_policy)
     held = given.held_values(f, fixed, p0)
     names = given.parameter_names(f, p0, list(held))
     low, high = given.limits(bounds, names)
@@ -75,6 +83,8 @@ def curve_fit(
     for name, value in held.items():
         i = names.index(name)
         start[i] = low[i] = high[i] = start[i] if value is None else value
+    with np.errstate(all="ignore"):
+        data = given.observations(given.as_x(x, f, start), y, sigma, nan_policy)
     if data.y.size < max(count := int(np.sum(low < high)), 1):
         raise ValueError(f"There are {count} parameters to fit, but only {data.y.size} points.")
 
@@ -95,6 +105,8 @@ def curve_fit(
             problem.model.call_plainly()
             result, end = solve(problem, _POINTS_FROM)
         information, curve = problem.information(end), problem.model(end.x)
+    if problem.eps > _MOST_NOISE:
+        result = replace(result, converged=False, reason="stalled", message=_TOO_NOISY)
     if not result.converged:
         text = f"curve_fit did not converge. {result.message}"
         warnings.warn(text, ConvergenceWarning, stacklevel=2)

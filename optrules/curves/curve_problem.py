@@ -34,6 +34,13 @@ class Observations:
     y: np.ndarray
     sigma: np.ndarray | None
 
+    @property
+    def weights(self) -> np.ndarray | float:
+        """By how much `weighted` scales an error in one point."""
+        if self.sigma is None:
+            return 1.0
+        return 1 / (self.sigma if self.sigma.ndim == 1 else self.sigma.diagonal())
+
     def weighted(self, rows: np.ndarray) -> np.ndarray:
         if self.sigma is None:
             return rows
@@ -88,12 +95,10 @@ class CurveProblem(Problem):
         curve = self.curve(x) if found is None else self._flat(found.value)
         columns = np.zeros((len(x), *self._data.y.shape))
         if found is None:
-            columns[free] = np.nan
             self.differences.follow_noise(x, curve)
             self.eps = max(math.ulp(1), self.differences.noise)
-        else:
-            for i, slope in found.slopes.items():
-                columns[i] = slope
+        for i in np.flatnonzero(free).tolist():  # A branch in `f` may have left one out.
+            columns[i] = np.nan if found is None else found.slopes.get(i, np.nan)
         columns, rounding = columns.reshape(len(x), -1), self._least_change(curve)
         for i, square in enumerate(np.vecdot(columns, columns).tolist()):
             if not math.isfinite(square):
@@ -116,11 +121,11 @@ class CurveProblem(Problem):
         return np.maximum(super().rounding(point), self.rounding_of_curve(point.x))
 
     def rounding_of_curve(self, x: np.ndarray) -> np.ndarray:
-        return self.eps * abs(self._data.weighted(self.curve(x)))
+        return self.eps * abs(self.curve(x)) * self._data.weights
 
     @cached_property
     def differences(self) -> Differences:
-        return Differences(self.curve, self.bounds)
+        return Differences(self.curve, self.bounds, self._data.weights)
 
     def _least_change(self, values: np.ndarray) -> float:
         """The norm of a change that is surely more than rounding."""

@@ -90,7 +90,7 @@ class Dual(NDArrayOperatorsMixin):
         raise TypeError("An array cannot hold derivatives.")
 
     def __bool__(self) -> bool:
-        return bool(self.value)
+        return bool(self != 0)
 
     # The commonest operators go past NumPy's dispatch, which takes as long as a small array's work.
     def __neg__(self) -> "Dual":
@@ -114,6 +114,7 @@ class Dual(NDArrayOperatorsMixin):
         if method != "__call__" or options.keys() - {"out"}:
             return NotImplemented
         if function in _STEPWISE:
+            _refuse_special_case(function, args)
             return function(*map(_value, args))
         if function not in _FACTORS:
             return NotImplemented
@@ -149,3 +150,10 @@ class Dual(NDArrayOperatorsMixin):
 
 def _value(x: object) -> Any:
     return x.value if isinstance(x, Dual) else x
+
+
+def _refuse_special_case(function: np.ufunc, args: tuple[object, ...]) -> None:
+    """A formula for one exact value, or a result that was cached for it, has the wrong slopes."""
+    is_test = function in (np.equal, np.not_equal) and any(getattr(x, "slopes", ()) for x in args)
+    if is_test and np.any(np.equal(*map(_value, args))):
+        raise TypeError("A value with derivatives was found equal to another.")

@@ -77,15 +77,14 @@ class CurveFit(Result):
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, not {level}.")
         with np.errstate(all="ignore"):
-            model = CurveModel(self._checked_function(), x := as_x(x), self.values)
-            if not model.is_faithful(self.values):
-                model.call_plainly()
-            shape = model.shape or np.shape(x)
-            problem = CurveProblem(model, Observations(x, np.zeros(shape), None), "linear", 1)
-            problem.bounds = vars(self)["_bounds"]
+            fitted = self._as_fitted()
+            problem = self._problem(x := as_x(x, vars(self)["_f"], self.values))
+            # A few new points cannot show the model's noise, so the data's steps hold.
+            problem.differences.fixed_steps = fitted.differences.steps
             curve, jacobian = problem.slopes(self.values)
             width = self._uncertainty.along(jacobian)
         width *= special.stdtrit(self._uncertainty.freedom, (1 + level) / 2)
+        shape = problem.model.shape or np.shape(x)
         return Prediction(*(y.reshape(shape) for y in (curve, curve - width, curve + width)))
 
     def plot(self, level: float = 0.95) -> "Figure":
@@ -97,7 +96,7 @@ class CurveFit(Result):
         if not isinstance(x, np.ndarray) or x.ndim != 1 or x.shape != y.shape:
             raise ValueError("plot needs x and y to be vectors of one length. Use predict.")
         errors = np.linalg.norm(sigma, axis=1) if sigma is not None and sigma.ndim == 2 else sigma
-        grid = np.linspace(x.min(), x.max(), 400)
+        grid = np.linspace(x.min(), x.max(), 400) if self._is_pointwise(x) else x
         figure, (above, below) = pyplot.subplots(
             2, sharex=True, height_ratios=[3, 1], layout="constrained"
         )
@@ -111,12 +110,34 @@ class CurveFit(Result):
         below.set(ylabel="residual")
         return figure
 
-    def _checked_function(self) -> Callable[..., Any]:
-        if (f := vars(self).get("_f")) is None:
+    def _is_pointwise(self, x: np.ndarray) -> bool:
+        """It is not for a convolution, which on another grid is another curve."""
+        whole = self.predict(x).y
+        try:
+            return np.allclose(self.predict(x[::2]).y, whole[::2], 0, 1e-3 * np.ptp(whole))
+        except (ValueError, IndexError):
+            return False
+
+    def _problem(self, x: Any) -> CurveProblem:
+        model = CurveModel(vars(self)["_f"], x, self.values)
+        if not self.exact_derivatives or not model.is_faithful(self.values):
+            model.call_plainly()
+        data = Observations(x, np.zeros(model.shape or np.shape(x)), None)
+        problem = CurveProblem(model, data, "linear", 1)
+        problem.bounds = vars(self)["_bounds"]
+        return problem
+
+    def _as_fitted(self) -> CurveProblem:
+        """The problem on the data's own x, which must still give the same curve."""
+        if "_f" not in vars(self):
             raise ValueError(
                 "This copy has no f, since a lambda or local function cannot be pickled."
             )
-        now = CurveModel(f, vars(self)["_data"].x, self.values)(self.values)
-        if not np.allclose(now, then := vars(self)["_curve"], 0, 1e-9 * abs(then).max(), True):
+        problem, then = self._problem(vars(self)["_data"].x), vars(self)["_curve"]
+        now = (
+            problem.curve(self.values) if self.exact_derivatives else problem.slopes(self.values)[0]
+        )
+        allowed = 1e-9 * np.linalg.norm(now) + 10 * problem.differences.rounding(now)
+        if np.linalg.norm(now - np.ravel(then)) > allowed:
             raise ValueError("f no longer gives the curve that was fitted. Has a global changed?")
-        return f
+        return problem

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,45 @@ from optrules.defining.spelling import suggestion
 
 Start = ArrayLike | Mapping[str, float] | None
 Limits = tuple[ArrayLike, ArrayLike] | Mapping[str, tuple[float | None, float | None]]
+_LIMITS = ("maxfev", "max_nfev")
+_TUNING = (
+    "method",
+    "jac",
+    "check_finite",
+    "ftol",
+    "xtol",
+    "gtol",
+    "x_scale",
+    "diff_step",
+    "epsfcn",
+)
 
 
-def as_x(x: object) -> Any:
-    """As in SciPy, anything but a sequence of numbers goes to `f` as it is."""
-    is_table = hasattr(x, "columns")
-    is_numbers = isinstance(x, list | tuple | float | int) or hasattr(x, "__array__")
-    return _floats(x, "x") if is_numbers and not is_table else x
+def as_x(x: object, f: Callable[..., object], values: np.ndarray) -> Any:
+    """As in SciPy, anything but a sequence of numbers goes to `f` as it is.
+
+    A column becomes an array too, which is faster and can be checked, unless `f` needs more of it.
+    """
+    if isinstance(x, list | tuple | float | int | np.ndarray):
+        return _floats(x, "x")
+    if hasattr(x, "columns") or not hasattr(x, "__array__"):
+        return x
+    try:
+        f(array := _floats(x, "x"), *values)
+    except (AttributeError, TypeError):
+        with suppress(Exception):
+            f(x, *values)
+            return x
+        raise
+    return array
 
 
 def observations(
-    x: object, y: ArrayLike, sigma: ArrayLike | None, nan_policy: str | None
+    xs: Any, y: ArrayLike, sigma: ArrayLike | None, nan_policy: str | None
 ) -> Observations:
     if nan_policy not in (None, "raise", "omit"):
         raise ValueError(f'nan_policy must be "raise" or "omit", not {nan_policy!r}.')
-    xs, ys = as_x(x), _floats(y, "y")
+    ys = _floats(y, "y")
     sigmas = None if sigma is None else _floats(sigma, "sigma")
     if sigmas is not None and sigmas.size == 1:
         sigmas = np.full(ys.shape, sigmas.item())
@@ -64,16 +89,23 @@ def _floats(values: Any, name: str) -> np.ndarray:
 
 
 def _root(sigma: np.ndarray, y: np.ndarray) -> np.ndarray:
+    if sigma.shape == y.shape:  # Infinity gives a point no weight.
+        if not (sigma > 0).all():
+            raise ValueError(f"sigma must be above 0, but it has {sigma.min()}.")
+        return sigma.ravel()
     if not np.isfinite(sigma).all():
         raise ValueError("sigma has NaN or infinity.")
-    if sigma.shape == y.shape:
-        if not (sigma > 0).all():
-            raise ValueError(f"sigma must be above 0, but its least is {sigma.min()}.")
-        return sigma.ravel()
     try:
         return np.linalg.cholesky(sigma)
     except np.linalg.LinAlgError:
         raise ValueError("sigma is a covariance, so it must be positive definite.") from None
+
+
+def most_steps(max_steps: int, scipy_options: Mapping[str, Any]) -> int:
+    """SciPy's other options only tune its own solvers."""
+    for name in scipy_options.keys() - {*_LIMITS, *_TUNING}:
+        raise TypeError(f"curve_fit has no option {name!r}.")
+    return next((scipy_options[x] for x in _LIMITS if scipy_options.get(x)), max_steps)
 
 
 def parameter_names(f: Callable[..., object], p0: Start, held: list[str]) -> list[str]:

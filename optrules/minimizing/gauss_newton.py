@@ -45,4 +45,5 @@ class GaussNewton(ScaledSvd):
         self.is_lost = (abs(self.step) < 8 * self.blur) & (self.blur < np.inf)
         if problem.is_differenced:  # Only the loss can bear its step out, and noise may hide that.
             gain = np.sum((point.jacobian[:, free] @ self.step) ** 2)
-            self.is_lost |= gain < 8 * np.linalg.norm(rounding * point.residuals)
+            hidden = 8 * np.linalg.norm(rounding * point.residuals)
+            self.is_lost |= gain < min(hidden, 0.1 * np.mean(point.residuals**2))

@@ -57,9 +57,9 @@ class Result:
 
     @property
     def notes(self) -> dict[str, str]:
-        """Entries that are "fixed", "on a bound" or "not determined by the data".
+        """Entries that are "fixed", "on a bound", "on a kink" or "not determined by the data".
 
-        Their standard errors are 0, NaN and infinity.
+        Their standard errors are 0, NaN, NaN and infinity.
         """
         pairs = zip(self._uncertainty.labels, self._uncertainty.notes, strict=True)
         return {label: note for label, note in pairs if note}

@@ -12,6 +12,7 @@ from optrules.minimizing.hessian import Hessian
 from optrules.minimizing.problem import Point, Problem
 
 FIXED, ON_A_BOUND, UNDETERMINED = "fixed", "on a bound", "not determined by the data"
+ON_A_KINK = "on a kink"
 _STRONG, _MOST_PAIRS = 0.8, 5
 
 
@@ -34,7 +35,7 @@ class Uncertainty:
     @cached_property
     def covariance(self) -> np.ndarray:
         found = self.root @ self.root.T
-        for note, variance in [(ON_A_BOUND, np.nan), (UNDETERMINED, np.inf)]:
+        for note, variance in [(ON_A_BOUND, np.nan), (ON_A_KINK, np.nan), (UNDETERMINED, np.inf)]:
             chosen = self.notes == note
             found[chosen] = found[:, chosen] = np.nan
             found[chosen, chosen] = variance
@@ -119,9 +120,24 @@ def from_hessian(problem: Problem, shapes: dict[str, Shape], point: Point) -> Un
             break
         sizes[free] = np.maximum(sizes[free], errors)
     scales = np.where(matrix.diagonal() > 0, abs(matrix.diagonal()) ** 0.5, 1)
+    is_smooth = ~_kinked(problem, point, free, 1 / scales)
+    notes[free[~is_smooth]] = ON_A_KINK
+    matrix, scales = matrix[np.ix_(is_smooth, is_smooth)], scales[is_smooth]
     values, directions = np.linalg.eigh(matrix / scales / scales[:, None])
     roots = np.sqrt(np.maximum(values, 0))
     return _assembled(shapes, point.x, notes, scales, roots, directions, problem.eps**0.25)
+
+
+def _kinked(problem: Problem, point: Point, free: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """A jump in the gradient passes for a huge curvature, but one error away the loss is level."""
+    found = np.zeros(len(free), bool)
+    for j in np.flatnonzero(errors < 0.01 * np.maximum(abs(point.x[free]), 1)):
+        shift = errors[j] * (np.arange(len(point.x)) == free[j])
+        ends = (np.clip(point.x + x, *problem.bounds) for x in (shift, -shift))
+        found[j] = all(
+            problem.loss_at(x) < point.loss + 0.05 for x in ends
+        )  # A parabola gives 0.5.
+    return found
 
 
 def _notes(problem: Problem, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -170,6 +170,73 @@ def test_noise_at_a_poor_start_does_not_loosen_the_fit():
     assert_same(fit, optimize.curve_fit(rise, X, 3.5 - Y, **TIGHT))
 
 
+def test_a_rounded_or_randomly_noisy_model_has_the_clean_ones_band():
+    rng, clean = np.random.default_rng(0), curve_fit(decay, X, Y)
+    for f in (
+        lambda x, *p: decay(x, *p).round(4),
+        lambda x, *p: decay(x, *map(float, p)) + rng.normal(0, 1e-5, len(x)),
+    ):
+        found, wanted = (fit.predict([9]) for fit in (curve_fit(f, X, Y, [1, 1, 1]), clean))
+        assert_close(found.high - found.y, wanted.high - wanted.y, 0.03)
+
+
+def test_a_model_that_is_too_noisy_says_so():
+    rng = np.random.default_rng(0)
+    with pytest.warns(optrules.ConvergenceWarning, match="too noisy"):
+        fit = curve_fit(lambda x, *p: decay(x, *p) + rng.normal(0, 0.03, 30), X, Y, [1, 1, 1])
+    assert not fit.converged
+
+
+def test_noise_is_weighed_as_the_residuals_are():
+    x = np.linspace(0, 30, 60)
+    y = decay(x, 1e6, 0.7, 0.01) * (1 + 0.03 * np.sin(40 * x))
+    found = curve_fit(lambda x, *p: decay(x, *p).astype("float32"), x, y, [1e6, 0.8, 0.02], y)
+    wanted = curve_fit(decay, x, y, [1e6, 0.8, 0.02], y)
+    assert_close(found.covariance.diagonal(), wanted.covariance.diagonal(), 0.01)
+
+
+@pytest.mark.parametrize("bounds", [None, (0, [10, 10, 1])])
+def test_a_start_on_a_special_case_is_left(bounds):
+    def growth(t, a, r, q):
+        return a * np.exp(r * t) if q == 1 else (a ** (1 - q) + r * (1 - q) * t) ** (1 / (1 - q))
+
+    y = growth(X, 2, 0.8, 0.7) + 0.1 * np.sin(40 * X)
+    wanted = optimize.curve_fit(growth, X, y, [2, 0.8, 0.7], **TIGHT)
+    assert_same(curve_fit(growth, X, y, [1, 0.5, 1], bounds=bounds), wanted)
+
+
+def test_a_model_may_cache_on_its_parameters():
+    cache = {"rate": None}
+
+    def f(x, size, rate, floor):
+        if rate != cache["rate"]:
+            cache.update(rate=rate, shape=np.exp(-rate * x))
+        return size * cache["shape"] + floor + 0 * rate
+
+    assert_same(curve_fit(f, X, Y), optimize.curve_fit(decay, X, Y, **TIGHT))
+
+
+def test_more_of_scipys_calls():
+    pandas, sigma = pytest.importorskip("pandas"), np.where(X > 5, np.inf, 1)
+    call = (lambda t, a, b, c: decay(t.to_numpy(), a, b, c)), pandas.Series(X), Y, None, sigma
+    options = TIGHT | {"maxfev": 5000}
+    assert_same(curve_fit(*call, **options), optimize.curve_fit(*call, **options))
+    with pytest.raises(TypeError, match="no option 'full_output'"):
+        curve_fit(decay, X, Y, full_output=True)
+
+
+def test_a_convolution_is_plotted_at_the_datas_x():
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    for f, count in [
+        (lambda x, *p: np.convolve(decay(x, *p), [0.5, 0.5], "same"), 30),
+        (decay, 400),
+    ]:
+        figure = curve_fit(f, X, f(X, 3, 0.7, 0.5) + 0.01 * np.sin(40 * X), [1, 1, 1]).plot()
+        (line,) = (x for x in figure.axes[0].lines if x.get_label() == "fit")
+        assert len(line.get_xdata()) == count
+        pyplot.close(figure)
+
+
 def test_a_differenced_polynomial_in_years_converges():
     years = 1990 + 5 * X
     fit = curve_fit(lambda x, *p: np.polyval(np.array(p, float), x), years, Y, np.ones(4))
@@ -370,6 +437,14 @@ def test_minimize_has_errors_from_the_hessian(unit):
     assert_close(np.array(list(result.standard_errors.values())), wanted, 1e-4)
     assert mean.get_value() == 7
     assert pickle.loads(pickle.dumps(result)).standard_errors == result.standard_errors
+
+
+def test_a_minimum_on_a_kink_has_no_tiny_error():
+    data = np.random.default_rng(0).laplace(3, 1, 51)
+    centre, scale = pytensor.shared(1.0, "centre"), pytensor.shared(1.0, "scale")
+    result = minimize((pt.log(scale) + abs(data - centre) / scale).sum(), [centre, scale], **QUICK)
+    assert result.notes == {"centre": "on a kink"} and np.isnan(result.standard_errors["centre"])
+    assert_close(result.standard_errors["scale"], scale.get_value() / 51**0.5, 1e-4)
 
 
 def test_a_likelihood_that_leaves_a_direction_open_or_whose_data_has_changed():
