@@ -105,6 +105,8 @@ class Problem:
         self, function: Callable[[np.ndarray], Value], x: np.ndarray, value: Value, entry: int
     ) -> Value:
         """A central difference, or a one-sided one at a bound or the edge of the domain."""
+        if self.bounds[0][entry] == self.bounds[1][entry]:
+            return 0 * value
         ends = []
         for length in np.array([-1, 1]) * self.eps ** (1 / 3) * (abs(x[entry]) or 1):
             moved = x.copy()

@@ -1,5 +1,6 @@
 """How near a Gaussian is to the posterior."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +76,10 @@ def _is_stationary(z: np.ndarray, slopes: np.ndarray) -> bool:
 
 
 def worst_variables(
-    fitted: dict[str, np.ndarray], better: dict[str, np.ndarray], count: float
+    fitted: dict[str, np.ndarray],
+    better: dict[str, np.ndarray],
+    count: float,
+    free: Collection[str],
 ) -> list[str]:
     """The three worst variables, against `count` effective draws that are nearer the posterior."""
     limit, found = _noise_limit(sum(x[0].size for x in fitted.values())), []
@@ -91,6 +95,8 @@ def worst_variables(
         )
         # What is constant, or varies only by rounding, says nothing.
         excess = np.where(np.maximum(sd, true_sd) > 1e-13 * abs(mean), np.nan_to_num(excess), 0)
+        if name not in free:  # Nor does a deterministic whose tails leave its SD unknown.
+            excess = np.where(sd_noise < np.log(2), excess, 0)
         at = np.unravel_index(excess.argmax(), excess.shape)
         if excess[at] > 1:
             label = name + (f"[{', '.join(map(str, at))}]" if at else "")

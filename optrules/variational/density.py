@@ -51,7 +51,7 @@ class Density:
     @property
     def is_random(self) -> bool:
         """As it is with minibatches."""
-        return any(isinstance(x.type, RandomType) for x in ancestors([self._logp]))
+        return is_random([self._logp])
 
     @property
     def labels(self) -> list[str]:
@@ -172,7 +172,11 @@ class Density:
         from pymc.pytensorf import compile, rewrite_pregrad
 
         logp, inputs = rewrite_pregrad(self._logp), self._value_variables
-        grads = pytensor.grad(logp, inputs, disconnected_inputs="ignore")
+        try:
+            grads = pytensor.grad(logp, inputs, disconnected_inputs="ignore")
+        except NotImplementedError as error:
+            error.add_note("optrules follows gradients. Give that Op one, or use pm.sample.")
+            raise
         outputs = self._of_vector([logp, pt.concatenate([_plain(g).ravel() for g in grads])])
         function = compile(
             [self._vector], outputs, trust_input=True, on_unused_input="ignore", **self.options
@@ -212,6 +216,10 @@ class Density:
         ]
 
 
+def is_random(values: list[Tensor]) -> bool:
+    return any(isinstance(x.type, RandomType) for x in ancestors(values))
+
+
 def _with_shared(native: Dispatcher, shared: list[object], x: np.ndarray) -> Sequence[np.ndarray]:
     return native(x, *shared)
 
@@ -242,12 +250,14 @@ def first_point(
 
     if not isinstance(initvals, Mapping | None):
         raise TypeError(f"initvals must be one dict from variables to values, not {initvals!r}.")
+    derived = {x.name for x in model.deterministics}  # `find_map` returns these too.
+    given = {x: value for x, value in (initvals or {}).items() if x not in derived}
     names = [x.name for x in [*model.free_RVs, *model.value_vars]]
-    for name in (x for x in initvals or () if isinstance(x, str) and x not in names):
+    for name in (x for x in given if isinstance(x, str) and x not in names):
         raise ValueError(f"initvals names {name!r}, which is not free. {suggestion(name, names)}")
     try:
         with pytensor.config.change_flags(cxx=""):
-            return make_initial_point_fn(model=model, overrides=initvals)(int(rng.integers(2**30)))
+            return make_initial_point_fn(model=model, overrides=given)(int(rng.integers(2**30)))
     except TypeError as error:
         error.add_note("Check that each of initvals has its variable's shape.")
         raise

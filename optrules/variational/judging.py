@@ -11,7 +11,7 @@ from optrules.minimizing.convergence import ConvergenceWarning, Progress
 from optrules.variational.callbacks import batches_in_data
 from optrules.variational.chains import CHAINS, Chains
 from optrules.variational.comparing import at_own_draws, worst_variables
-from optrules.variational.density import Density
+from optrules.variational.density import Density, is_random
 from optrules.variational.diagnostics import diagnose
 from optrules.variational.gaussian import Gaussian
 from optrules.variational.nuts import NutsSettings
@@ -42,12 +42,14 @@ class Judge:
         options = {x: value for x, value in (compile_kwargs or {}).items() if x == "mode"}
         try:
             density = Density(approx.model, point, compile_kwargs=options)
+            if is_random([approx.model.potentiallogp]):  # Its minibatch is scaled by hand.
+                return None
             if density.is_random:
                 density = Density(_without_minibatches(approx.model), point, compile_kwargs=options)
             elif batches_in_data(approx) > 1:  # The user swaps the batches.
                 return None
             density(density.start[None])
-        except ValueError:  # The model's shapes fit only a minibatch, and not all the data.
+        except (ValueError, IndexError, AssertionError):  # Its shapes fit only a minibatch.
             return None
         return None if density.is_random else cls(approx, density)
 
@@ -88,7 +90,8 @@ class Judge:
         sizes = diagnose(chains.kept["points"], chains.kept["values"]).size
         better = chains.kept["points"].reshape(-1, q.mean.size)
         fitted = q.points(rng.standard_normal(better.shape))
-        faults = worst_variables(density.variables(fitted), density.variables(better), _DRAWS / 2)
+        draws = density.variables(fitted), density.variables(better)
+        faults = worst_variables(*draws, _DRAWS / 2, density.labels)
         if not faults and (not sizes.min() > _DRAWS / 10 or chains.kept["diverging"].mean() > 0.01):
             name = density.labels[np.nan_to_num(sizes).argmin()]
             return [f"the posterior of {name} is too far from Gaussian to check"]

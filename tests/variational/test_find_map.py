@@ -88,6 +88,22 @@ def test_a_mode_on_the_edge_of_the_support():
         assert find_map(**QUICK)["p"] < 1e-6
 
 
+def test_a_mode_on_the_edge_where_the_gradient_is_nan():
+    counts = np.random.default_rng(0).poisson(4, 30) + 1
+    with pm.Model():
+        share, rate = pm.Beta("share", 1, 1), pm.Gamma("rate", 2, 0.1)
+        pm.ZeroInflatedPoisson("y", share, rate, observed=counts)
+        found = find_map(**QUICK)
+    wanted = [1, (counts.sum() + 1) / 30.1]
+    assert_close(np.array([found["share"], found["rate"]]), np.array(wanted), 1e-5)
+
+
+def test_its_result_may_be_the_next_start():
+    with pm.Model():
+        pm.Deterministic("twice", 2 * pm.Gamma("x", 3, 1))
+        assert_close(find_map(initvals=find_map(**QUICK), **QUICK)["twice"], 4, 1e-5)
+
+
 def test_a_bambi_model_has_the_intercept_of_its_own_predictors():
     bambi, pandas = pytest.importorskip("bambi"), pytest.importorskip("pandas")
     x = np.linspace(10, 12, 40)

@@ -174,6 +174,26 @@ def test_minibatches_with_an_initial_value_get_a_verdict_on_the_final_data():
     assert model.initial_point()["mu"] == 2
 
 
+@pytest.mark.filterwarnings("error::optrules.ConvergenceWarning")
+@pytest.mark.parametrize("way", ["scaled by hand", "sized by hand"])
+def test_a_model_that_holds_only_for_a_minibatch_gets_no_verdict(way):
+    with pm.Model():
+        mu, batch = pm.Normal("mu"), pm.Minibatch(DATA, batch_size=2)
+        if way == "scaled by hand":
+            pm.Potential("y", -5 * ((batch - mu) ** 2).sum() / 2)
+        else:
+            means = (mu * np.ones((2, 4)))[np.arange(2), batch.astype("int64")]
+            pm.Normal("y", means, 1, observed=batch, total_size=10)
+        assert "reliable" not in metrics(optrules.fit(1, obj_optimizer="sgd", **SHORT))
+
+
+def test_a_heavy_tailed_deterministic_does_not_spoil_an_exact_fit():
+    with pm.Model():
+        pm.Deterministic("inverse", 1 / pm.Normal("x", shape=4))
+        options = {"start_sigma": {"x": np.ones(4)}, "obj_optimizer": "sgd(lr=0)"}
+        assert metrics(optrules.fit(1, **options, **SHORT))["reliable"]
+
+
 def test_a_resumed_fit_that_gets_worse_is_put_back(one_mean, tmp_path):
     options = {"obj_optimizer": "sgd(lr=0.25)", "checkpoint": tmp_path / "fit", "verdict": False}
     wanted = optrules.fit(1, **options, **SHORT).params[0].get_value()
