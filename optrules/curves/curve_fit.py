@@ -70,7 +70,8 @@ def curve_fit(
         **scipy_options: `maxfev` or `max_nfev` sets `max_steps`. Those that only tune SciPy's
             solvers, such as `method`, `jac` and `ftol`, have no effect.
     """
-    check_limits(tolerance, max_steps := given.most_steps(max_steps, scipy_options))
+    max_steps = given.most_steps(max_steps, scipy_options)
+    check_limits(tolerance, max_steps)
     if loss not in LOSSES:
         raise ValueError(f"loss cannot be {loss!r}. {suggestion(loss, LOSSES)}")
     if not 0 < f_scale < np.inf:

@@ -96,7 +96,7 @@ class CurveProblem(Problem):
         columns = np.zeros((len(x), *self._data.y.shape))
         if found is None:
             self.differences.follow_noise(x, curve)
-            self.eps = max(math.ulp(1), self.differences.noise)
+            self.eps = max(math.ulp(1), self.differences.noise.share)
         for i in np.flatnonzero(free).tolist():  # A branch in `f` may have left one out.
             columns[i] = np.nan if found is None else found.slopes.get(i, np.nan)
         columns, rounding = columns.reshape(len(x), -1), self._least_change(curve)

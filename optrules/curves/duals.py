@@ -113,8 +113,9 @@ class Dual(NDArrayOperatorsMixin):
         # `y += x` names y as `out`, and then takes the result in its place.
         if method != "__call__" or options.keys() - {"out"}:
             return NotImplemented
+        if function in (np.equal, np.not_equal):
+            _refuse_special_case(*args)
         if function in _STEPWISE:
-            _refuse_special_case(function, args)
             return function(*map(_value, args))
         if function not in _FACTORS:
             return NotImplemented
@@ -152,8 +153,9 @@ def _value(x: object) -> Any:
     return x.value if isinstance(x, Dual) else x
 
 
-def _refuse_special_case(function: np.ufunc, args: tuple[object, ...]) -> None:
+def _refuse_special_case(first: object, second: object) -> None:
     """A formula for one exact value, or a result that was cached for it, has the wrong slopes."""
-    is_test = function in (np.equal, np.not_equal) and any(getattr(x, "slopes", ()) for x in args)
-    if is_test and np.any(np.equal(*map(_value, args))):
-        raise TypeError("A value with derivatives was found equal to another.")
+    if np.any(is_equal := np.equal(_value(first), _value(second))):
+        slopes = _binary(np.subtract, first, second).slopes.values()
+        if any(np.any(is_equal & (slope != 0)) for slope in slopes):
+            raise TypeError("A value with derivatives was found equal to another.")

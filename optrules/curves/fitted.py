@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -77,10 +78,9 @@ class CurveFit(Result):
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, not {level}.")
         with np.errstate(all="ignore"):
-            fitted = self._as_fitted()
+            self._require_same_curve()
             problem = self._problem(x := as_x(x, vars(self)["_f"], self.values))
-            # A few new points cannot show the model's noise, so the data's steps hold.
-            problem.differences.fixed_steps = fitted.differences.steps
+            problem.differences.keep(self._steps_and_rounding[0])
             curve, jacobian = problem.slopes(self.values)
             width = self._uncertainty.along(jacobian)
         width *= special.stdtrit(self._uncertainty.freedom, (1 + level) / 2)
@@ -96,25 +96,27 @@ class CurveFit(Result):
         if not isinstance(x, np.ndarray) or x.ndim != 1 or x.shape != y.shape:
             raise ValueError("plot needs x and y to be vectors of one length. Use predict.")
         errors = np.linalg.norm(sigma, axis=1) if sigma is not None and sigma.ndim == 2 else sigma
-        grid = np.linspace(x.min(), x.max(), 400) if self._is_pointwise(x) else x
+        fitted: np.ndarray = vars(self)["_curve"]
+        grid = np.linspace(x.min(), x.max(), 400) if self._is_pointwise(x, fitted) else x
+        order = np.argsort(grid)
         figure, (above, below) = pyplot.subplots(
             2, sharex=True, height_ratios=[3, 1], layout="constrained"
         )
-        curve, *edges = self.predict(grid, level)
+        grid, curve, *edges = (each[order] for each in (grid, *self.predict(grid, level)))
         above.errorbar(x, y, errors, fmt="k.", label="data")
         above.plot(grid, curve, label="fit")
         above.fill_between(grid, *edges, alpha=0.3, label=f"{level:.0%} confidence band")
         above.legend()
-        below.errorbar(x, y - self.predict(x).y, errors, fmt="k.")
+        below.errorbar(x, y - fitted, errors, fmt="k.")
         below.axhline(0)
         below.set(ylabel="residual")
         return figure
 
-    def _is_pointwise(self, x: np.ndarray) -> bool:
+    def _is_pointwise(self, x: np.ndarray, fitted: np.ndarray) -> bool:
         """It is not for a convolution, which on another grid is another curve."""
-        whole = self.predict(x).y
+        wanted = np.broadcast_to(fitted, x.shape)[::2]
         try:
-            return np.allclose(self.predict(x[::2]).y, whole[::2], 0, 1e-3 * np.ptp(whole))
+            return np.allclose(self.predict(x[::2]).y, wanted, 0, 1e-3 * np.ptp(fitted))
         except (ValueError, IndexError):
             return False
 
@@ -127,17 +129,21 @@ class CurveFit(Result):
         problem.bounds = vars(self)["_bounds"]
         return problem
 
-    def _as_fitted(self) -> CurveProblem:
-        """The problem on the data's own x, which must still give the same curve."""
+    @cached_property
+    def _steps_and_rounding(self) -> tuple[dict[int, float], float]:
+        """Those of differences on the data's x, since a few new points cannot show any noise."""
+        if self.exact_derivatives:
+            return {}, 0.0
+        problem = self._problem(vars(self)["_data"].x)
+        curve, _ = problem.slopes(self.values)
+        return problem.differences.steps, problem.differences.rounding(curve)
+
+    def _require_same_curve(self) -> None:
         if "_f" not in vars(self):
             raise ValueError(
                 "This copy has no f, since a lambda or local function cannot be pickled."
             )
-        problem, then = self._problem(vars(self)["_data"].x), vars(self)["_curve"]
-        now = (
-            problem.curve(self.values) if self.exact_derivatives else problem.slopes(self.values)[0]
-        )
-        allowed = 1e-9 * np.linalg.norm(now) + 10 * problem.differences.rounding(now)
-        if np.linalg.norm(now - np.ravel(then)) > allowed:
+        now = CurveModel(vars(self)["_f"], vars(self)["_data"].x, self.values)(self.values)
+        allowed = 1e-9 * np.linalg.norm(now) + 10 * self._steps_and_rounding[1]
+        if np.linalg.norm(now - vars(self)["_curve"]) > allowed:
             raise ValueError("f no longer gives the curve that was fitted. Has a global changed?")
-        return problem

@@ -37,13 +37,13 @@ def as_x(x: object, f: Callable[..., object], values: np.ndarray) -> Any:
     if hasattr(x, "columns") or not hasattr(x, "__array__"):
         return x
     try:
-        f(array := _floats(x, "x"), *values)
+        with suppress(ValueError):  # It may have rows that are yet to be dropped.
+            f(_floats(x, "x"), *values)
     except (AttributeError, TypeError):
         with suppress(Exception):
             f(x, *values)
             return x
-        raise
-    return array
+    return _floats(x, "x")
 
 
 def observations(
@@ -103,8 +103,8 @@ def _root(sigma: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def most_steps(max_steps: int, scipy_options: Mapping[str, Any]) -> int:
     """SciPy's other options only tune its own solvers."""
-    for name in scipy_options.keys() - {*_LIMITS, *_TUNING}:
-        raise TypeError(f"curve_fit has no option {name!r}.")
+    if unknown := scipy_options.keys() - {*_LIMITS, *_TUNING}:
+        raise TypeError(f"curve_fit has no option {min(unknown)!r}.")
     return next((scipy_options[x] for x in _LIMITS if scipy_options.get(x)), max_steps)
 
 

@@ -129,14 +129,16 @@ def from_hessian(problem: Problem, shapes: dict[str, Shape], point: Point) -> Un
 
 
 def _kinked(problem: Problem, point: Point, free: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """A jump in the gradient passes for a huge curvature, but one error away the loss is level."""
+    """A jump in the gradient passes for a huge curvature, which does not last for one error."""
     found = np.zeros(len(free), bool)
     for j in np.flatnonzero(errors < 0.01 * np.maximum(abs(point.x[free]), 1)):
         shift = errors[j] * (np.arange(len(point.x)) == free[j])
-        ends = (np.clip(point.x + x, *problem.bounds) for x in (shift, -shift))
-        found[j] = all(
-            problem.loss_at(x) < point.loss + 0.05 for x in ends
-        )  # A parabola gives 0.5.
+        left, right = (
+            problem.gradient_at(np.clip(point.x + side, *problem.bounds))
+            for side in (-shift, shift)
+        )
+        rise, span = (right.gradient - left.gradient)[free[j]], (right.x - left.x)[free[j]]
+        found[j] = rise < 0.05 * span / errors[j] ** 2
     return found
 
 

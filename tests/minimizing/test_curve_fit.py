@@ -110,6 +110,7 @@ def writes_through_out(x, size, rate, floor):
         (lambda x, a, b, c: a * pt.exp(-b * x) + c, True),
         (lambda x, a, b, c: decay(x, a, b if b > 0.8 else np.sqrt(b * b), c), True),
         (adds_in_place, True),
+        (lambda x, a, b, c: np.where(b * x == 0, a + c, decay(x, a, b, c)), True),
         (lambda x, *p: decay(x, *p), True),
         (writes_through_out, False),
         (lambda x, a, b, c: [a * math.exp(-b * t) + c for t in x], False),
@@ -178,6 +179,23 @@ def test_a_rounded_or_randomly_noisy_model_has_the_clean_ones_band():
     ):
         found, wanted = (fit.predict([9]) for fit in (curve_fit(f, X, Y, [1, 1, 1]), clean))
         assert_close(found.high - found.y, wanted.high - wanted.y, 0.03)
+
+
+def test_a_fast_wave_at_a_timestamp_is_not_taken_for_noise():
+    def wave(t, size, start, period):
+        return size * np.sin((t - float(start)) / period)
+
+    t = 1.7e9 + X / 1000
+    fit = curve_fit(wave, t, 2 * np.sin(X - 1) + 0.1 * np.sin(40 * X), [1, 1.7e9 + 8e-4, 1.1e-3])
+    assert_close(fit.values - [0, 1.7e9, 0], np.array([2, 1e-3, 1e-3]), 0.05)
+
+
+def test_differences_may_probe_outside_the_models_domain():
+    def swing(t, size, damping):
+        return size * np.exp(-damping * t) * np.cos(math.sqrt(1 - damping**2) * t)
+
+    fit = curve_fit(swing, X, swing(X, 2, 0.92) + 1e-3 * np.sin(40 * X), [0, 0.9])
+    assert_close(fit.predict(0.0).y, 2, 0.01)
 
 
 def test_a_model_that_is_too_noisy_says_so():
@@ -394,6 +412,11 @@ def test_pandas_lists_and_missing_points():
     assert_same(fit, curve_fit(decay, list(X), list(Y)))
     assert_same(pickle.loads(pickle.dumps(fit)), fit)
 
+    def strict(x, *values):
+        return decay(np.asarray_chkfinite(x), *values)
+
+    assert_same(curve_fit(strict, table.x, table.y, [1, 1, 1], nan_policy="omit"), fit)
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -445,6 +468,12 @@ def test_a_minimum_on_a_kink_has_no_tiny_error():
     result = minimize((pt.log(scale) + abs(data - centre) / scale).sum(), [centre, scale], **QUICK)
     assert result.notes == {"centre": "on a kink"} and np.isnan(result.standard_errors["centre"])
     assert_close(result.standard_errors["scale"], scale.get_value() / 51**0.5, 1e-4)
+
+
+def test_a_parabola_between_near_bounds_has_no_kink():
+    w = pytensor.shared(1e-4, "w")
+    result = minimize((w / 1e-3) ** 2 / 2, [w], box(lbfgs, -2e-4, 2e-4), **QUICK)
+    assert_close(result.standard_errors["w"], 1e-3, 1e-4)
 
 
 def test_a_likelihood_that_leaves_a_direction_open_or_whose_data_has_changed():
