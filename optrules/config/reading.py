@@ -171,7 +171,7 @@ def _value(definition: Definition, name: str, value: object) -> object:
     if getattr(kind, "kind", kind).holds_rules:
         return _groups(value) if isinstance(kind, Pairs) else value and _rule(value)
     if isinstance(kind, Pairs):
-        return value
+        return [tuple(x) if _is_list(x) else x for x in value] if _is_list(value) else value
     described = isinstance(value, Mapping) or (isinstance(value, str) and "(" in value)
     if isinstance(value, Call) or (described and kind.numeric):
         schedule, args, pairs = _call(value)

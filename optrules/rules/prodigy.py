@@ -48,7 +48,7 @@ def prodigy(
     """
     beta3 = pt.sqrt(beta2) if beta3 is None else beta3
     state.declare(d=Metric())
-    d = pt.switch(t > 1, state.d, estim_lr0)
+    d = pt.switch(state.d > 0, state.d, estim_lr0)  # A group that was frozen starts at a later t.
     rates, progress, sizes, roundings = [], [], [], []
     factors, decays = (
         x if isinstance(x, list) else [x] * len(params) for x in (learning_rate, weight_decay)

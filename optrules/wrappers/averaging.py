@@ -64,6 +64,7 @@ def swa(
 
     It keeps the plain mean of the parameters after steps start + every, start + 2·every and so on,
     for `averaged`. Statistics such as batch norm's must be worked out again for that mean.
+    Each tensor counts its steps under this wrapper, so add it at a resume with no `start`.
     """
     require_whole(*params)
     steps = inner(grads, follow=True)
@@ -71,7 +72,8 @@ def swa(
         own = state[p]
         own.declare(average=Average("count"), count=np.array(0.0), steps=np.array(0.0))
         own.steps = own.steps + 1
-        due = own.steps >= start + (own.count + 1) * every
+        since = own.steps - start
+        due = (since > 0) & pt.eq(since, every * (since // every))
         own.count = own.count + due
         share = 1 / pt.maximum(own.count, 1)
         own.average = pt.switch(due, own.average + share * (p + step - own.average), own.average)

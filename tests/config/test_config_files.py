@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optrules import Rule, adam, clip, from_config, load_config, nan_guard, sgd
+from optrules import Rule, adam, clip, from_config, load_config, nan_guard, sgd, to_config
 from optrules.schedules import cosine
 
 pytestmark = pytest.mark.fast
@@ -185,6 +185,14 @@ def test_any_file_gives_a_rule_or_a_value_error(tmp_path_factory, suffix, pieces
     except ValueError as error:
         result = str(error)
     assert isinstance(result, Rule) or result.startswith(str(path))
+
+
+def test_pairs_go_through_omegaconf():
+    omegaconf = pytest.importorskip("omegaconf")
+    rule = from_config(
+        {"name": "adam", "wrappers": [{"name": "scale_rate", "factors": {"w": 0.1}}]}
+    )
+    assert from_config(omegaconf.OmegaConf.create(to_config(rule))) == rule
 
 
 def test_omegaconf_and_hydra():

@@ -177,6 +177,37 @@ def test_mean_normalize(mode, fused):
         assert_close([p.get_value() for p in params], values)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "samples"),
+    [
+        ("swa(sgd(lr=1))", "swa(sgd(lr=1), every=3)", [1, 2, 3, 4, 6, 9]),
+        ("sgd(lr=1)", "swa(sgd(lr=1), start=2)", [7, 8, 9]),
+    ],
+)
+def test_swa_may_be_added_or_changed_at_a_resume(before, after, samples):
+    first, second = (Run(optrules.from_config(x), 0.0) for x in (before, after))
+    for _ in range(4):
+        first.step(-1)
+    optrules.load_state_dict(second.updates, optrules.state_dict(first.updates), strict=False)
+    for _ in range(5):
+        second.step(-1)
+    with optrules.averaged(second.updates):
+        assert_close(second.params[0].get_value(), np.mean(samples))
+
+
+def test_a_prodigy_group_may_be_unfrozen():
+    params = [pytensor.shared(np.ones(2), name) for name in ("body", "head")]
+    rule, loss = (
+        optrules.partition({"body": optrules.prodigy}, optrules.adam),
+        pt.add(*params).sum(),
+    )
+    frozen, free = optrules.freeze(rule, only="body")(loss, params), rule(loss, params)
+    pytensor.function([], updates=frozen, mode="FAST_COMPILE")()
+    optrules.load_state_dict(free, optrules.state_dict(frozen), strict=False)
+    pytensor.function([], updates=free, mode="FAST_COMPILE")()
+    assert_close(1 - params[0].get_value(), np.full(2, 1e-6), 1e-3)
+
+
 def test_averaged_swaps_in_the_corrected_average_and_back(path):
     run = Run(ema(optrules.accumulate(nan_guard(SGD), 2), 0.5, only="a"), [1, 1], [1], **path)
     for grad, average in [(1, 1), (1, 0.9), (np.nan, 0.9), (1, 0.9), (1, 0.9), (1, 2.5 / 3)]:
