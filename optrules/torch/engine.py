@@ -20,7 +20,8 @@ from optrules.torch.dtensors import is_dtensor, local_for
 from optrules.torch.local_steps import for_rows, for_shards, require_row_by_row
 from optrules.torch.local_tensors import Local, SparseRows, has_sparse_rows
 from optrules.torch.param_groups import GroupOptions
-from optrules.torch.tensor_state import Slots, TensorState, parameter_entry, with_own_buffers
+from optrules.torch.tensor_entries import parameter_entry
+from optrules.torch.tensor_state import Slots, TensorState, with_own_buffers
 
 _GRAD, _FORM = attrgetter("grad"), attrgetter("device", "dtype", "shape")
 

@@ -2,11 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, MutableMapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, MutableMapping
+from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from optrules.arrays.array_step import ArrayStep
@@ -19,10 +18,11 @@ from optrules.records.entries import Entry, fields_of
 from optrules.stacks.parameters import Parameter
 from optrules.stacks.stack import enclosing_clock
 from optrules.state.slots import Cell, Slot
-from optrules.torch.dtensors import Gathered, LocalShard, is_dtensor, local_memory, local_part
+from optrules.torch.dtensors import LocalShard, is_dtensor, local_memory, local_part
 from optrules.torch.local_tensors import Local
 from optrules.torch.slot_names import SHAPE, STEP, is_slot_name, torch_names
 from optrules.torch.state_contents import Contents
+from optrules.torch.tensor_entries import InTensor, write_to
 
 Slots = dict[str, torch.Tensor]
 # A checkpoint may be taken in inference mode, whose tensors could not be written to later.
@@ -66,6 +66,7 @@ class TensorState:
         self._slots: dict[Parameter | None, list[Slot]] = defaultdict(list)
         self._packs: dict[Tensor, torch.Tensor] = {}
         self._in_packs: dict[Parameter | None, Slots] = {}  # The views that were given out.
+        self._extents: dict[Parameter | None, object] = {}  # As the kernels last saw them.
         self._zeros: MemoryBlock | None = None
         views = dict(zip(self._params, stepper.operands.views, strict=False))
         for slot in step.store.slots.values():
@@ -105,15 +106,17 @@ class TensorState:
             else:
                 self.waiting.add(i)
                 for cell in (x.cell for x in self._slots[p] if x.cell not in self._buffers):
-                    _write(self._tensor(cell, None), cell.start)
+                    write_to(self._tensor(cell, None), cell.start)
         self._point_at_packs()
         self.remember()
 
     def take_up_one(self, place: int) -> None:
         """Make any state that this parameter lacks. `remember` then spares a `take_up`."""
         p = self._params[place]
-        self._adopt(p, self.shown.setdefault(p.array, {}))
-        self._point_at_packs()
+        slots = self.shown.setdefault(p.array, {})
+        if place in self.waiting or self._extents[p] != _extents(slots):
+            self._adopt(p, slots)
+            self._point_at_packs()
         if place in self.waiting:
             self.waiting.remove(place)
             self._contents = None
@@ -205,7 +208,7 @@ class TensorState:
             cell, key, old = slot.cell, self._key(slot), self._given(slot, slots)
             new = found[key] = self._tensor(cell, old)
             if old is None:
-                _write(new, cell.start)
+                write_to(new, cell.start)
             elif old is not new:
                 new.copy_(old.detach())
             if cell in self._buffers:
@@ -215,6 +218,7 @@ class TensorState:
             if p and p in self._locals and self._is_laid_out_alike(slot):
                 found[key] = self._locals[p].shown(new)
         slots.update(found)
+        self._extents[p] = _extents(slots)
 
     def _drop_unused(self, p: Parameter, slots: Slots) -> None:
         """Those that an option has switched off, or that came straight from a state dict."""
@@ -228,7 +232,8 @@ class TensorState:
         p, key, shape = slot.param, self._key(slot), slot.cell.start.shape
         if (old := slots.get(key, slots.get(enclosing_clock(slot.name) or ""))) is None:
             return None
-        old = local_part(old, p.array) if p and is_dtensor(old) else torch.as_tensor(old).to_dense()
+        old = old if torch.is_tensor(old) else torch.tensor(old, device="cpu")
+        old = local_part(old, p.array) if p and is_dtensor(old) else old.to_dense()
         if old.numel() and not old.untyped_storage().nbytes():
             raise ValueError(f"The storage of {key} in the optimizer's state has been freed.")
         is_resized = slot.cell in self._like and old.ndim == len(shape)
@@ -255,57 +260,13 @@ class TensorState:
         return torch.empty_like(like, device=self._device)
 
 
-@dataclass(eq=False)
-class InTensor(Entry):
-    """`find(make)` gives the tensor, or None for state that is still at its start."""
-
-    find: Callable[[bool], torch.Tensor | None]
-
-    def read(self) -> np.ndarray:
-        if (tensor := self.find(False)) is None:
-            return np.full(self.shape, self.start, self.dtype)
-        tensor, dtype = tensor.detach().cpu(), getattr(torch, self.dtype)
-        return np.asarray(
-            tensor.view(dtype) if _is_bits(tensor, dtype) else tensor.to(dtype), order="C"
-        )
-
-    def write(self, value: np.ndarray) -> None:
-        if (tensor := self.find(value is not self.start)) is not None:
-            _write(tensor, value)
-
-
-@dataclass(eq=False)
-class OnAllRanks(InTensor):
-    local: Local
-
-    def write(self, value: np.ndarray) -> None:
-        super().write(value)
-        self.local.finish()
-
-
-def parameter_entry(p: Parameter, local: Local | None) -> Entry:
-    """A float that NumPy lacks shows as float32. Of a DTensor, it is this rank's part."""
-    dtype = str(p.array.dtype).removeprefix("torch.")
-    dtype = "float32" if dtype == "bfloat16" or dtype.startswith("float8") else dtype
-    if isinstance(local, Gathered):
-        return OnAllRanks(None, p.label, dtype, p.shape, None, lambda _: local.tensor(), local)
-    if isinstance(local, LocalShard):
-        return InTensor(None, p.label, dtype, local.param.shape, None, lambda _: local.tensor())
-    return InTensor(None, p.label, dtype, p.shape, None, lambda _: p.array)
+def _extents(slots: Slots) -> object:
+    """Where the tensors of one parameter's state lie."""
+    own = {
+        key: local_memory(x) for key, x in slots.items() if is_slot_name(key) and torch.is_tensor(x)
+    }
+    return {key: (x.data_ptr(), x.nbytes) for key, x in own.items() if not x.is_sparse}
 
 
 def _dtype(cell: Cell) -> torch.dtype:
     return getattr(torch, cell.codec.torch_dtype or cell.start.dtype.name)
-
-
-def _is_bits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether NumPy holds this float's bits in an integer."""
-    return tensor.is_floating_point() and not dtype.is_floating_point
-
-
-def _write(tensor: torch.Tensor, value: np.ndarray) -> None:
-    if value.size and not any(value.strides):
-        value = value.flat[:1].reshape(())
-    given = torch.from_numpy(np.require(value, requirements=["C", "W"]))
-    with torch.no_grad():
-        tensor.copy_(given.view(tensor.dtype) if _is_bits(tensor, given.dtype) else given)

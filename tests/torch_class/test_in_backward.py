@@ -86,6 +86,22 @@ def test_zeroed_gradients_move_no_frozen_layer_nor_one_that_only_has_loaded_stat
     torch.testing.assert_close([model.tied.bias, model.rare.bias], before, rtol=0, atol=0)
 
 
+def test_state_may_be_replaced_during_the_backward_pass():
+    def move(_):
+        for slots in optimizer.state.values():
+            slots.update({key: x.clone() for key, x in slots.items()})
+
+    ends = []
+    for moves in (False, True):
+        model, optimizer = made()
+        if moves:
+            model.tied.bias.register_post_accumulate_grad_hook(move)
+        for seed in range(3):
+            model(seed).backward(), optimizer.step()
+        ends.append((model.state_dict(), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
 def test_each_gradient_is_freed_before_the_next_is_made():
     model, optimizer = made()
     start, seen = model.tied.weight.detach().clone(), []
