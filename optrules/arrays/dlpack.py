@@ -1,6 +1,7 @@
 """Reads the addresses and forms of many tensors in one native loop, by DLPack's C exchange API."""
 
 import ctypes
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from optrules.cpu.native import compiled
 from optrules.cpu.primitives import INT32, INT64, call, pointer, prefetch, record, stack_words
-from optrules.cpu.system import get_item, is_subtype
+from optrules.cpu.system import is_subtype
 
 # `DLTensor`. Two pairs of its 32-bit fields are a word each here, with the rank first in its own.
 _TENSOR = np.dtype([(x, "int64") for x in ("data", "device", "kind", "shape", "strides", "offset")])
@@ -17,13 +18,14 @@ _MIXER = 0x5851F42D4C957F2D
 _READER = 5  # Where `DLPackExchangeAPI` has `dltensor_from_py_object_no_sync`, in words.
 # Where an object has its type, a tensor its C++ object, and that its storage, in words.
 _TYPE, _INNER = object.__basicsize__ // 8 - 1, 2
+_ITEMS = object.__basicsize__ + 8  # A list has its length, and then the address of its items.
 _AHEAD = 4  # A storage is prefetched so many tensors early, and its C++ tensor twice as early.
 
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 # This kind of call keeps the GIL, and raises the exception that the reader sets.
-_Loop = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 7)
+_Loop = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 8)
 
 
 @cache
@@ -36,18 +38,33 @@ def reader_for(kind: type) -> int:
     return ctypes.c_int64.from_address(table + 8 * _READER).value if is_known else 0
 
 
-def addresses_and_forms(kind: type, tensors: list[object]) -> list[Sequence[int]] | None:
-    """A form is a hash of the device, the dtype, the shape and the strides.
+@cache
+def _can_prefetch(kind: type) -> bool:
+    tensor = kind()
+    inner = ctypes.c_int64.from_address(id(tensor) + 8 * _INNER).value
+    return inner == getattr(tensor, "_cdata", None)
 
-    It is None unless the class has a reader, and all the tensors are of that class.
+
+def items_of(tensors: list[object]) -> int:
+    """The address of a list's table of objects."""
+    assert isinstance(tensors, list)
+    return ctypes.c_size_t.from_address(id(tensors) + _ITEMS).value
+
+
+def addresses_and_forms(kind: type, items: int, count: int) -> list[Sequence[int]] | None:
+    """`items` is a table of objects. A form is a hash of the device, dtype, shape and strides.
+
+    It is None unless the class has a reader, and all are tensors of that class that it can read.
     """
-    if not (tensors and isinstance(tensors[0], kind) and (reader := reader_for(kind))):
+    if not (reader := reader_for(kind)):
         return None
-    inner = ctypes.c_int64.from_address(id(tensors[0]) + 8 * _INNER).value
-    can_prefetch = inner == getattr(tensors[0], "_cdata", None)
-    found = np.empty((2, len(tensors)), "int64")
-    failed = _loop()(reader, id(kind), can_prefetch, id(tensors), len(tensors), found.ctypes.data)
-    return None if failed else [row.data for row in found]  # Like lists, but they make no ints.
+    addresses, forms = array("q", [0]) * count, array("q", [0]) * count
+    results = addresses.buffer_info()[0], forms.buffer_info()[0]
+    try:
+        failed = _loop()(reader, id(kind), _can_prefetch(kind), items, count, *results)
+    except RuntimeError:
+        return None
+    return None if failed else [addresses, forms]
 
 
 def _word(address: int, index: int) -> int:
@@ -55,25 +72,26 @@ def _word(address: int, index: int) -> int:
 
 
 def _read_all(
-    reader: int, kind: int, can_prefetch: int, tensors: int, count: int, results: int
+    reader: int, kind: int, can_prefetch: int, items: int, count: int, addresses: int, forms: int
 ) -> int:
-    room, found = stack_words(_TENSOR_WORDS), pointer(results, INT64)
+    room, known = stack_words(_TENSOR_WORDS), kind
     x = record(room, _TENSOR, 0)
     for i in range(count):
-        its_kind = _word(get_item(tensors, i), _TYPE)
-        if its_kind != kind and not is_subtype(its_kind, kind):
+        its_kind = _word(_word(items, i), _TYPE)
+        if its_kind != known and not is_subtype(its_kind, kind):
             return 1
+        known = its_kind
     for i in range(count):
         # After a backward pass nothing is cached, and waiting for each pointer triples the time.
         if can_prefetch and i + 2 * _AHEAD < count:
-            prefetch(_word(get_item(tensors, i + 2 * _AHEAD), _INNER), 256)
-            prefetch(_word(_word(get_item(tensors, i + _AHEAD), _INNER), _INNER), 128)
-        if call(reader, get_item(tensors, i), room) & 0xFFFFFFFF:
+            prefetch(_word(_word(items, i + 2 * _AHEAD), _INNER), 256)
+            prefetch(_word(_word(_word(items, i + _AHEAD), _INNER), _INNER), 128)
+        if call(reader, _word(items, i), room) & 0xFFFFFFFF:
             return 1
         form = x.device * _MIXER + x.kind
         for axis in range(pointer(room + _RANK, INT32)[0]):
             form = (form * _MIXER + _word(x.shape, axis)) * _MIXER + _word(x.strides, axis)
-        found[i], found[count + i] = x.data + x.offset, form
+        pointer(addresses, INT64)[i], pointer(forms, INT64)[i] = x.data + x.offset, form
     return 0
 
 

@@ -11,7 +11,7 @@ from optrules.arrays.views import View, is_on_device, torch_tensor
 from optrules.cpu.allocator import keep_between_steps
 from optrules.cpu.host_arrays import NumPy, TorchOnHost, array_at
 from optrules.cpu.program import Program
-from optrules.cpu.python_entry import run_at
+from optrules.cpu.python_entry import native_step
 from optrules.graph import Shape
 from optrules.plan.dataflow import Dataflow
 from optrules.plan.loops import Layouts
@@ -76,11 +76,12 @@ class Cpu:
         program, followed = Program(flow, layouts, self._library), self._followed.data
         lengths = [length for buffer in flow.buffers for length in buffer.shape]
         words = np.array([0] * len(flow.buffers) + lengths, "int64")
+        buffers, at = words[: len(flow.buffers)].data, words.ctypes.data
         keep_between_steps(program.scratch_size)
 
         def run(addresses: np.ndarray, data: bytes) -> None:
-            words[: len(addresses)], followed[:] = addresses, data
-            run_at(program, words)
+            buffers[:], followed[:] = addresses.data, data
+            native_step()(program.address, at)
 
         return run
 

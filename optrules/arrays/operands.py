@@ -1,11 +1,12 @@
 """Finds an optimizer's parameters and gradients at each step, and checks those that changed."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from optrules.arrays.backend import Backend, MemoryBlock
+from optrules.arrays.extents import Extents
 from optrules.arrays.views import SIZES, View, dense_layout, fingerprints, view_of
 from optrules.cpu.host_arrays import array_at
 from optrules.graph.checks import shape_message
@@ -29,8 +30,9 @@ class Operands:
     arrangement: Arrangement
     streams: set[int | None]
     unordered: list[int]
+    _extents: Extents | None
 
-    def __init__(self, params: list[Parameter], arrays: Sequence[object], backend: Backend) -> None:
+    def __init__(self, params: list[Parameter], arrays: list[Any], backend: Backend) -> None:
         self._params, self._backend, self._count = params, backend, len(params)
         self._labels = [f"Parameter {p.label}" for p in params]
         self._labels += [f"The gradient of {p.label}" for p in params]
@@ -47,33 +49,30 @@ class Operands:
         self._summarize()
         self._look_at_parameters(arrays)
 
-    def find(self, arrays: Sequence[object], grads: Sequence[object], missing: list[int]) -> None:
+    def find(self, arrays: list[Any], grads: list[Any], missing: list[int]) -> None:
         """`missing` has the positions of the gradients that are None, in order."""
         count, table = self._count, self.addresses
         self._look_at_parameters(arrays)
         present: Sequence[int] = range(count, 2 * count)
+        given = grads
         if missing:
             present = [i for i, g in enumerate(grads, count) if g is not None]
-            grads = [g for g in grads if g is not None]
-        addresses, columns = fingerprints(grads, are_written=False)
+            given = [g for g in grads if g is not None]
+        addresses, columns = fingerprints(given, are_written=False)
         table[present if missing else slice(count, None)] = addresses
         is_known = not self._hides_devices or self._known.issuperset(addresses)
-        if (
-            (missing, columns) != self._of_gradients
-            or not is_known
-            or (table & self._misalignments).any()
-            or self._highs[table == 0].any()  # Such as a tensor on torch's meta device.
-        ):
+        if (missing, columns) != self._of_gradients or not is_known:
             self._of_gradients = None
-            self._look_again(present, grads, addresses, zip(*columns, strict=True))
+            self._look_again(present, given, addresses, zip(*columns, strict=True))
             self._of_gradients = missing, columns
         if missing:
-            absent = np.array(missing) + self._count
+            absent = np.array(missing) + count
             table[absent] = self._zeros_for(absent) - self._lows[absent]
-        lows, highs = (table[count:] + ends[count:] for ends in (self._lows, self._highs))
-        meet = np.searchsorted(self._starts, highs) > np.searchsorted(self._reach, lows, "right")
-        if meet.any():
-            self._refuse_sharing([*range(count), *(count + np.flatnonzero(meet))])
+        self._extents = self._extents or Extents(self.views, table)
+        if suspects := [count + i for i in self._extents.suspects() if grads[i] is not None]:
+            for i in suspects:
+                self.view(i, grads[i - count])  # It refuses one that is at an unfit address.
+            self._refuse_sharing([*range(count), *suspects])
 
     def view(self, index: int, array: object) -> View:
         view, p = view_of(array, self._labels[index]), self._params[index % self._count]
@@ -93,7 +92,7 @@ class Operands:
             _refuse_repeated_elements(view)
         return view
 
-    def _look_at_parameters(self, arrays: Sequence[object]) -> None:
+    def _look_at_parameters(self, arrays: list[Any]) -> None:
         if (found := fingerprints(arrays, are_written=True)) == self._of_parameters:
             return
         count, (addresses, columns) = self._count, found
@@ -101,10 +100,7 @@ class Operands:
         self._look_again(range(count), arrays, addresses, zip(addresses, *columns, strict=True))
         self.addresses[:count] = addresses
         self._refuse_sharing(list(range(count)))
-        lows, highs = (self.addresses[:count] + ends[:count] for ends in (self._lows, self._highs))
-        order = np.argsort(lows)
-        self._starts, self._reach = lows[order], np.maximum.accumulate(highs[order])
-        self._of_parameters = found
+        self._of_parameters, self._extents = found, None
 
     def _look_again(
         self,
@@ -138,7 +134,7 @@ class Operands:
         # An array that names a stream, or none at all, is not torch's, which tells its device.
         self._hides_devices = any(x.unordered or x.stream is not None for x in self.views)
         self._lows, self._highs = np.array([(x.low, x.high) for x in self.views]).T
-        self._misalignments = np.array([SIZES[x.dtype] - 1 if x.high else 0 for x in self.views])
+        self._extents = None
 
     def _zeros_for(self, absent: np.ndarray) -> int:
         size = int((self._highs - self._lows)[absent].max())

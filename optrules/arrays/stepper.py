@@ -31,7 +31,7 @@ class Stepper:
         rule: Rule[...],
         step: ArrayStep,
         params: list[Parameter],
-        arrays: Sequence[object],
+        arrays: list[Any],
         backend: Backend,
     ) -> None:
         self.step, self.params, self.backend, self._name = step, params, backend, repr(rule)
@@ -79,7 +79,7 @@ class Stepper:
 
     def run(
         self,
-        arrays: Sequence[object],
+        arrays: list[Any],
         grads: list[object],
         loss: object,
         stream: int | None,

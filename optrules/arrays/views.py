@@ -127,17 +127,19 @@ def _on_host(array: Any, label: str) -> dict[str, Any]:
 
 
 def fingerprints(
-    arrays: Sequence[object], are_written: bool
+    arrays: list[Any], are_written: bool
 ) -> tuple[Sequence[int], Sequence[Sequence[object]]]:
     """The arrays' addresses, and columns of values that change if anything else in a view does.
 
     This runs at every step, so it keeps to what each library can tell quickly.
     """
     tensor = torch_tensor()
-    try:
-        if found := dlpack.addresses_and_forms(tensor, list(arrays)):  # From torch 2.10.
-            return found[0], found[1:]
-        kinds = set(map(type, arrays))
+    table = dlpack.items_of(arrays), len(arrays)
+    is_torch = arrays and isinstance(arrays[0], tensor)
+    if is_torch and (found := dlpack.addresses_and_forms(tensor, *table)):
+        return found[0], found[1:]
+    kinds = set(map(type, arrays))
+    try:  # As for torch before 2.10.
         if kinds and all(issubclass(kind, tensor) for kind in kinds):
             getters = [tensor.stride, tensor.get_device, attrgetter("dtype"), attrgetter("shape")]
             return list(map(tensor.data_ptr, arrays)), [list(map(get, arrays)) for get in getters]

@@ -25,7 +25,7 @@ from optrules.plan.stages import Kernel, Output
 _STORED = TYPES | {"bool": TYPES["int8"]}
 _SIZES = {kind: np.dtype(name).itemsize for name, kind in _STORED.items()}
 _STREAMS, _LEAST_PART = 4, 256
-_STRIP, _AHEAD = 64, 512  # Elements. Each strip prefetches the one that is this far ahead.
+_AHEAD = 8  # Each strip of elements prefetches the one that is so many ahead.
 _WIDEST = 32  # Bytes for each element. With more, so many prefetches at once stall the loop.
 _numbers = count()
 
@@ -74,12 +74,13 @@ def _in_strips(span: Span, kernel: Kernel, loop: ir.Function, cached: Collection
     fetched = [j for j, step in enumerate(span.moving) if step == 1 and j not in cached]
     widths = [_SIZES[span.pointers[j].type.pointee] for j in fetched]
     if 0 < sum(widths) <= _WIDEST and all(span.moving[x.operand] for x in kernel.outputs):
-        done = builder.and_(span.length, WORD(-_STRIP))
-        with cgutils.for_range_slice(builder, WORD(0), done, WORD(_STRIP), WORD) as (start, _):
-            ahead = span.rest(builder.add(start, WORD(_AHEAD))).pointers
+        strip = 64 if sum(widths) < _WIDEST // 2 else 32
+        done = builder.and_(span.length, WORD(-strip))
+        with cgutils.for_range_slice(builder, WORD(0), done, WORD(strip), WORD) as (start, _):
+            ahead = span.rest(builder.add(start, WORD(_AHEAD * strip))).pointers
             for j, width in zip(fetched, widths, strict=True):
-                prefetch.emit(builder, builder.ptrtoint(ahead[j], WORD), WORD(_STRIP * width))
-            span.part(start, WORD(_STRIP)).call(loop)
+                prefetch.emit(builder, builder.ptrtoint(ahead[j], WORD), WORD(strip * width))
+            span.part(start, WORD(strip)).call(loop)
     span.rest(done).call(loop)
 
 

@@ -55,6 +55,7 @@ class Program:
                 stages.append(gathers)
                 self._calls.append(None)
         self.scratch_size = planned.workspace.scratch_size
+        self._reduces = any(_is_reduction(x) for splits in stages for x in splits)
         initial, rows = planned.workspace.initial, list(map(self._stage, stages, self._calls))
         self.address = self._record(
             tables.PROGRAM,
@@ -79,7 +80,7 @@ class Program:
         for each in splits:
             loop = self._loop(each)
             tasks += [(loop, start, stop, part) for part, (start, stop) in enumerate(each.ranges)]
-        if splits and not any(x.reduction for x in splits[-1].loop.kernel.outputs):
+        if self._reduces and splits and not _is_reduction(splits[-1]):
             tasks.reverse()  # What a pass of reductions read last is still in the cache.
         elements = sum(math.prod(each.loop.shape) for each in splits)
         most_threads = min(len(tasks), threads.MOST_THREADS, elements // _ELEMENTS_PER_THREAD)
@@ -122,6 +123,10 @@ class Program:
 
     def _record(self, dtype: np.dtype, **fields: int) -> int:
         return self._table([tuple(fields[name] for name in dtype.names or ())], dtype)
+
+
+def _is_reduction(tasks: Split) -> bool:
+    return any(x.reduction for x in tasks.loop.kernel.outputs)
 
 
 def _complain(

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from pytensor.graph.op import StorageCellType
 
-from optrules.cpu import cells
+from optrules.cpu import cells, driver
 from optrules.cpu.program import Program
 from optrules.graph.checks import shape_message
 
@@ -32,10 +32,16 @@ def run_step(
     return [arrays[index] for index in program.written]
 
 
-def run_at(program: Program, words: Sequence[int] | np.ndarray) -> None:
+def run_at(program: Program, words: Sequence[int]) -> None:
     """`words` are the buffers' addresses, followed by the lengths of all their axes."""
-    words = np.asarray(words, "int64")
-    _Run(program.run)(program.address, words.ctypes.data)
+    table = np.array(words, "int64")
+    native_step()(program.address, table.ctypes.data)
+
+
+@cache
+def native_step() -> Callable[[int, int], int]:
+    """It takes the addresses of a program and of its words."""
+    return _Run(driver.compiled_run())
 
 
 def thunk(

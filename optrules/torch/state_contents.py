@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from optrules.arrays.dlpack import addresses_and_forms
 from optrules.arrays.views import fingerprints
 from optrules.cpu.native import compiled
 from optrules.cpu.primitives import INT64, pointer, stack_words
-from optrules.cpu.system import keep, next_in_dict, set_item
+from optrules.cpu.system import next_in_dict
 from optrules.torch.dtensors import is_dtensor, local_memory
 
 
@@ -26,7 +27,9 @@ class Contents:
             keys = list(dict.keys(values)) if isinstance(values, dict) else []
             self._keys += [owner, *keys]
             words += [id(owner), *(x for k in keys for x in (id(k), k in slots.get(owner, ())))]
-        self._words, self._count = (ctypes.c_int64 * (len(words) + 1))(*words), words.count(True)
+        self._words = (ctypes.c_int64 * (len(words) + 1))(*words)
+        # These are borrowed from the state, so they are good only just after a `_gather`.
+        self._slots = (ctypes.py_object * words.count(True))()
         self._is_sharded = any(map(is_dtensor, slots))
         self._fingerprints = self._read(state)
 
@@ -34,14 +37,15 @@ class Contents:
         return (found := self._read(state)) is not None and found == self._fingerprints
 
     def _read(self, state: Mapping[Any, Any]) -> object:
-        found: list[Any] = [None] * self._count
-        if not _compiled_gather()(id(state), self._words, id(found)):
+        if not _compiled_gather()(id(state), self._words, self._slots):
             return None
-        return fingerprints(list(map(local_memory, found)) if self._is_sharded else found, True)
+        table = ctypes.addressof(self._slots), len(self._slots)
+        found = None if self._is_sharded else addresses_and_forms(torch.Tensor, *table)
+        return found or fingerprints(list(map(local_memory, self._slots[:])), True)
 
 
 def _gather(state: int, words: int, found: int) -> bool:
-    """Fill a list with the slots, and return whether the keys were as expected.
+    """Fill a table with the slots, and return whether the keys were as expected.
 
     The words are each owner, followed by each of its keys and whether that is a slot's, and then 0.
     """
@@ -56,8 +60,7 @@ def _gather(state: int, words: int, found: int) -> bool:
             if of_slots[1] != expected[i]:
                 return False
             if expected[i + 1] == 1:
-                keep(of_slots[2])
-                set_item(found, count, of_slots[2])
+                pointer(found, INT64)[count] = of_slots[2]
                 count += 1
             i += 2
     return expected[i] == 0
@@ -66,5 +69,5 @@ def _gather(state: int, words: int, found: int) -> bool:
 @cache
 def _compiled_gather() -> Callable[..., int]:
     """This kind of call keeps the GIL."""
-    kinds = ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
+    kinds = ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p
     return ctypes.PYFUNCTYPE(*kinds)(compiled(_gather))

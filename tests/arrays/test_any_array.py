@@ -146,6 +146,21 @@ def test_interleaved_views_are_not_compared_in_pairs(monkeypatch):
         Optimizer(SGD, [*w.T, w[2, :2]])
 
 
+@given(
+    st.permutations(range(0, 28, 4)), st.integers(1, 7), st.lists(st.integers(0, 30), min_size=7)
+)
+def test_a_gradient_that_moves_onto_any_parameter_is_refused(starts, count, places):
+    memory = np.zeros(32)
+    params, grads = ([memory[i : i + 2] for i in each[:count]] for each in (starts, places))
+    optimizer = Optimizer(SGD, params)
+    optimizer.step(list(np.zeros((count, 2))))
+    if any(np.shares_memory(p, g) for p in params for g in grads):
+        with pytest.raises(ValueError, match="shares memory with the gradient"):
+            optimizer.step(grads)
+    else:
+        optimizer.step(grads)
+
+
 def test_a_matrix_product_is_refused_with_its_remedy():
     @optrules.rule
     def squares(p, g, state, t):
