@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import resource
 import time
 import warnings
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import nutpie
 from large_models import LARGE, many_groups
 from real_models import DATA, MODELS, REFERENCES, build, compare
-from timing import cold
+from timing import cold, peak_memory
 
 import optrules
 
@@ -75,7 +74,7 @@ def theirs(name: str) -> tuple[float, str]:
 
 def peak_gigabytes(people: int) -> float:
     optrules.approximate(many_groups(people)[0], random_seed=0, progressbar=False)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return peak_memory() / 1e9
 
 
 if __name__ == "__main__":

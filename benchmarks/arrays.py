@@ -1,7 +1,6 @@
 """`Optimizer` and the torch class beside torch's fused AdamW, and the host's work for a GPU."""
 
 import argparse
-import resource
 import sys
 import tempfile
 import time
@@ -15,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from timing import cold, race, report
+from timing import cold, peak_memory, race, report
 
 import optrules
 from optrules import adamw, clip, low_precision, nan_guard
@@ -101,10 +100,9 @@ def peak_bytes(name: str) -> tuple[float, float]:
         return sum(x.nbytes for x in held if x is not None)
 
     train(1024, 2)  # So that imports and compilers are not counted.
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_memory()
     in_tensors, count = train(1024, 192), 1024 * 1024 * 192
-    rise = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-    return in_tensors / count, rise / count
+    return in_tensors / count, (peak_memory() - before) / count
 
 
 CONTENDERS = {

@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import os
-import resource
 import sys
 import tempfile
 import time
@@ -16,7 +15,7 @@ from unittest import mock
 import numpy as np
 import pytensor
 from contenders import arrays, bare_rule, optrules_rule, pytensor_step
-from timing import race, report
+from timing import peak_memory, race, report
 
 import optrules
 from optrules.rules.muon import _orthogonalized
@@ -63,7 +62,7 @@ def serve(pipe: Any, build: Callable[..., Any], *args: Any) -> None:
             step()
             calls += 1
         pipe.send(elapsed / calls)
-    pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+    pipe.send(peak_memory() / 1e9)
 
 
 def compare(title: str, build: Callable[..., Any], cases: dict[str, Any], rounds: int = 7) -> None:

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -42,6 +43,11 @@ def report(title: str, rounds: Mapping[str, np.ndarray]) -> None:
         seconds, ratio = times.mean(), times.mean() / rounds[first].mean()
         shown = f"{seconds * 1e3:.2f} ms" if seconds > 2e-3 else f"{seconds * 1e6:.1f} µs"
         print(f"  {name:<32}{shown:>12}   {ratio:.2f} ({low:.2f} to {high:.2f})", flush=True)
+
+
+def peak_memory() -> int:
+    """In bytes, on Linux. `getrusage` would count the peak of the process that started this one."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def cold(function: Callable[..., Any], *args: Any) -> Any:
