@@ -17,7 +17,7 @@ _TENSOR_WORDS, _RANK = _TENSOR.itemsize // 8, 16
 _MIXER = 0x5851F42D4C957F2D
 _READER = 5  # Where `DLPackExchangeAPI` has `dltensor_from_py_object_no_sync`, in words.
 # Where an object has its type, a tensor its C++ object, and that its storage, in words.
-_TYPE, _INNER = object.__basicsize__ // 8 - 1, 2
+TYPE, _INNER = object.__basicsize__ // 8 - 1, 2
 _ITEMS = object.__basicsize__ + 8  # A list has its length, and then the address of its items.
 _AHEAD = 4  # A storage is prefetched so many tensors early, and its C++ tensor twice as early.
 
@@ -77,7 +77,7 @@ def _read_all(
     room, known = stack_words(_TENSOR_WORDS), kind
     x = record(room, _TENSOR, 0)
     for i in range(count):
-        its_kind = _word(_word(items, i), _TYPE)
+        its_kind = _word(_word(items, i), TYPE)
         if its_kind != known and not is_subtype(its_kind, kind):
             return 1
         known = its_kind

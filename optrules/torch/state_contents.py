@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from optrules.arrays.dlpack import addresses_and_forms
+from optrules.arrays.dlpack import TYPE, addresses_and_forms
 from optrules.arrays.views import fingerprints
 from optrules.cpu.native import compiled
-from optrules.cpu.primitives import INT64, pointer, stack_words
+from optrules.cpu.primitives import INT64, pointer, prefetch, stack_words
 from optrules.cpu.system import next_in_dict
 from optrules.torch.dtensors import is_dtensor, local_memory
+
+_DICT, _ENTRIES = id(dict), TYPE + 3  # The word at which a dict has the address of its entries.
 
 
 class Contents:
@@ -52,6 +54,12 @@ def _gather(state: int, words: int, found: int) -> bool:
     outer, inner, expected = stack_words(3), stack_words(3), pointer(words, INT64)
     of_state, of_slots, i, count = pointer(outer, INT64), pointer(inner, INT64), 0, 0
     of_state[0] = 0  # Each has a position in its dict, a key and a value.
+    while next_in_dict(state, outer, outer + 8, outer + 16):
+        if (
+            pointer(of_state[2], INT64)[TYPE] == _DICT
+        ):  # In this short loop, the waits for memory overlap.
+            prefetch(pointer(of_state[2], INT64)[_ENTRIES], 192)
+    of_state[0] = 0
     while next_in_dict(state, outer, outer + 8, outer + 16):
         if of_state[1] != expected[i]:
             return False
