@@ -13,6 +13,7 @@ import optrules
 from optrules.defining import definition
 
 gc.set_threshold(100_000)  # Compiling makes many small objects, and few cycles.
+os.environ["MPLBACKEND"] = "agg"  # Plots open no window.
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

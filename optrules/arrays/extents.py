@@ -30,15 +30,17 @@ class Extents:
         starts, ends = (addresses[:count] + x[:count] for x in (lows, highs))
         order = np.argsort(starts)
         rows["start"], rows["reach"] = starts[order], np.maximum.accumulate(ends[order])
+        # A view of freed storage has its offset for an address, which is far below any real one.
+        self._floor = int(starts[ends > starts].min(initial=rows.ctypes.data)) // 2
         self._addresses, self._found = addresses[count:], (ctypes.c_int64 * count)()
         self._tables = rows.ctypes.data, self._addresses.ctypes.data, ctypes.addressof(self._found)
 
     def suspects(self) -> list[int]:
-        """The gradients that have no memory, are misaligned, or lie within a parameter's bounds."""
-        return self._found[: _compiled_search()(*self._tables, self._count)]
+        """The gradients that are misaligned, may have no memory, or may meet a parameter."""
+        return self._found[: _compiled_search()(*self._tables, self._count, self._floor)]
 
 
-def _search(rows: int, addresses: int, found: int, count: int) -> int:
+def _search(rows: int, addresses: int, found: int, count: int, floor: int) -> int:
     total = 0
     for i in range(count):
         own, address = record(rows, _ROW, i), pointer(addresses, INT64)[i]
@@ -48,7 +50,7 @@ def _search(rows: int, addresses: int, found: int, count: int) -> int:
             left -= left // 2
         near = record(rows, _ROW, last)
         meets = near.start < address + own.high and near.reach > address + own.low
-        if own.high and (meets or not address or address & own.misalignment):
+        if own.high and (meets or address < floor or address & own.misalignment):
             pointer(found, INT64)[total] = i
             total += 1
     return total
@@ -56,4 +58,4 @@ def _search(rows: int, addresses: int, found: int, count: int) -> int:
 
 @cache
 def _compiled_search() -> Callable[..., int]:
-    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 5)(compiled(_search))
+    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 6)(compiled(_search))

@@ -97,6 +97,8 @@ def view_of(array: Any, label: str) -> View:
             f"{label} is a {type(array).__name__} with no memory of its own. Give a plain array, "
             "or for DTensors use optrules.torch.Optimizer."
         )
+    if high and is_torch and address == size * array.storage_offset():
+        raise ValueError(f"{label} is a view of storage that has been freed.")
     if high and any(x % size for x in (address, *(layout or ()))):
         raise ValueError(f"{label} has elements that do not start at multiples of {size} bytes.")
     unordered = on_device and stream is None and not is_torch

@@ -89,13 +89,9 @@ class MinimumCheck:
         return Finding(is_minimum, errors, flat, held, lower, is_saddle=lower is not None)
 
     def _kinks(self, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
-        point, (low, high) = self._point, self._problem.bounds
+        point = self._point
         radii = tolerance * np.fmin(self._sizes, self._loss_size / abs(point.gradient))
-        radii = np.maximum(radii, 64 * self._problem.eps * abs(point.x))
-        # A bound would cut the probes short, and look like a kink.
-        inside = (low < point.x - 2 * radii) & (point.x + 2 * radii < high)
-        kinked, lowest = kinks(self._problem, point, radii * inside)
-        return kinked & inside, lowest & inside
+        return kinks(self._problem, point, np.maximum(radii, 64 * self._problem.eps * abs(point.x)))
 
     def _way_out(
         self, direction: np.ndarray, is_flat: bool, tolerance: float, slack: float

@@ -9,6 +9,7 @@ import numpy as np
 from optrules.graph import Shape
 from optrules.minimizing.gauss_newton import ScaledSvd
 from optrules.minimizing.hessian import Hessian
+from optrules.minimizing.kinks import kinks
 from optrules.minimizing.problem import Point, Problem
 
 FIXED, ON_A_BOUND, UNDETERMINED = "fixed", "on a bound", "not determined by the data"
@@ -34,7 +35,9 @@ class Uncertainty:
 
     @cached_property
     def covariance(self) -> np.ndarray:
-        found = self.root @ self.root.T
+        # On one array, MKL wakes its threads at any size, which on busy cores takes milliseconds.
+        found = self.root @ self.root.T.copy()
+        found = (found + found.T) / 2
         for note, variance in [(ON_A_BOUND, np.nan), (ON_A_KINK, np.nan), (UNDETERMINED, np.inf)]:
             chosen = self.notes == note
             found[chosen] = found[:, chosen] = np.nan
@@ -120,7 +123,9 @@ def from_hessian(problem: Problem, shapes: dict[str, Shape], point: Point) -> Un
             break
         sizes[free] = np.maximum(sizes[free], errors)
     scales = np.where(matrix.diagonal() > 0, abs(matrix.diagonal()) ** 0.5, 1)
-    is_smooth = ~_kinked(problem, point, free, 1 / scales)
+    # The differences may have crossed a kink, or stopped just short of it.
+    _, is_on_kink = kinks(problem, point, problem.eps ** (1 / 3) * sizes * (notes == ""))
+    is_smooth = ~(_has_false_curvature(problem, point, free, 1 / scales) | is_on_kink[free])
     notes[free[~is_smooth]] = ON_A_KINK
     matrix, scales = matrix[np.ix_(is_smooth, is_smooth)], scales[is_smooth]
     values, directions = np.linalg.eigh(matrix / scales / scales[:, None])
@@ -128,7 +133,9 @@ def from_hessian(problem: Problem, shapes: dict[str, Shape], point: Point) -> Un
     return _assembled(shapes, point.x, notes, scales, roots, directions, problem.eps**0.25)
 
 
-def _kinked(problem: Problem, point: Point, free: np.ndarray, errors: np.ndarray) -> np.ndarray:
+def _has_false_curvature(
+    problem: Problem, point: Point, free: np.ndarray, errors: np.ndarray
+) -> np.ndarray:
     """A jump in the gradient passes for a huge curvature, which does not last for one error."""
     found = np.zeros(len(free), bool)
     for j in np.flatnonzero(errors < 0.01 * np.maximum(abs(point.x[free]), 1)):

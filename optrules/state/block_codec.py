@@ -4,6 +4,7 @@ import numpy as np
 
 from optrules.graph import Shape, Tensor
 from optrules.graph.blocks import (
+    BLOCK,
     HALF_A_LEVEL,
     FromBlocks,
     ToBlocks,
@@ -35,3 +36,6 @@ class EightBits(Codec):
 
     def encoded(self, value: np.ndarray) -> np.ndarray:
         return to_blocks(np, np.asarray(value, "float32"), np.array(HALF_A_LEVEL))
+
+    def row_widths(self, entries: int) -> list[int]:
+        return [] if entries % BLOCK else [entries, 2 * entries // BLOCK]

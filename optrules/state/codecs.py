@@ -38,5 +38,12 @@ class Codec:
     def encoded(self, value: np.ndarray) -> np.ndarray:
         return value
 
+    def row_widths(self, entries: int) -> list[int]:
+        """For a codec that changes the shape: a row's length in each section of the array.
+
+        It is empty if rows of so many entries are not held apart. Sharded state dicts use it.
+        """
+        return []
+
 
 EXACT = Codec()

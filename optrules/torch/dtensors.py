@@ -68,8 +68,10 @@ class Gathered(Local):
 
 
 def local_for(param: Parameter) -> Local:
-    shard, _ = _shard_of(param)
-    return Gathered(param) if shard and shard.total < 2 else LocalShard(param)
+    """The choice is the same for any number of ranks, so that their state dicts agree."""
+    local, placements = LocalShard(param), param.array.placements
+    is_short = any(x.is_shard() and param.shape[x.dim] < 2 for x in placements)
+    return Gathered(param) if is_short else local
 
 
 def local_part(value: torch.Tensor, like: "DTensor") -> torch.Tensor:

@@ -33,7 +33,9 @@ class Contents:
         # These are borrowed from the state, so they are good only just after a `_gather`.
         self._slots = (ctypes.py_object * words.count(True))()
         self._is_sharded = any(map(is_dtensor, slots))
-        self._fingerprints = self._read(state)
+        # What another kind of mapping holds cannot be read, so it always counts as changed.
+        is_readable = all(isinstance(state.get(owner, {}), dict) for owner in slots)
+        self._fingerprints = self._read(state) if is_readable else None
 
     def are_those_of(self, state: Mapping[Any, Any]) -> bool:
         return (found := self._read(state)) is not None and found == self._fingerprints

@@ -12,6 +12,7 @@ from optrules.records.entries import Entry
 from optrules.runs.snapshots import matched, restore
 from optrules.stacks.parameters import Parameter
 from optrules.state.codecs import Codec
+from optrules.torch import coded_shards
 from optrules.torch.dtensors import is_dtensor, local_part
 from optrules.torch.engine import Engine
 from optrules.torch.slot_names import SHAPE, STEP
@@ -46,6 +47,7 @@ def load(engine: Engine, state: Saved, is_old: bool) -> None:
         given = slots if is_old or not p or STEP in slots else {STEP: torch.ones(()), **slots}
         if p:
             _check(p, given)
+            given = coded_shards.joined(p, given)
         for key, value in given.items():
             slot = own_names.get(key, key)
             is_own = p is not None and (is_old or key in own_names or (None, slot) not in by_slot)
@@ -102,6 +104,8 @@ def _named(
     is_coded = entry is not None and (entry.codec or (is_float and not value.is_floating_point()))
     if is_coded and str(value.dtype) in named:
         codec = f":{named[str(value.dtype)]}"
+        if not value.numel():  # A rank may have no rows.
+            value = torch.tensor(Codec.by_name[codec[1:]]().first(np.zeros(0, "float32")))
         value = value.view(getattr(torch, f"int{8 * value.element_size()}"))
     else:
         dtype = "float64" if entry is None else "float32" if entry.codec else entry.dtype

@@ -18,6 +18,7 @@ from optrules.records.entries import Entry, fields_of
 from optrules.stacks.parameters import Parameter
 from optrules.stacks.stack import enclosing_clock
 from optrules.state.slots import Cell, Slot
+from optrules.torch import coded_shards
 from optrules.torch.dtensors import LocalShard, is_dtensor, local_memory, local_part
 from optrules.torch.local_tensors import Local
 from optrules.torch.slot_names import SHAPE, STEP, is_slot_name, torch_names
@@ -167,10 +168,8 @@ class TensorState:
                     found[key].cpu().to(torch.float32 if found[key] < 2**24 else torch.float64)
                 )
             elif p and cell.start.shape != slot.start.shape and self.is_sharded(p, slot.name):
-                # One rank's blocks cannot be shared out anew. bfloat16 holds their values exactly.
-                values = cell.codec.decoded(found[key].cpu().numpy(), slot.start.shape)
-                found[key] = self._locals[p].shown(
-                    torch.tensor(values).to(self._device, torch.bfloat16)
+                found.update(
+                    coded_shards.exported(key, found.pop(key), cell.codec, self._locals[p])
                 )
             elif p and cell.start.shape != slot.start.shape:
                 found[SHAPE] = torch.tensor(p.shape)

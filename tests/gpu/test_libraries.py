@@ -40,6 +40,9 @@ def like_torch(fake, monkeypatch):
         dtype, shape, layout = "float64", (5,), "torch.strided"
         stride = get_device = lambda self: 1
 
+        def storage_offset(self):
+            return 0
+
         def is_neg(self):
             return False
 
@@ -86,6 +89,14 @@ def test_torchs_tensors_step_on_its_current_stream_and_in_its_memory(fake, like_
     optimizer.step([g])
     assert len(fake.streams[1].work) == queued and state.recorded
     assert_close(np.frombuffer(fake.read(p.address, 40, stream=7)), -4.5)
+
+
+def test_torchs_tensors_may_be_on_another_device_than_its_current_one(like_torch):
+    state, tensor = like_torch
+    p, g = tensor(np.ones(5), ordinal=1), tensor(np.ones(5), ordinal=1)
+    optrules.Optimizer(SGD, [p]).step([g])
+    assert_close(p.get(), 0.9)
+    assert state.device == 0
 
 
 def test_torchs_gradients_may_move_between_steps(like_torch):

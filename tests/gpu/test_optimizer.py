@@ -400,6 +400,17 @@ def test_each_missing_piece_has_its_own_error(fake, monkeypatch, missing):
     assert (w.get_value() == 1).all()
 
 
+def test_the_advice_for_a_missing_nvrtc_needs_no_clone(monkeypatch):
+    pathfinder = pytest.importorskip("cuda.pathfinder")
+
+    def find_none(name):
+        raise pathfinder.DynamicLibNotFoundError(name)
+
+    monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", find_none)
+    with pytest.raises(ImportError, match="pip install nvidia-cuda-nvrtc,"):
+        driver.nvrtc._library.__wrapped__()
+
+
 def test_a_jax_array_is_not_read_before_it_is_computed(fake, monkeypatch):
     class Array(DeviceArray):
         """JAX computes it on a stream that it does not name."""

@@ -462,8 +462,9 @@ def test_minimize_has_errors_from_the_hessian(unit):
     assert pickle.loads(pickle.dumps(result)).standard_errors == result.standard_errors
 
 
-def test_a_minimum_on_a_kink_has_no_tiny_error():
-    data = np.random.default_rng(0).laplace(3, 1, 51)
+@pytest.mark.parametrize("seed", [0, 4, 7])
+def test_a_minimum_on_a_kink_has_no_tiny_error(seed):
+    data = np.random.default_rng(seed).laplace(3, 1, 51)
     centre, scale = pytensor.shared(1.0, "centre"), pytensor.shared(1.0, "scale")
     result = minimize((pt.log(scale) + abs(data - centre) / scale).sum(), [centre, scale], **QUICK)
     assert result.notes == {"centre": "on a kink"} and np.isnan(result.standard_errors["centre"])

@@ -3,6 +3,7 @@
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,10 +13,12 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.utils._pytree import tree_map_only
 
 import optrules
 import optrules.torch
+from optrules.graph.blocks import from_blocks
 from optrules.torch import Optimizer
 
 FOLDER, DEVICE = sys.argv[1:]
@@ -32,7 +35,8 @@ SAVED = {"exact": STACKS[0], "narrow": "low_precision(adamw(lr=0.05), bits=8)"}
 def built(text, mesh=None, **options):
     """Among three ranks, its shards are uneven, and some are empty."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(40, 7), nn.Tanh(), nn.Linear(7, 2), nn.Linear(2, 1)).double()
+    layers = nn.Linear(40, 128), nn.Tanh(), nn.Linear(128, 2), nn.Linear(2, 128), nn.Linear(128, 1)
+    model = nn.Sequential(*layers).double()
     if mesh:
         fully_shard(model[0], mesh=mesh), fully_shard(model, mesh=mesh)
     return model, Optimizer(optrules.from_config(text), model.named_parameters(), **options)
@@ -83,6 +87,38 @@ def check_collectives_and_state(mesh):
     assert (held.placements, held.to_local().shape) == (p.placements, p.to_local().shape)
     with pytest.raises(ValueError, match=r"torch\.distributed\.checkpoint"):
         optrules.save(f"{FOLDER}/refused", optimizer)
+
+
+def check_narrow_state_dicts(mesh):
+    """Rows of whole blocks are not copied, and other runs read them as the same values."""
+    trained(*(run := built(SAVED["narrow"], mesh)), range(2))
+    saved, live = run[1].state_dict(), run[1].state[run[0][2].weight]["exp_avg"]
+    codes, scales = (saved["state"][2][f"exp_avg.{i}"] for i in range(2))
+    assert codes.to_local().data_ptr() == live.data_ptr()
+    assert codes.to_local().nbytes + scales.to_local().nbytes == live.nbytes
+    rows = [torch.empty(128) for _ in range(2)]
+    dist.all_gather(rows, torch.tensor(from_blocks(np, live.cpu().numpy(), (128,))))
+    for model, optimizer in (built("adamw", mesh), built("adamw")):
+        gathered = tree_map_only(DTensor, DTensor.full_tensor, saved)
+        optimizer.load_state_dict(saved if hasattr(model, "unshard") else gathered)
+        loaded = optimizer.state[model[2].weight]["exp_avg"]
+        loaded = loaded.full_tensor() if hasattr(model, "unshard") else loaded
+        assert_same(loaded.float(), torch.stack(rows), 0)
+
+
+def check_unsupported_placements(mesh):
+    p = nn.Parameter(DTensor.from_local(torch.ones(2, 2), mesh, [Partial()]))
+    with pytest.raises(ValueError, match="plain Shard on at most one dimension"):
+        Optimizer(optrules.adam, [p])
+    tensors = [distribute_tensor(torch.ones(2, 128), mesh, [Shard(i)]) for i in range(2)]
+    by_rows, by_columns = (
+        Optimizer(optrules.from_config(SAVED["narrow"]), [nn.Parameter(x)]) for x in tensors
+    )
+    by_rows.param_groups[0]["params"][0].grad = tensors[0].clone()
+    by_rows.step()
+    with pytest.raises(ValueError, match="is in rows"):
+        by_columns.load_state_dict(by_rows.state_dict())
+    assert not by_columns.state
 
 
 def check_other_placements(mesh):
@@ -150,6 +186,7 @@ def on_rank(rank, size):
     mesh = init_device_mesh(DEVICE, (size,))
     if size == 2:
         save(mesh), check_collectives_and_state(mesh), check_other_placements(mesh)
+        check_narrow_state_dicts(mesh), check_unsupported_placements(mesh)
         check_refusals_and_zero()
     else:
         resume(mesh)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from collections import UserDict
 from functools import partial
 
 import numpy as np
@@ -344,6 +345,28 @@ def test_state_that_is_cleared_or_offloaded_is_freed_at_once(offloads):
                 {key: x.clone() for key, x in slots.items()}
             ) if offloads else slots.clear()
         assert memory.expired()
+        ends.append(train(optimizer, params, [3]))
+    assert_close(*ends, 1e-9)
+
+
+@pytest.mark.parametrize("offset", [0, 4, 10**6])
+@pytest.mark.parametrize("label", ["Parameter", "gradient"])
+def test_a_tensor_whose_storage_was_freed_is_refused(label, offset):
+    p = torch.nn.Parameter(torch.ones(offset + 8)[offset:])
+    p.grad = torch.ones(offset + 8)[offset:]
+    (optimizer := Optimizer(adam, [p])).step()
+    (p.grad if label == "gradient" else p).untyped_storage().resize_(0)
+    with pytest.raises((TypeError, ValueError), match=label):
+        optimizer.step()
+
+
+def test_a_parameters_state_may_be_any_mapping():
+    ends = []
+    for make in (torch.optim.Adam, partial(Optimizer, adam)):
+        train(optimizer := make(params := tensors()), params, [1])
+        slots = optimizer.state[params[0]] = UserDict(optimizer.state[params[0]])
+        train(optimizer, params, [2])
+        slots["exp_avg"] = torch.zeros_like(params[0])
         ends.append(train(optimizer, params, [3]))
     assert_close(*ends, 1e-9)
 
