@@ -22,7 +22,7 @@ def exported(key: str, held: torch.Tensor, codec: Codec, local: Local) -> dict[s
     if not (widths := codec.row_widths(math.prod(whole.shape[1:])) if _has_rows(whole) else []):
         values = torch.tensor(codec.decoded(held.cpu().numpy(), shape))
         return {key: local.shown(values.to(held.device, torch.bfloat16))}
-    found, start = {SHAPE: torch.tensor(whole.shape)}, 0
+    found, start = {SHAPE: torch.tensor(whole.shape, device=held.device)}, 0
     for i, width in enumerate(widths):
         rows = held[start : (start := start + shape[0] * width)].view(shape[0], width)
         found[f"{key}.{i}"] = torch.distributed.tensor.DTensor.from_local(

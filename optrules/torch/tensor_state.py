@@ -172,7 +172,7 @@ class TensorState:
                     coded_shards.exported(key, found.pop(key), cell.codec, self._locals[p])
                 )
             elif p and cell.start.shape != slot.start.shape:
-                found[SHAPE] = torch.tensor(p.shape)
+                found[SHAPE] = torch.tensor(p.shape, device=self._device)
         return found
 
     def _is_laid_out_alike(self, slot: Slot) -> bool:
