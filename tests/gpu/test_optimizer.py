@@ -70,6 +70,9 @@ def test_a_torch_tensor_has_its_own_dtype_whatever_its_interface_says(monkeypatc
     class Tensor(DeviceArray):  # torch 2.6 describes bfloat16 as "<f2".
         dtype, layout = "torch.bfloat16", "torch.strided"
 
+        def storage_offset(self):
+            return 0
+
         def is_neg(self):
             return False
 
