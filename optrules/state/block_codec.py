@@ -37,5 +37,5 @@ class EightBits(Codec):
     def encoded(self, value: np.ndarray) -> np.ndarray:
         return to_blocks(np, np.asarray(value, "float32"), np.array(HALF_A_LEVEL))
 
-    def row_widths(self, entries: int) -> list[int]:
-        return [] if entries % BLOCK else [entries, 2 * entries // BLOCK]
+    def scale_bytes(self, entries: int) -> int:
+        return 2 * -(-entries // BLOCK)

@@ -38,12 +38,11 @@ class Codec:
     def encoded(self, value: np.ndarray) -> np.ndarray:
         return value
 
-    def row_widths(self, entries: int) -> list[int]:
-        """For a codec that changes the shape: a row's length in each section of the array.
-
-        It is empty if rows of so many entries are not held apart. Sharded state dicts use it.
+    def scale_bytes(self, entries: int) -> int:
+        """For a codec that changes the shape. Its array starts with a code for each entry, and
+        ends with so many bytes that the entries share. Sharded state dicts keep the two apart.
         """
-        return []
+        return 0
 
 
 EXACT = Codec()

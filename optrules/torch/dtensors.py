@@ -34,6 +34,15 @@ class LocalShard(Local):
         self.shard, self.group = _shard_of(param)
         super().__init__(param, self.shard.of(param.shape) if self.shard else param.shape)
 
+    @property
+    def cut(self) -> tuple[int, int]:
+        """The sharded axis, and a full shard's length. One rank names the axis that more would."""
+        shape, placements = self.whole.shape, self.whole.placements
+        if self.shard:
+            return self.shard.axis % len(shape), math.ceil(self.shard.total / self.group.size())
+        axis = next((x.dim for x in placements if x.is_shard()), 0)
+        return axis, math.prod(shape[axis : axis + 1])
+
     def tensor(self) -> torch.Tensor:
         return self.whole.detach().to_local()
 

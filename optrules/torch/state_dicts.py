@@ -4,6 +4,7 @@ torch has no place for state of the whole model, so that goes with the first par
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,7 @@ import torch
 from optrules.records.entries import Entry
 from optrules.runs.snapshots import matched, restore
 from optrules.stacks.parameters import Parameter
-from optrules.state.codecs import Codec
-from optrules.torch import coded_shards
+from optrules.torch.coded_shards import codec_for, own_part
 from optrules.torch.dtensors import is_dtensor, local_part
 from optrules.torch.engine import Engine
 from optrules.torch.slot_names import SHAPE, STEP
@@ -47,13 +47,12 @@ def load(engine: Engine, state: Saved, is_old: bool) -> None:
         given = slots if is_old or not p or STEP in slots else {STEP: torch.ones(()), **slots}
         if p:
             _check(p, given)
-            given = coded_shards.joined(p, given)
         for key, value in given.items():
             slot = own_names.get(key, key)
             is_own = p is not None and (is_old or key in own_names or (None, slot) not in by_slot)
             entry = by_slot.get((p.label if p and is_own else None, slot))
             if value is not None and key != SHAPE:
-                values.update([_named(slot, p, entry, torch.as_tensor(value), engine)])
+                values.update([_named(slot, p, entry, value, engine)])
     labels = {params[x].label for x in state if x in params}
     wanted = {x.name: x for x in entries if is_old or x.label in (None, *labels)}
     if not is_old:
@@ -91,22 +90,24 @@ def _check(p: Parameter, slots: Mapping[str, torch.Tensor | None]) -> None:
 
 
 def _named(
-    slot: str, p: Parameter | None, entry: Entry | None, value: torch.Tensor, engine: Engine
+    slot: str, p: Parameter | None, entry: Entry | None, given: Any, engine: Engine
 ) -> tuple[str, np.ndarray]:
     """A value as a checkpoint would hold it. torch casts all state to its parameter's dtype."""
-    if p and entry and entry.label and engine.state.is_sharded(p, slot) and value.shape == p.shape:
-        value = local_part(value, p.array)
-    elif is_dtensor(value):
-        value = value.full_tensor()
+    local = engine.state.shard_of(p, slot) if p and entry and entry.label else None
+    if p and isinstance(given, Mapping):
+        value = own_part(given, p, local, bool(entry and entry.codec))
+    elif local and np.shape(given) == local.whole.shape:
+        value = local_part(torch.as_tensor(given), local.whole)
+    else:
+        value = given.full_tensor() if is_dtensor(given) else torch.as_tensor(given)
     value, codec = value.detach().cpu().to_dense(), ""
-    named = {f"torch.{x.torch_dtype}": name for name, x in Codec.by_name.items()}
     is_float = entry is not None and "float" in entry.dtype
     is_coded = entry is not None and (entry.codec or (is_float and not value.is_floating_point()))
-    if is_coded and str(value.dtype) in named:
-        codec = f":{named[str(value.dtype)]}"
-        if not value.numel():  # A rank may have no rows.
-            value = torch.tensor(Codec.by_name[codec[1:]]().first(np.zeros(0, "float32")))
-        value = value.view(getattr(torch, f"int{8 * value.element_size()}"))
+    if is_coded and (found := codec_for(value)):
+        value, codec = (
+            value.view(getattr(torch, f"int{8 * value.element_size()}")),
+            f":{found.name}",
+        )
     else:
         dtype = "float64" if entry is None else "float32" if entry.codec else entry.dtype
         value = value.to(getattr(torch, dtype))

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, MutableMapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -151,15 +152,16 @@ class TensorState:
         """Our name for each key of a parameter's state."""
         return {self._key(slot): slot.name for slot in self._slots[p]}
 
-    def is_sharded(self, p: Parameter, name: str) -> bool:
+    def shard_of(self, p: Parameter, name: str) -> LocalShard | None:
+        """The parameter's, if this slot is sharded as that is."""
         is_like = any(x.name == name and x.cell in self._like for x in self._slots[p])
-        return is_like and isinstance(self._locals.get(p), LocalShard)
+        return local if is_like and isinstance(local := self._locals.get(p), LocalShard) else None
 
     def exported(
         self, p: Parameter | None, saved: Collection[tuple[str | None, str | None]]
-    ) -> Slots:
+    ) -> dict[str, Any]:
         """For a state dict. `saved` has the labels and names of the slots to give."""
-        found, shown = {}, self.shown[p.array] if p else self.of_model
+        found, shown = dict[str, Any](), self.shown[p.array] if p else self.of_model
         for slot in (x for x in self._slots[p] if (p and p.label, x.name) in saved):
             key, cell = self._key(slot), slot.cell
             found[key] = shown[key] if cell in self._buffers else shown[key].clone()
@@ -167,12 +169,11 @@ class TensorState:
                 found[key] = (
                     found[key].cpu().to(torch.float32 if found[key] < 2**24 else torch.float64)
                 )
-            elif p and cell.start.shape != slot.start.shape and self.is_sharded(p, slot.name):
-                found.update(
-                    coded_shards.exported(key, found.pop(key), cell.codec, self._locals[p])
-                )
             elif p and cell.start.shape != slot.start.shape:
-                found[SHAPE] = torch.tensor(p.shape, device=self._device)
+                if local := self.shard_of(p, slot.name):
+                    found[key] = coded_shards.exported(found[key], cell.codec, local)
+                else:
+                    found[SHAPE] = torch.tensor(p.shape, device=self._device)
         return found
 
     def _is_laid_out_alike(self, slot: Slot) -> bool:

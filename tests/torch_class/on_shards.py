@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,12 +10,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import optrules
 import optrules.torch
@@ -29,7 +30,12 @@ STACKS = [
     "max_norm(adafactor(min_dim_size_to_factor=2), 0.4, axis=0)",
     "gradient_noise(prodigy, seed=0)",
 ]
-SAVED = {"exact": STACKS[0], "narrow": "low_precision(adamw(lr=0.05), bits=8)"}
+SAVED = {
+    "exact": STACKS[0],
+    "halved": "low_precision(adamw(lr=0.05))",
+    "narrow": "low_precision(adamw(lr=0.05), bits=8)",
+    "flattened": "low_precision(adamw(lr=0.05), bits=8)",
+}
 
 
 def built(text, mesh=None, **options):
@@ -89,36 +95,61 @@ def check_collectives_and_state(mesh):
         optrules.save(f"{FOLDER}/refused", optimizer)
 
 
+def stepped(text, mesh, shape, placement, steps=2):
+    """Neighbouring entries differ widely in size, so a wrong scale shows."""
+    torch.manual_seed(0)
+    place = (lambda x: distribute_tensor(x, mesh, [placement])) if placement else (lambda x: x)
+    p = nn.Parameter(place(torch.ones(shape)))
+    optimizer = Optimizer(optrules.from_config(text), [p])
+    for _ in range(steps):
+        p.grad = place(torch.randn(shape) * (2 * torch.randn(shape)).exp())
+        optimizer.step()
+    return p, optimizer
+
+
+def moment(p, optimizer):
+    """All of the first moment, from the live state."""
+    held = optimizer.state[p]["exp_avg"]
+    if held.dtype == torch.int8 and isinstance(p, DTensor):
+        values = torch.tensor(from_blocks(np, held.cpu().numpy(), p.to_local().shape))
+        held = DTensor.from_local(
+            values, p.device_mesh, p.placements, shape=p.shape, stride=p.stride()
+        )
+    return (held.full_tensor() if isinstance(held, DTensor) else held).float()
+
+
 def check_narrow_state_dicts(mesh):
-    """Rows of whole blocks are not copied, and other runs read them as the same values."""
-    trained(*(run := built(SAVED["narrow"], mesh)), range(2))
-    saved, live = run[1].state_dict(), run[1].state[run[0][2].weight]["exp_avg"]
-    codes, scales = (saved["state"][2][f"exp_avg.{i}"] for i in range(2))
-    assert codes.to_local().data_ptr() == live.data_ptr()
-    assert codes.to_local().nbytes + scales.to_local().nbytes == live.nbytes
-    rows = [torch.empty(128) for _ in range(2)]
-    dist.all_gather(rows, torch.tensor(from_blocks(np, live.cpu().numpy(), (128,))))
-    for model, optimizer in (built("adamw", mesh), built("adamw")):
+    """They stay narrow, and other runs read them as the same values, however those are placed."""
+    cases = [(4, 256), 0], [(5, 70), 0], [(2, 3, 50), 0], [(70, 5), 1], [(3, 7, 30), 1], [(300,), 0]
+    for shape, axis in cases:
+        p, optimizer = stepped(SAVED["narrow"], mesh, shape, Shard(axis))
+        saved, wanted = optimizer.state_dict(), moment(p, optimizer)
         gathered = tree_map_only(DTensor, DTensor.full_tensor, saved)
-        optimizer.load_state_dict(saved if hasattr(model, "unshard") else gathered)
-        loaded = optimizer.state[model[2].weight]["exp_avg"]
-        loaded = loaded.full_tensor() if hasattr(model, "unshard") else loaded
-        assert_same(loaded.float(), torch.stack(rows), 0)
+        size = sum(x.nbytes for x in tree_leaves(gathered["state"][0]["exp_avg"]))
+        assert size <= p.numel() * (1.1 if p.ndim > 1 else 2)
+        if shape == (4, 256) and len(p.to_local()):
+            codes = saved["state"][0]["exp_avg"]["codes"].to_local()
+            assert codes.data_ptr() == optimizer.state[p]["exp_avg"].data_ptr()
+        for state, placement in product([saved, gathered], [Shard(0), Shard(p.ndim - 1), None]):
+            other = stepped("adamw", mesh, shape, placement, 0)
+            other[1].load_state_dict(state)
+            assert_same(moment(*other), wanted, 0)
+            if placement:  # New blocks keep all but what is 2^-16 of their largest entry.
+                other = stepped(SAVED["narrow"], mesh, shape, placement, 0)
+                other[1].load_state_dict(state)
+                lost = 0 if placement == Shard(axis) else 2**-15 * wanted.abs().max()
+                assert_same(moment(*other), wanted, lost)
 
 
-def check_unsupported_placements(mesh):
+def check_bad_input(mesh):
     p = nn.Parameter(DTensor.from_local(torch.ones(2, 2), mesh, [Partial()]))
     with pytest.raises(ValueError, match="plain Shard on at most one dimension"):
         Optimizer(optrules.adam, [p])
-    tensors = [distribute_tensor(torch.ones(2, 128), mesh, [Shard(i)]) for i in range(2)]
-    by_rows, by_columns = (
-        Optimizer(optrules.from_config(SAVED["narrow"]), [nn.Parameter(x)]) for x in tensors
-    )
-    by_rows.param_groups[0]["params"][0].grad = tensors[0].clone()
-    by_rows.step()
-    with pytest.raises(ValueError, match="is in rows"):
-        by_columns.load_state_dict(by_rows.state_dict())
-    assert not by_columns.state
+    saved = stepped(SAVED["narrow"], mesh, (4, 70), Shard(0))[1].state_dict()
+    _, other = stepped(SAVED["narrow"], mesh, (70, 4), Shard(0), 0)
+    with pytest.raises(ValueError, match=r"has shape \(70, 4\), but its narrow state"):
+        other.load_state_dict(saved)
+    assert not other.state
 
 
 def check_other_placements(mesh):
@@ -158,19 +189,21 @@ def check_refusals_and_zero():
         assert [x["step"] for x in optimizer.state_dict()["state"].values()] == [1, 1]
 
 
+def state_of(run, name):
+    options = StateDictOptions(flatten_optimizer_state_dict=name == "flattened")
+    return dict(zip(("model", "optimizer"), get_state_dict(*run, options=options), strict=True))
+
+
 def save(mesh):
     for name, text in SAVED.items():
         trained(*(run := built(text, mesh)), range(3))
-        state = dict(zip(("model", "optimizer"), get_state_dict(*run), strict=True))
-        checkpoint.save(state, checkpoint_id=f"{FOLDER}/{name}")
+        checkpoint.async_save(state_of(run, name), checkpoint_id=f"{FOLDER}/{name}").result()
         torch.save(trained(*run, [3]), f"{FOLDER}/{name}{dist.get_rank()}.pt")
 
 
 def resume(mesh):
     for name, text in SAVED.items():
-        state = dict(
-            zip(("model", "optimizer"), get_state_dict(*(run := built(text, mesh))), strict=True)
-        )
+        state = state_of(run := built(text, mesh), name)
         checkpoint.load(state, checkpoint_id=f"{FOLDER}/{name}")
         set_state_dict(*run, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
         assert optrules.metrics(run[1])["step"] == 3
@@ -186,12 +219,11 @@ def on_rank(rank, size):
     mesh = init_device_mesh(DEVICE, (size,))
     if size == 2:
         save(mesh), check_collectives_and_state(mesh), check_other_placements(mesh)
-        check_narrow_state_dicts(mesh), check_unsupported_placements(mesh)
-        check_refusals_and_zero()
+        check_bad_input(mesh), check_refusals_and_zero()
     else:
         resume(mesh)
     if size == 3:
-        check_against_one_process(mesh)
+        check_against_one_process(mesh), check_narrow_state_dicts(mesh)
     dist.destroy_process_group()
 
 
