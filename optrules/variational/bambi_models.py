@@ -48,7 +48,8 @@ class BambiModel:
         """Bambi's `fit` leaves out offsets, and the likelihood's parameters for each row."""
         deterministics = {x.name for x in self.inner.deterministics}
         for_each_row = deterministics.intersection(self._model.family.likelihood.params)
-        return [x for x in names if x not in for_each_row and not x.endswith("_offset")]
+        offsets = {f"{x}_offset" for x in deterministics}  # A predictor's name may end so too.
+        return [x for x in names if x not in for_each_row | offsets]
 
     def arrange(self, data: "arviz.InferenceData") -> None:
         """Give a result the marks of Bambi's own, and its order of dimensions."""

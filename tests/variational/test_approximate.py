@@ -415,6 +415,14 @@ def test_bambi_predicts_from_the_result():
     assert_close(predicted[groups[0]]["mu"].values.mean(axis=(0, 1)), np.array([5, 25]), 0.05)
 
 
+def test_a_bambi_predictor_may_be_named_like_an_offset():
+    bambi, pandas = pytest.importorskip("bambi"), pytest.importorskip("pandas")
+    x = np.linspace(0, 9, 42)
+    rows = pandas.DataFrame({"x_offset": x, "y": 5 + 2 * x + np.sin(9 * x)})
+    posterior = approximate(bambi.Model("y ~ x_offset", rows), **GAUSSIAN).posterior
+    assert_close(posterior["x_offset"].values.mean(), 2, 0.1)
+
+
 def test_a_bambi_result_is_laid_out_as_its_own_fit_and_keeps_edits():
     bambi, pandas = pytest.importorskip("bambi"), pytest.importorskip("pandas")
     x, group = np.linspace(0, 9, 42), np.tile(list("abc"), 14)
