@@ -14,31 +14,35 @@ import torch
 from optrules.stacks.parameters import Parameter
 from optrules.state.codecs import Codec
 from optrules.torch.dtensors import LocalShard, is_dtensor, local_part
+from optrules.torch.slot_names import STEP
 
 Pieces = Mapping[str, torch.Tensor]
 
 
-def exported(held: torch.Tensor, codec: Codec, local: LocalShard) -> Pieces | torch.Tensor:
-    """A shard may end after any slice. If a slice is one or two entries, bfloat16 is smaller."""
-    shape, (axis, _), tensor = local.param.shape, local.cut, torch.distributed.tensor
-    entries = _in_a_slice(shape, axis)
-    if (width := codec.scale_bytes(entries)) >= entries:
-        values = torch.tensor(codec.decoded(held.cpu().numpy(), shape))
+def exported(
+    held: torch.Tensor, codec: Codec, local: LocalShard, step: torch.Tensor
+) -> Pieces | torch.Tensor:
+    """A copy. The scales cannot be a view, since torch's tools crash on a DTensor at an offset."""
+    shape, (axis, _) = local.param.shape, local.cut
+    entries, size = _in_a_slice(shape, axis), codec.scale_bytes(math.prod(shape))
+    if (width := codec.scale_bytes(entries)) >= entries:  # For a vector, bfloat16 is smaller.
+        values = torch.from_numpy(codec.decoded(held.cpu().numpy(), shape))
         return local.shown(values.to(held.device, torch.bfloat16))
-    start = len(held) - codec.scale_bytes(math.prod(shape))
-    end = start + shape[axis] * width
-    if end > len(held):  # The codes are copied too, or a later step would change them alone.
-        held = torch.nn.functional.pad(held, (0, end - len(held)))
-    scales = tensor.DTensor.from_local(
-        # The same memory with no storage offset, which `async_save` cannot take in a DTensor.
-        torch.from_dlpack(held[start:end]).view(shape[axis], width),
+    rows = held.new_zeros(shape[axis], width)
+    rows.view(-1)[:size] = held[len(held) - size :]
+    scales = torch.distributed.tensor.DTensor.from_local(
+        rows,
         local.whole.device_mesh,
-        [x if x.is_replicate() else tensor.Shard(0) for x in local.whole.placements],
+        _by_rows(local),
         shape=(local.whole.shape[axis], width),
         stride=(width, 1),
     )
-    codes = local.shown(held[: math.prod(shape)].view(shape))
-    return {"codes": codes, "scales": scales, "cut": torch.tensor(local.cut, device=held.device)}
+    return {
+        "codes": local.shown(held[: math.prod(shape)].view(shape).clone()),
+        "scales": scales,
+        "cut": torch.tensor(local.cut, device=held.device),
+        STEP: step.to("cpu", torch.int64, copy=True),  # To notice a load that missed this slot.
+    }
 
 
 def own_part(
@@ -47,25 +51,39 @@ def own_part(
     """This rank's array, or its values. If the ranks' borders have moved, it is a collective."""
     codec, (axis, length) = _checked_codec(pieces, p), pieces["cut"].tolist()
     codes, scales = pieces["codes"], pieces["scales"]
-    shard = local.shard if local else None
-    if local and shard and local.cut == (axis, length):
-        rows = scales.to_local() if is_dtensor(scales) else scales[shard.start :]
-        return torch.from_numpy(_joined(codec, local_part(codes, p.array), rows))
+    if local and local.cut == (axis, length):
+        rows = local_part(scales, local.whole, _by_rows(local))
+        return torch.from_numpy(_joined(codec, local_part(codes, local.whole), rows))
     codes, scales = (x.full_tensor() if is_dtensor(x) else x for x in (codes, scales))
-    values = np.empty(p.shape, "float32")  # Only the shards that overlap ours are ever touched.
     starts = range(0, p.shape[axis], length)
-    if shard and shard.axis % len(p.shape) == axis:
+    if local and (shard := local.shard) and local.cut[0] == axis:
         starts = range(shard.start - shard.start % length, shard.start + shard.length, length)
+    values = np.empty(p.shape, "float32")  # Only the shards that overlap ours take memory.
     for start in starts:
         index = *[slice(None)] * axis, slice(start, start + length)
         held = _joined(codec, codes[index], scales[start:])
         values[index] = codec.decoded(held, tuple(codes[index].shape))
-    values = np.array(shard.sliced(np, values)) if shard else values
-    return torch.from_numpy(codec.encoded(values) if as_coded else values)
+    return own_values(values, local, codec if as_coded else None)
+
+
+def own_values(whole: np.ndarray, local: LocalShard | None, codec: Codec | None) -> torch.Tensor:
+    values = np.array(local.shard.sliced(np, whole)) if local and local.shard else whole
+    return torch.from_numpy(codec.encoded(values) if codec else values)
+
+
+def codec_for(value: object) -> Codec | None:
+    """The one whose arrays have this tensor's dtype."""
+    dtype = str(getattr(value, "dtype", None)).removeprefix("torch.")
+    return next((x() for x in Codec.by_name.values() if x.torch_dtype == dtype), None)
 
 
 def _in_a_slice(shape: tuple[int, ...], axis: int) -> int:
     return math.prod(shape[:axis] + shape[axis + 1 :])
+
+
+def _by_rows(local: LocalShard) -> list[object]:
+    rows = torch.distributed.tensor.Shard(0)
+    return [x if x.is_replicate() else rows for x in local.whole.placements]
 
 
 def _joined(codec: Codec, codes: torch.Tensor, scales: torch.Tensor) -> np.ndarray:
@@ -77,17 +95,11 @@ def _joined(codec: Codec, codes: torch.Tensor, scales: torch.Tensor) -> np.ndarr
 
 
 def _checked_codec(pieces: Pieces, p: Parameter) -> Codec:
-    forms = {key: tuple(getattr(x, "shape", ())) for key, x in pieces.items()}
-    if forms.get("cut") == (2,) and (codec := codec_for(pieces.get("codes"))):
-        axis, length = pieces["cut"].tolist()
-        if 0 <= axis < len(p.shape) and length > 0:
-            rows = p.shape[axis], codec.scale_bytes(_in_a_slice(p.shape, axis))
-            if forms == {"codes": p.shape, "scales": rows, "cut": (2,)}:
-                return codec
-    raise ValueError(f"{p.label} has shape {p.shape}, but its narrow state has the parts {forms}.")
-
-
-def codec_for(value: object) -> Codec | None:
-    """The one whose arrays have this tensor's dtype."""
-    dtype = str(getattr(value, "dtype", None)).removeprefix("torch.")
-    return next((x() for x in Codec.by_name.values() if x.torch_dtype == dtype), None)
+    forms = {key: (x.dtype, tuple(x.shape)) for key, x in pieces.items() if torch.is_tensor(x)}
+    cut = pieces["cut"].tolist() if forms.get("cut") == (torch.int64, (2,)) else None
+    if cut and cut[0] in range(len(p.shape)) and 0 < cut[1] <= max(p.shape[cut[0]], 1):
+        codec, dtype = codec_for(pieces.get("codes")), forms.get("codes", [None])[0]
+        rows = codec and (p.shape[cut[0]], codec.scale_bytes(_in_a_slice(p.shape, cut[0])))
+        if codec and (forms["codes"][1], forms.get("scales")) == (p.shape, (dtype, rows)):
+            return codec
+    raise ValueError(f"{p.label} has shape {p.shape}, but its narrow state has {forms}, cut {cut}.")

@@ -40,8 +40,8 @@ class LocalShard(Local):
         shape, placements = self.whole.shape, self.whole.placements
         if self.shard:
             return self.shard.axis % len(shape), math.ceil(self.shard.total / self.group.size())
-        axis = next((x.dim for x in placements if x.is_shard()), 0)
-        return axis, math.prod(shape[axis : axis + 1])
+        axis = next((x.dim % len(shape) for x in placements if x.is_shard()), 0)
+        return axis, max(1, math.prod(shape[axis : axis + 1]))
 
     def tensor(self) -> torch.Tensor:
         return self.whole.detach().to_local()
@@ -83,13 +83,18 @@ def local_for(param: Parameter) -> Local:
     return Gathered(param) if is_short else local
 
 
-def local_part(value: torch.Tensor, like: "DTensor") -> torch.Tensor:
-    """This rank's part of a DTensor or a whole tensor, if it were placed as `like` is."""
+def local_part(
+    value: torch.Tensor, like: "DTensor", placements: Sequence[object] = ()
+) -> torch.Tensor:
+    """This rank's part of a DTensor or a whole tensor, if it were placed on the mesh of `like`.
+
+    The placements are those of `like` unless they are given.
+    """
     mesh, tensor = like.device_mesh, torch.distributed.tensor
     if not is_dtensor(value):
         value = tensor.DTensor.from_local(value, mesh, [tensor.Replicate()] * mesh.ndim)
-    if value.placements != like.placements:
-        value = value.redistribute(mesh, like.placements)
+    if value.placements != (placements := tuple(placements) or like.placements):
+        value = value.redistribute(mesh, placements)
     local = value.detach().to_local()
     return local.wait() if hasattr(local, "wait") else local
 

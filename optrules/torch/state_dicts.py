@@ -12,8 +12,8 @@ import torch
 from optrules.records.entries import Entry
 from optrules.runs.snapshots import matched, restore
 from optrules.stacks.parameters import Parameter
-from optrules.torch.coded_shards import codec_for, own_part
-from optrules.torch.dtensors import is_dtensor, local_part
+from optrules.torch.coded_shards import codec_for, own_part, own_values
+from optrules.torch.dtensors import LocalShard, is_dtensor, local_part
 from optrules.torch.engine import Engine
 from optrules.torch.slot_names import SHAPE, STEP
 from optrules.torch.tensor_state import Slots
@@ -52,7 +52,9 @@ def load(engine: Engine, state: Saved, is_old: bool) -> None:
             is_own = p is not None and (is_old or key in own_names or (None, slot) not in by_slot)
             entry = by_slot.get((p.label if p and is_own else None, slot))
             if value is not None and key != SHAPE:
-                values.update([_named(slot, p, entry, value, engine)])
+                local = engine.state.shard_of(p, slot) if p and entry and entry.label else None
+                own = _on_this_rank(value, p, local, bool(entry and entry.codec), SHAPE in given)
+                values.update([_named(slot, p, entry, own)])
     labels = {params[x].label for x in state if x in params}
     wanted = {x.name: x for x in entries if is_old or x.label in (None, *labels)}
     if not is_old:
@@ -87,19 +89,31 @@ def _check(p: Parameter, slots: Mapping[str, torch.Tensor | None]) -> None:
         raise ValueError(f"{p.label} has shape {p.shape}, but its state is for {shape.tolist()}.")
     if (step := slots.get(STEP)) is not None and not 0 <= float(step) < np.inf:
         raise ValueError(f"The state for {p.label} has a step count of {float(step)}.")
+    for key, pieces in slots.items():
+        if isinstance(pieces, Mapping) and step is not None and pieces.get(STEP, step) != step:
+            raise ValueError(
+                f"{key} of {p.label} is from another step than the rest of its state. torch leaves "
+                "it so if you load another precision with broadcast_from_rank0."
+            )
+
+
+def _on_this_rank(
+    given: Any, p: Parameter | None, local: LocalShard | None, as_coded: bool, is_unsharded: bool
+) -> torch.Tensor:
+    if p and isinstance(given, Mapping):
+        return own_part(given, p, local, as_coded)
+    if local and np.shape(given) == local.whole.shape:
+        return local_part(torch.as_tensor(given), local.whole)
+    if local and is_unsharded and (codec := codec_for(given)):
+        whole = codec.decoded(given.cpu().numpy(), tuple(local.whole.shape))
+        return own_values(whole, local, codec if as_coded else None)
+    return given.full_tensor() if is_dtensor(given) else torch.as_tensor(given)
 
 
 def _named(
-    slot: str, p: Parameter | None, entry: Entry | None, given: Any, engine: Engine
+    slot: str, p: Parameter | None, entry: Entry | None, value: torch.Tensor
 ) -> tuple[str, np.ndarray]:
     """A value as a checkpoint would hold it. torch casts all state to its parameter's dtype."""
-    local = engine.state.shard_of(p, slot) if p and entry and entry.label else None
-    if p and isinstance(given, Mapping):
-        value = own_part(given, p, local, bool(entry and entry.codec))
-    elif local and np.shape(given) == local.whole.shape:
-        value = local_part(torch.as_tensor(given), local.whole)
-    else:
-        value = given.full_tensor() if is_dtensor(given) else torch.as_tensor(given)
     value, codec = value.detach().cpu().to_dense(), ""
     is_float = entry is not None and "float" in entry.dtype
     is_coded = entry is not None and (entry.codec or (is_float and not value.is_floating_point()))

@@ -171,7 +171,7 @@ class TensorState:
                 )
             elif p and cell.start.shape != slot.start.shape:
                 if local := self.shard_of(p, slot.name):
-                    found[key] = coded_shards.exported(found[key], cell.codec, local)
+                    found[key] = coded_shards.exported(found[key], cell.codec, local, shown[STEP])
                 else:
                     found[SHAPE] = torch.tensor(p.shape, device=self._device)
         return found

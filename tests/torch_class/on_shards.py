@@ -1,6 +1,7 @@
 """Run by test_sharded.py: `on_shards.py FOLDER DEVICE` compares sharded runs with one process."""
 
 import sys
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 
@@ -10,7 +11,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -126,11 +133,12 @@ def check_narrow_state_dicts(mesh):
         saved, wanted = optimizer.state_dict(), moment(p, optimizer)
         gathered = tree_map_only(DTensor, DTensor.full_tensor, saved)
         size = sum(x.nbytes for x in tree_leaves(gathered["state"][0]["exp_avg"]))
-        assert size <= p.numel() * (1.1 if p.ndim > 1 else 2)
-        if shape == (4, 256) and len(p.to_local()):
-            codes = saved["state"][0]["exp_avg"]["codes"].to_local()
-            assert codes.data_ptr() == optimizer.state[p]["exp_avg"].data_ptr()
-        for state, placement in product([saved, gathered], [Shard(0), Shard(p.ndim - 1), None]):
+        assert size <= p.numel() * (1.04 if p.ndim > 1 else 2) + 24  # The cut and the step.
+        optimizer.step()  # It must not reach the codes alone.
+        replicated = tree_map_only(DTensor, lambda x: x.redistribute(mesh, [Replicate()]), saved)
+        for state, placement in product(
+            [saved, gathered, replicated], [Shard(0), Shard(p.ndim - 1), None]
+        ):
             other = stepped("adamw", mesh, shape, placement, 0)
             other[1].load_state_dict(state)
             assert_same(moment(*other), wanted, 0)
@@ -139,6 +147,15 @@ def check_narrow_state_dicts(mesh):
                 other[1].load_state_dict(state)
                 lost = 0 if placement == Shard(axis) else 2**-15 * wanted.abs().max()
                 assert_same(moment(*other), wanted, lost)
+
+
+def check_unsharded_narrow_state(mesh):
+    p, optimizer = stepped(SAVED["narrow"], mesh, (5, 256), None)
+    wanted = from_blocks(np, optimizer.state[p]["exp_avg"].cpu().numpy(), p.shape)
+    for text, placement in product(["adamw", SAVED["narrow"]], [Shard(0), Replicate()]):
+        other = stepped(text, mesh, p.shape, placement, 0)
+        other[1].load_state_dict(optimizer.state_dict())
+        assert_same(moment(*other), torch.tensor(wanted), 0)
 
 
 def check_bad_input(mesh):
@@ -150,6 +167,12 @@ def check_bad_input(mesh):
     with pytest.raises(ValueError, match=r"has shape \(70, 4\), but its narrow state"):
         other.load_state_dict(saved)
     assert not other.state
+    # torch gives the other ranks none of the float32 moments, but does give them the step count.
+    trained(*(wide := built("adamw", mesh)), range(3))
+    full = get_optimizer_state_dict(*wide, options=StateDictOptions(True, cpu_offload=True))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    with pytest.raises(ValueError, match="from another step") if dist.get_rank() else nullcontext():
+        set_optimizer_state_dict(*built(SAVED["narrow"], mesh), full, options=options)
 
 
 def check_other_placements(mesh):
@@ -224,6 +247,7 @@ def on_rank(rank, size):
         resume(mesh)
     if size == 3:
         check_against_one_process(mesh), check_narrow_state_dicts(mesh)
+        check_unsharded_narrow_state(mesh)
     dist.destroy_process_group()
 
 
