@@ -104,7 +104,7 @@ class CurveProblem(Problem):
             if not math.isfinite(square):
                 differences = self.differences.slope(x, curve, i)
                 if not np.isfinite(differences).all():
-                    differences = self._slope(self.curve, x, curve, i)
+                    differences = self.chord(self.curve, x, curve, i)
                 columns[i] = np.where(np.isfinite(columns[i]), columns[i], differences)
             elif 0 < square**0.5 * abs(x[i]) < rounding and self._cancels(x, curve, i):
                 columns[i] = 0
@@ -133,11 +133,14 @@ class CurveProblem(Problem):
 
     def information(self, point: Point) -> np.ndarray:
         """J such that JᵀJ is the curvature of half the loss, as SciPy takes it."""
-        if not self._loss and point.jacobian is not None:
+        if point.jacobian is None or (self._loss and len(point.jacobian) != len(self._y)):
+            point = self(point.x)
+        assert point.jacobian is not None
+        if not self._loss:
             return point.jacobian
-        r, jacobian = self._linearized(point.x)
-        curvatures = self._loss((r / self._f_scale) ** 2)[2] if self._loss else 1 + 0 * r
-        return jacobian * np.sqrt(np.maximum(curvatures, self.eps))[:, None]
+        r = self._data.weighted(self.curve(point.x) - self._y)
+        curvatures = np.maximum(self._loss((r / self._f_scale) ** 2)[2], self.eps)
+        return point.jacobian * (np.sqrt(curvatures) / self._softened(r)[1])[:, None]
 
     def _flat(self, values: np.ndarray | float) -> np.ndarray:
         if np.shape(values) == self._y.shape:

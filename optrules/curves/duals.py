@@ -11,6 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from scipy import special
 
 Slopes = dict[int, Any]
+_PLAIN = (np.ndarray, np.float64)
 
 # For each argument: its slope's factor, from the arguments and the result.
 _FACTORS: dict[np.ufunc, tuple[Callable[..., Any], ...]] = {
@@ -78,16 +79,24 @@ def _scaled(slopes: Slopes, factor: Any) -> Slopes:
 class Dual(NDArrayOperatorsMixin):
     """`slopes` has the derivative by each parameter that it depends on. Those broadcast to it.
 
-    Whatever would lose the slopes, such as `float` or `np.asarray`, raises `TypeError`.
+    Whatever would lose the slopes, such as `float`, raises `TypeError`.
     """
 
     __slots__ = ("slopes", "value")
 
     def __init__(self, value: Any, slopes: Slopes) -> None:
+        # Another library's array, such as one with units, may have its own arithmetic.
+        if type(value) not in _PLAIN or value.dtype.kind != "f":
+            raise TypeError(f"Derivatives cannot pass through {value!r}.")
         self.value, self.slopes = value, slopes
 
-    def __array__(self, *args: object, **options: object) -> np.ndarray:
-        raise TypeError("An array cannot hold derivatives.")
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        """A number may be an object in an array, as a coefficient of `np.polyval` is."""
+        if self.value.ndim or dtype not in (None, object):
+            raise TypeError("An array of numbers cannot hold derivatives.")
+        holder = np.empty((), object)
+        holder.fill(self)
+        return holder
 
     def __bool__(self) -> bool:
         return bool(self != 0)

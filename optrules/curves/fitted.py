@@ -41,10 +41,10 @@ class CurveFit(Result):
     exact_derivatives: bool
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return iter((self.values, self.covariance))
+        return iter((self.values.copy(), self.covariance.copy()))
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return (self.values, self.covariance)[index]
+        return tuple(self)[index]
 
     def __str__(self) -> str:
         return super().__str__() + " Its derivatives are differences." * (

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pytensor.graph.basic import Variable
 
 from optrules.curves.curve_problem import Observations
 from optrules.defining.spelling import suggestion
@@ -15,35 +16,30 @@ Start = ArrayLike | Mapping[str, float] | None
 Limits = tuple[ArrayLike, ArrayLike] | Mapping[str, tuple[float | None, float | None]]
 _LIMITS = ("maxfev", "max_nfev")
 _TUNING = (
-    "method",
-    "jac",
-    "check_finite",
-    "ftol",
-    "xtol",
-    "gtol",
-    "x_scale",
-    "diff_step",
-    "epsfcn",
+    "method jac check_finite ftol xtol gtol x_scale diff_step epsfcn factor diag col_deriv "
+    "tr_solver tr_options jac_sparsity workers verbose"
 )
 
 
-def as_x(x: object, f: Callable[..., object], values: np.ndarray) -> Any:
+def as_x(x: object, f: Callable[..., Any], values: np.ndarray) -> Any:
     """As in SciPy, anything but a sequence of numbers goes to `f` as it is.
 
-    A column becomes an array too, which is faster and can be checked, unless `f` needs more of it.
+    A column becomes an array too, which is faster and can be checked, unless that changes `f`.
     """
     if isinstance(x, list | tuple | float | int | np.ndarray):
         return _floats(x, "x")
     if hasattr(x, "columns") or not hasattr(x, "__array__"):
         return x
     try:
-        with suppress(ValueError):  # It may have rows that are yet to be dropped.
-            f(_floats(x, "x"), *values)
-    except (AttributeError, TypeError):
-        with suppress(Exception):
-            f(x, *values)
-            return x
-    return _floats(x, "x")
+        wanted = f(x, *values)
+    except Exception:  # It needs an array, or the column has rows that are yet to be dropped.
+        return _floats(x, "x")
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        found = f(array := _floats(x, "x"), *values)
+        is_clean = np.isfinite(array).all() and not isinstance(found, Variable)
+        if not is_clean or np.allclose(found, np.asarray(wanted), 1e-6, 0, equal_nan=True):
+            return array
+    return x
 
 
 def observations(
@@ -103,23 +99,19 @@ def _root(sigma: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def most_steps(max_steps: int, scipy_options: Mapping[str, Any]) -> int:
     """SciPy's other options only tune its own solvers."""
-    if unknown := scipy_options.keys() - {*_LIMITS, *_TUNING}:
+    if unknown := scipy_options.keys() - {*_LIMITS, *_TUNING.split()}:
         raise TypeError(f"curve_fit has no option {min(unknown)!r}.")
     return next((scipy_options[x] for x in _LIMITS if scipy_options.get(x)), max_steps)
 
 
 def parameter_names(f: Callable[..., object], p0: Start, held: list[str]) -> list[str]:
     """Those of `f` after x. If it takes `*args`, `p0` says how many there are."""
-    try:
-        listed = list(inspect.signature(f).parameters.values())
-    except ValueError:
-        listed = []
+    listed = _signature(f)
     named = [x for x in listed if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)][1:]
     names, is_open = [x.name for x in named], any(x.kind == x.VAR_POSITIONAL for x in listed)
     if isinstance(p0, Mapping):
-        needed = [
-            i for i, x in enumerate(named, 1) if x.name in [*p0, *held] or x.default is x.empty
-        ]
+        given = [*p0, *held, *_defaults(f)]
+        needed = [i for i, x in enumerate(named, 1) if x.name in given or x.default is x.empty]
         names = names[: max(needed, default=0)]
         names += [x for x in p0 if x not in names and (is_open or not listed)]
     elif p0 is not None:
@@ -142,12 +134,21 @@ def held_values(
     """None stands for the start. One that has no start is held at its default in `f`."""
     if isinstance(fixed, Mapping):
         return dict(fixed)
-    held = dict.fromkeys([fixed] if isinstance(fixed, str) else fixed)
-    if held and isinstance(p0, Mapping | None):
-        for name, x in inspect.signature(f).parameters.items():
-            if name in held and name not in (p0 or ()) and x.default is not x.empty:
-                held[name] = x.default
-    return held
+    defaults = _defaults(f) if fixed and p0 is None else {}
+    return {name: defaults.get(name) for name in ([fixed] if isinstance(fixed, str) else fixed)}
+
+
+def _defaults(f: Callable[..., object]) -> dict[str, float]:
+    """Those that are numbers."""
+    listed = _signature(f)
+    return {x.name: x.default for x in listed if type(x.default) in (int, float, np.float64)}
+
+
+def _signature(f: Callable[..., object]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(f).parameters.values())
+    except ValueError:
+        return []
 
 
 def limits(bounds: Limits | None, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -172,14 +173,20 @@ def limits(bounds: Limits | None, names: list[str]) -> tuple[np.ndarray, np.ndar
     return low, high
 
 
-def start_within(p0: Start, names: list[str], low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """One that is not given starts at 1, or as near as SciPy would within its bounds."""
+def start_within(
+    f: Callable[..., object], p0: Any, names: list[str], low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    """One that a dict leaves out starts at its default. Any other is 1, or as SciPy bounds that."""
     if p0 is None or isinstance(p0, Mapping):
+        defaults = {} if p0 is None else _defaults(f)
         with np.errstate(invalid="ignore"):
-            choices = [(low + high) / 2, low + 1, high - 1, np.ones(len(names))]
+            own = np.clip([defaults.get(name, np.nan) for name in names], low, high)
+            choices = [own, (low + high) / 2, low + 1, high - 1, np.ones(len(names))]
         p0 = _by_name(
             p0 or {}, names, np.select(list(np.isfinite(choices)), choices).tolist(), "p0"
         )
+    elif hasattr(p0, "keys") and set(p0.keys()) == set(names):  # A pandas column, in any order.
+        p0 = [p0[name] for name in names]
     start = _floats(p0, "p0").flatten()
     for i in np.flatnonzero(~(np.isfinite(start) & (low <= start) & (start <= high))):
         raise ValueError(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from optrules.curves.curve_problem import CurveProblem, Observations
+from optrules.minimizing.kinks import cusps
 from optrules.minimizing.problem import Point, Problem
 
 _PIECE, _LEAST_POINTS = 12_288, 16_000
@@ -17,6 +18,7 @@ class InPieces(Problem):
         """`size` is the norm of the weighted data."""
         self.start, self.labels, self.bounds = whole.start, whole.labels, whole.bounds
         self._whole, self._pieces, self._size = whole, pieces, size
+        self._steepest: dict[bytes, set[int]] = {}  # By point, the piece for each parameter.
 
     @classmethod
     def of(
@@ -38,11 +40,13 @@ class InPieces(Problem):
             return None
 
     def __call__(self, x: np.ndarray) -> Point:
-        gram, pull, loss = np.zeros((len(x), len(x))), np.zeros(len(x)), 0.0
+        grams, pull, loss = [], np.zeros(len(x)), 0.0
         for point in (piece(x) for piece in self._pieces):
             assert point.jacobian is not None
-            gram += point.jacobian.T @ point.jacobian
+            grams.append(point.jacobian.T @ point.jacobian)
             pull, loss = pull + point.gradient / 2, loss + point.loss
+        gram = np.sum(grams, axis=0)
+        self._steepest[x.tobytes()] = set(np.argmax(grams, axis=0).diagonal().tolist())
         if not np.isfinite(loss + gram.sum()):
             return Point(x, loss, np.nan * pull)
         if any(sizes := [piece.differences.size for piece in self._pieces]):
@@ -80,6 +84,11 @@ class InPieces(Problem):
     def gradient_at(self, x: np.ndarray) -> Point:
         self.evaluations += 1
         return self(x)
+
+    def for_cusps(self, point: Point) -> tuple[Problem, Point] | None:
+        slopes = (self._pieces[i].slopes(point.x)[1] for i in self._steepest[point.x.tobytes()])
+        has_one = any(len(cusps(each)) for each in slopes)
+        return (self._whole, self._whole(point.x)) if has_one else None
 
     def rounding(self, point: Point) -> np.ndarray:
         largest = max(piece.rounding_of_curve(point.x).max() for piece in self._pieces)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrules.minimizing.kinks import kinks
+from optrules.minimizing.gauss_newton import GaussNewton
+from optrules.minimizing.kinks import kinks, with_lasting_slopes
 from optrules.minimizing.problem import Point, Problem
 from optrules.minimizing.quadratic import Quadratic
 
@@ -15,7 +16,7 @@ class Finding(NamedTuple):
     """`errors` are shares of the sizes. `held` marks the entries whose minimum is a kink.
 
     A kink that is no entry's own minimum `is_kinked`, and has infinite errors. `better` is a point
-    to go on from.
+    to go on from. At a minimum, `for_errors` is the point with the slopes that its errors need.
     """
 
     is_minimum: bool
@@ -25,6 +26,7 @@ class Finding(NamedTuple):
     better: Point | None = None
     is_saddle: bool = False
     is_kinked: bool = False
+    for_errors: Point | None = None
 
 
 class MinimumCheck:
@@ -39,6 +41,19 @@ class MinimumCheck:
 
     def finding(self, tolerance: float, held: np.ndarray, is_last: bool) -> Finding:
         """`held` is from the check before. Unless it `is_last`, it stops at the first doubt."""
+        found = self._nearby(tolerance, held, is_last)
+        if not found.is_minimum or not (lasting := with_lasting_slopes(self._problem, self._point)):
+            return found
+        # One residual's cusp makes a narrow dip, which may be on the side of a slope.
+        free = np.flatnonzero(self._problem.free_entries(lasting) & ~found.held)
+        step = np.zeros_like(self._sizes)
+        step[free] = GaussNewton(self._problem, lasting, free, self._noise).step if len(free) else 0
+        lower = self._grown(step, self._noise, 0) or self._grown(step / _GROWTH, self._noise, 0)
+        return found._replace(
+            is_minimum=not lower, better=lower, is_saddle=bool(lower), for_errors=lasting
+        )
+
+    def _nearby(self, tolerance: float, held: np.ndarray, is_last: bool) -> Finding:
         point, sizes, (low, high) = self._point, self._sizes, self._problem.bounds
         errors, flat = np.zeros_like(sizes), np.zeros(len(sizes), bool)
         # The Jacobian's own step, unlike a difference of gradients, is not misled by a kink.
@@ -67,8 +82,11 @@ class MinimumCheck:
 
         # Rounding in the loss can hide the gain of a last short step from the solver.
         is_short = is_last and tolerance < errors.max() <= tolerance**0.5 and not flat.any()
-        if is_short and model.is_like_gauss_newton() and (nearer := self._level_after(step)):
-            return Finding(False, errors, flat, held, nearer)
+        if is_short and point.jacobian is not None:
+            # With large residuals, the Jacobian's step overshoots.
+            last = step if model.is_like_gauss_newton() else spread(model.by_hessian().vector)
+            if np.isfinite(last).all() and (nearer := self._level_after(last)):
+                return Finding(False, errors, flat, held, nearer)
 
         # A size may be a mere offset, so the loss that is left to gain must be small too.
         gain = abs(point.gradient @ step) / 2 if is_near else np.inf

@@ -64,7 +64,7 @@ class Problem:
         broken = np.flatnonzero(~np.isfinite(point.gradient))
         if math.isfinite(point.loss) and len(broken) <= _MOST_DIFFERENCES:
             for i in broken.tolist():
-                point.gradient[i] = self._slope(self.loss_at, point.x, point.loss, i)
+                point.gradient[i] = self.chord(self.loss_at, point.x, point.loss, i)
         return point
 
     def as_written(self, x: np.ndarray) -> Point:
@@ -80,6 +80,10 @@ class Problem:
     def gradient_at(self, x: np.ndarray) -> Point:
         """A point that need have no Jacobian."""
         return self(x)
+
+    def for_cusps(self, point: Point) -> "tuple[Problem, Point] | None":
+        """The problem and the point with a row for each residual, or None if none has a cusp."""
+        return self, point
 
     def noise(self, point: Point) -> float:
         """How far rounding may move the loss."""
@@ -101,14 +105,19 @@ class Problem:
         (low, high), x, g = self.bounds, point.x, point.gradient
         return ~((x <= low) & (g > 0) | (x >= high) & (g < 0) | (low == high))
 
-    def _slope(
-        self, function: Callable[[np.ndarray], Value], x: np.ndarray, value: Value, entry: int
+    def chord(
+        self,
+        function: Callable[[np.ndarray], Value],
+        x: np.ndarray,
+        value: Value,
+        entry: int,
+        reach: float | None = None,
     ) -> Value:
         """A central difference, or a one-sided one at a bound or the edge of the domain."""
         if self.bounds[0][entry] == self.bounds[1][entry]:
             return 0 * value
         ends = []
-        for length in np.array([-1, 1]) * self.eps ** (1 / 3) * (abs(x[entry]) or 1):
+        for length in np.array([-1, 1]) * (reach or self.eps ** (1 / 3) * (abs(x[entry]) or 1)):
             moved = x.copy()
             moved[entry] += length
             there = function(moved := np.clip(moved, *self.bounds))
@@ -225,7 +234,7 @@ class SumOfSquares(Problem):
         for i in range(count):
             jacobian[:, i] = column = self._along(i)[2]
             if math.isfinite(loss) and not (known := np.isfinite(column)).all():
-                jacobian[:, i] = np.where(known, column, self._slope(self.residuals_at, x, r, i))
+                jacobian[:, i] = np.where(known, column, self.chord(self.residuals_at, x, r, i))
         reach = np.linalg.norm(jacobian, axis=0) @ abs(x)
         factor = self._factor(loss, r @ r, self.eps * reach**2)
         return Point(x, loss, 2 * factor * (r @ jacobian), r, jacobian)

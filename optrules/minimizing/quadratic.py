@@ -60,6 +60,10 @@ class Quadratic:
             # Where a column vanishes, the residuals' own curvature may make a minimum.
             if not (found.flat.any() or (is_last and abs(found.vector).max() > 1)):
                 return found
+        return self.by_hessian()
+
+    def by_hessian(self) -> Direction:
+        """Newton's own step, with the residuals' curvature too."""
         if self._is_dense:
             self._matrix = self._hessian.matrix(central=True)
             return _newton(self._matrix, self._slope, self._point.loss, self._eps)

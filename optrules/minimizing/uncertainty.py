@@ -104,7 +104,9 @@ def from_jacobian(
         if variance < math.inf
         else math.inf
     )
-    found = _assembled(shapes, x, notes, svd.scales, svd.values, svd.directions, least)
+    # A direction may be real though too weak to measure. If it is noise, it does little harm.
+    faintest = 64 * math.ulp(1) if variance < math.inf else math.inf
+    found = _assembled(shapes, x, notes, svd.scales, svd.values, svd.directions, least, faintest)
     found.root *= variance**0.5 if variance < math.inf else 0
     found.freedom, found.reduced_chi_square = math.inf if is_absolute else max(freedom, 1), reduced
     return found
@@ -130,7 +132,8 @@ def from_hessian(problem: Problem, shapes: dict[str, Shape], point: Point) -> Un
     matrix, scales = matrix[np.ix_(is_smooth, is_smooth)], scales[is_smooth]
     values, directions = np.linalg.eigh(matrix / scales / scales[:, None])
     roots = np.sqrt(np.maximum(values, 0))
-    return _assembled(shapes, point.x, notes, scales, roots, directions, problem.eps**0.25)
+    least = problem.eps**0.25
+    return _assembled(shapes, point.x, notes, scales, roots, directions, least, least)
 
 
 def _has_false_curvature(
@@ -166,13 +169,14 @@ def _assembled(
     sizes: np.ndarray,
     directions: np.ndarray,
     least: float,
+    faintest: float,
 ) -> Uncertainty:
-    """A direction whose size is not above `least` is lost in rounding."""
+    """A direction is open unless its size is above `least`. Above `faintest`, it adds to errors."""
     free, is_known = np.flatnonzero(notes == ""), sizes > least
     all_scales, whole = np.ones(len(x)), np.zeros((len(x), len(sizes)))
     all_scales[free], whole[free] = scales, directions
     notes[np.linalg.norm(whole[:, ~is_known], axis=1) > min(least**0.5, 0.01)] = UNDETERMINED
-    root = whole[:, is_known] / sizes[is_known] / all_scales[:, None]
+    root = whole[:, sizes > faintest] / sizes[sizes > faintest] / all_scales[:, None]
     return Uncertainty(shapes, x, notes, root, whole[:, ~is_known], all_scales)
 
 

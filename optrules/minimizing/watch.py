@@ -174,6 +174,8 @@ class Watch:
         check = MinimumCheck(self._problem, self.best, self._sizes(self.best), fall, self.steps)
         found = check.finding(tolerance, self.held, is_last)
         self._errors, self._culprits = found.errors, found.flat
+        if found.is_minimum and found.for_errors:
+            self.best = found.for_errors
         # So that checks take a small share of the run.
         self._next_check = self.steps + (spent := self._problem.evaluations - before)
         self._spent_on_checks += spent

@@ -4,6 +4,7 @@ import math
 import pickle
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 import pytensor
@@ -112,6 +113,9 @@ def writes_through_out(x, size, rate, floor):
         (adds_in_place, True),
         (lambda x, a, b, c: np.where(b * x == 0, a + c, decay(x, a, b, c)), True),
         (lambda x, *p: decay(x, *p), True),
+        (lambda x, a, b, c: decay(x, a, b, 0) + np.polyval([0, c], x), True),
+        (lambda x, a, b, c: np.sum(np.array([a, c]) * np.c_[np.exp(-b * x), x**0], 1), False),
+        (lambda x, a, b, c: decay(x, a, b, 0) + np.asarray(c) * np.ones(len(x)), False),
         (writes_through_out, False),
         (lambda x, a, b, c: [a * math.exp(-b * t) + c for t in x], False),
         (lambda x, a, b, c: a * pt.exp(-(b if b > 0 else 0) * x) + c, False),
@@ -124,6 +128,118 @@ def test_any_way_of_writing_the_model(f, is_exact):
     assert fit.exact_derivatives == is_exact == ("differences" not in str(fit))
     assert_close(fit.predict(X).y, decay(X, *fit.values))
     assert fit.steps < 20
+
+
+class Degrees(np.ndarray):
+    """As astropy's quantities do, it keeps its unit in a product, and `cos` converts it."""
+
+    def __array_ufunc__(self, function, method, *args):
+        args = [np.asarray(x) if isinstance(x, Degrees) else x for x in args]
+        if function in (np.cos, np.sin):
+            return function(np.radians(*args))
+        result = function(*args)
+        return result if isinstance(result, duals.Dual) else np.asarray(result).view(Degrees)
+
+
+def test_an_array_with_units_gives_no_wrong_slopes():
+    def f(x, size, phase):
+        return size * np.cos((20 * x - phase) * np.array(1.0).view(Degrees))
+
+    assert_same(curve_fit(f, X, Y, [1, 20]), optimize.curve_fit(f, X, Y, [1, 20], **TIGHT))
+
+
+def edge(x, size, gap):
+    return size * np.sqrt(np.clip(x - gap, 0, None))
+
+
+def at_an_edge(x, seed):
+    return edge(x, 2, 1.73) + np.random.default_rng(seed).normal(0, 0.05, len(x))
+
+
+@pytest.mark.parametrize("copies", [1, 5])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_threshold_that_starts_on_a_point_leaves_its_cusp(seed, copies):
+    y = at_an_edge(x := np.repeat(np.linspace(1, 3, 11), copies), seed)
+    wanted = optimize.curve_fit(edge, x, y, [2, 1.73], **TIGHT)
+    assert_same(curve_fit(edge, x, y, [1, 1.4]), wanted)
+
+
+@pytest.mark.parametrize(("count", "loss"), [(300, "linear"), (300, "huber"), (20_001, "linear")])
+def test_a_threshold_that_ends_on_a_point_has_no_tiny_error(count, loss):
+    x, misses, on_a_point = np.linspace(1, 3, count), [], 0
+    for seed in range(12):
+        with warnings.catch_warnings(action="ignore"):
+            fit = curve_fit(edge, x, at_an_edge(x, seed), [2, 1.6], loss=loss)
+        on_a_point += fit.converged and abs(x - fit.params["gap"]).min() < 1e-8
+        misses.append(abs(fit.params["gap"] - 1.73) / fit.standard_errors["gap"])
+    assert on_a_point and 0.2 < np.median(misses) < max(misses) < 6
+
+
+def test_minimize_leaves_a_cusp_too():
+    y = at_an_edge(x := np.linspace(1, 3, 11), 0)
+    w = pytensor.shared(np.array([1, 1.4]))
+    r = w[0] * pt.sqrt(pt.maximum(x - w[1], 1e-300)) - y
+    result = minimize(r @ r, [w], levenberg_marquardt(residuals=r), **QUICK)
+    wanted = optimize.curve_fit(edge, x, y, [2, 1.73], **TIGHT)
+    assert_same((w.get_value(), result.covariance), wanted)
+
+
+def test_a_direction_that_is_too_weak_to_measure_still_widens_the_other_errors():
+    sigma = np.where(X == 0, 1e-10, 0.1)  # It pins the curve to the first point.
+    fit = curve_fit(lambda x, a, b, c: decay(x, a, float(b), c), X, Y, sigma=sigma)
+    pinned = curve_fit(lambda x, a, b: decay(x, a, b, Y[0] - a), X[1:], Y[1:])
+    assert_close(fit.standard_errors["b"], pinned.standard_errors["b"], 0.01)
+
+
+def test_a_line_on_a_cubic_in_raw_wavelengths():
+    def line(x, height, *baseline, origin=0):
+        return height * np.exp(-((x - 6560) ** 2) / 12) + np.polyval(baseline, x - origin)
+
+    x = np.linspace(6550, 6575, 100)
+    y = line(x, 1, 0.001, 0.01, 1, origin=6562) + np.random.default_rng(0).normal(0, 0.02, 100)
+    fit, centred = (curve_fit(partial(line, origin=k), x, y, np.zeros(5)) for k in (0, 6562))
+    assert_close(fit.standard_errors["height"], centred.standard_errors["height"], 1e-3)
+    assert_close(fit.predict(x).high, centred.predict(x).high, 1e-4)
+
+
+@pytest.mark.parametrize("seed", [9, 30, 35, 42])
+def test_a_minimum_with_large_residuals_is_no_stall(seed):
+    def wave(t, size, rate, phase, floor):
+        return size * np.sin(rate * t + phase) + floor
+
+    t, rng = np.linspace(0, 10, 100), np.random.default_rng(seed)
+    y = wave(t, 1, 3, 0.5, 0) + rng.normal(0, 0.1, 100)
+    fit = curve_fit(wave, t, y, [1, rng.uniform(1, 6), 0, 0])
+    assert fit.loss > 40
+    assert_same(fit, optimize.curve_fit(wave, t, y, fit.values, **TIGHT))
+
+
+def test_a_dict_fits_what_it_leaves_out_from_its_default():
+    def f(x, size=1, rate=1e9, floor=0.0, is_log=False):
+        assert is_log is False
+        return decay(x * 1e-9, size, rate, floor)
+
+    fit = curve_fit(f, X, Y, {"size": 2}, bounds={"floor": (0.1, 9)})
+    assert_close(fit.values * [1, 1e-9, 1], curve_fit(decay, X, Y).values, 1e-6)
+
+
+def test_changing_what_was_unpacked_leaves_the_result():
+    values, covariance = fit = curve_fit(decay, X, Y)
+    text = str(fit)
+    values *= 1000
+    covariance *= 1000
+    assert str(fit) == text and fit.values.tolist() == list(fit.params.values())
+
+
+def test_a_pandas_column_means_what_it_does_to_the_model():
+    pandas = pytest.importorskip("pandas")
+    for f, x in [
+        (lambda group, a, b: np.array([a, b])[group], pandas.Series(np.arange(30) // 15)),
+        (lambda t, a, b: decay(t / t.std(), a, b, 0.5), pandas.Series(X)),
+    ]:
+        assert_same(curve_fit(f, x, Y), optimize.curve_fit(f, x, Y, **TIGHT))
+    start = pandas.Series({"floor": 0.4, "rate": 1, "size": 2})
+    assert curve_fit(decay, X, Y, start, fixed="floor").params["floor"] == 0.4
 
 
 def test_a_changed_global_is_followed():
@@ -237,7 +353,7 @@ def test_a_model_may_cache_on_its_parameters():
 def test_more_of_scipys_calls():
     pandas, sigma = pytest.importorskip("pandas"), np.where(X > 5, np.inf, 1)
     call = (lambda t, a, b, c: decay(t.to_numpy(), a, b, c)), pandas.Series(X), Y, None, sigma
-    options = TIGHT | {"maxfev": 5000}
+    options = TIGHT | {"maxfev": 5000, "verbose": 0}
     assert_same(curve_fit(*call, **options), optimize.curve_fit(*call, **options))
     with pytest.raises(TypeError, match="no option 'full_output'"):
         curve_fit(decay, X, Y, full_output=True)
