@@ -18,7 +18,7 @@ _FACTORS: dict[np.ufunc, tuple[Callable[..., Any], ...]] = {
     np.add: (lambda a, b, y: 1, lambda a, b, y: 1),
     np.subtract: (lambda a, b, y: 1, lambda a, b, y: -1),
     np.multiply: (lambda a, b, y: b, lambda a, b, y: a),
-    np.divide: (lambda a, b, y: 1 / b, lambda a, b, y: -y / b),
+    np.divide: (lambda a, b, y: 1 / b, lambda a, b, y: y * (-1 / b)),
     np.power: (lambda a, b, y: b * a ** (b - 1), lambda a, b, y: special.xlogy(y, a)),
     np.maximum: (lambda a, b, y: a >= b, lambda a, b, y: a < b),
     np.minimum: (lambda a, b, y: a <= b, lambda a, b, y: a > b),
@@ -60,15 +60,17 @@ def _unary(function: np.ufunc, x: "Dual") -> "Dual":
     return Dual(result, _scaled(x.slopes, factor(x.value, result)))
 
 
-def _binary(function: np.ufunc, first: object, second: object) -> "Dual":
-    a, b = _value(first), _value(second)
-    result, (by_a, by_b) = function(a, b), _FACTORS[function]
-    left = _scaled(first.slopes, by_a(a, b, result)) if type(first) is Dual else {}
-    right = _scaled(second.slopes, by_b(a, b, result)) if type(second) is Dual else {}
-    slopes = left | right
-    for i in left.keys() & right.keys():
-        slopes[i] = left[i] + right[i]
-    return Dual(result, slopes)
+def _binary(function: np.ufunc, first: Any, second: Any) -> "Dual":
+    by_a, by_b = _FACTORS[function]
+    if type(second) is not Dual:
+        result = function(a := first.value, second)
+        return Dual(result, _scaled(first.slopes, by_a(a, second, result)))
+    result = function(a := _value(first), b := second.value)
+    right = _scaled(second.slopes, by_b(a, b, result))
+    if type(first) is not Dual:
+        return Dual(result, right)
+    left = _scaled(first.slopes, by_a(a, b, result))
+    return Dual(result, left | {i: left[i] + x if i in left else x for i, x in right.items()})
 
 
 def _scaled(slopes: Slopes, factor: Any) -> Slopes:
