@@ -19,6 +19,9 @@ class Codec:
     by_name: ClassVar[dict[str, type["Codec"]]] = {}
 
     def __init_subclass__(cls) -> None:
+        taken = {x.torch_dtype for name, x in Codec.by_name.items() if name != cls.name}
+        if not cls.name or cls.torch_dtype in {"", *taken}:
+            raise TypeError(f"{cls.__name__} needs a name, and a torch_dtype that no codec has.")
         Codec.by_name[cls.name] = cls
 
     def first(self, start: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from on_arrays import ArrayRun
 import optrules
 from optrules import Optimizer, adam, low_precision, rule, sgd
 from optrules.graph.bfloat16 import nearest, widened
+from optrules.state.codecs import Codec
 
 pytestmark = pytest.mark.oldest
 EVERY_PATTERN = np.arange(2**16).astype("uint16")
@@ -116,3 +117,12 @@ def test_a_float32_checkpoint_goes_on_in_low_precision():
     assert not report.missing
     wanted = state["adam.m[a]"].astype(bfloat16).astype("float32")
     assert_close(harness.widened(optrules.state_dict(rounded.updates))["adam.m[a]"], wanted, 0)
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    "fields", [{"name": "new"}, {"torch_dtype": "float16"}, {"name": "new", "torch_dtype": "int8"}]
+)
+def test_a_codec_that_a_state_dict_could_not_tell_apart_is_refused(fields):
+    with pytest.raises(TypeError, match="needs a name, and a torch_dtype"):
+        type("New", (Codec,), fields)
