@@ -57,8 +57,7 @@ def curve_fit(
         f: The model, written with NumPy's functions or PyTensor's.
         x: An array, a list or a pandas column. Any other object goes to `f` as it is.
         y: The data.
-        p0: The starting values, in order or by name. One that a dict leaves out starts at its
-            default in `f`, or else at 1.
+        p0: The starting values, in order or by name. One that is left out starts at 1.
         sigma: The SD of each point, or their covariance matrix.
         absolute_sigma: Whether `sigma` sets the size of the errors, and not only the weights.
         bounds: `(lows, highs)`, or a dict from names to `(low, high)`, with None for no bound.
@@ -77,10 +76,11 @@ def curve_fit(
         raise ValueError(f"loss cannot be {loss!r}. {suggestion(loss, LOSSES)}")
     if not 0 < f_scale < np.inf:
         raise ValueError(f"f_scale must be a finite number above 0, not {f_scale}.")
+    p0 = given.as_start(f, p0)
     held = given.held_values(f, fixed, p0)
     names = given.parameter_names(f, p0, list(held))
     low, high = given.limits(bounds, names)
-    start = given.start_within(f, p0, names, low, high)
+    start = given.start_within(p0, names, low, high)
     given.require_known(list(held), names, "fixed")
     for name, value in held.items():
         i = names.index(name)

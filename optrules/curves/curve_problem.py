@@ -81,6 +81,17 @@ class CurveProblem(Problem):
         self.evaluations += 1
         return self(x)
 
+    def with_lasting_slopes(self, point: Point, noise: float = 0) -> Point | None:
+        """A robust loss has a bend of its own, which is no cusp in the curve."""
+        if not self._loss:
+            return super().with_lasting_slopes(point, noise)
+        plain = CurveProblem(self.model, self._data, "linear", 1)
+        plain.bounds, plain.differences = self.bounds, self.differences
+        found = plain.with_lasting_slopes(plain(point.x), (point.loss / self._y.size) ** 0.5)
+        if found is None or found.residuals is None:
+            return None
+        return point._replace(jacobian=self._softened(found.residuals)[1][:, None] * found.jacobian)
+
     def is_faithful(self, x: np.ndarray) -> bool:
         """Whether it has been the curve of a plain call of `f`."""
         return self.model.is_faithful(x)

@@ -83,10 +83,7 @@ class Differences:
     def moved(self, x: np.ndarray, i: int, step: float) -> tuple[float, np.ndarray]:
         """How far the parameter moves by a step within its bounds, and the curve there."""
         moved = np.clip(x + step * (np.arange(len(x)) == i), *self._bounds)
-        try:
-            return moved[i] - x[i], self._curve(moved)
-        except (ValueError, ArithmeticError, AssertionError):  # It has left the model's domain.
-            return moved[i] - x[i], np.array(np.nan)
+        return moved[i] - x[i], self._curve(moved)
 
     def _parabola(
         self, x: np.ndarray, curve: np.ndarray, i: int, step: float

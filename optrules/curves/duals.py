@@ -11,7 +11,6 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from scipy import special
 
 Slopes = dict[int, Any]
-_PLAIN = (np.ndarray, np.float64)
 
 # For each argument: its slope's factor, from the arguments and the result.
 _FACTORS: dict[np.ufunc, tuple[Callable[..., Any], ...]] = {
@@ -63,14 +62,22 @@ def _unary(function: np.ufunc, x: "Dual") -> "Dual":
 def _binary(function: np.ufunc, first: Any, second: Any) -> "Dual":
     by_a, by_b = _FACTORS[function]
     if type(second) is not Dual:
+        _refuse_loop(first, second)
         result = function(a := first.value, second)
         return Dual(result, _scaled(first.slopes, by_a(a, second, result)))
     result = function(a := _value(first), b := second.value)
     right = _scaled(second.slopes, by_b(a, b, result))
     if type(first) is not Dual:
+        _refuse_loop(second, first)
         return Dual(result, right)
     left = _scaled(first.slopes, by_a(a, b, result))
     return Dual(result, left | {i: left[i] + x if i in left else x for i, x in right.items()})
+
+
+def _refuse_loop(x: "Dual", other: object) -> None:
+    """Arithmetic on an array of objects would go through all the data, one float at a time."""
+    if x.is_in_an_array and type(other) is float:
+        raise TypeError("An array of objects cannot compute with derivatives.")
 
 
 def _scaled(slopes: Slopes, factor: Any) -> Slopes:
@@ -84,19 +91,20 @@ class Dual(NDArrayOperatorsMixin):
     Whatever would lose the slopes, such as `float`, raises `TypeError`.
     """
 
-    __slots__ = ("slopes", "value")
+    __slots__ = ("is_in_an_array", "slopes", "value")
 
     def __init__(self, value: Any, slopes: Slopes) -> None:
         # Another library's array, such as one with units, may have its own arithmetic.
-        if type(value) not in _PLAIN or value.dtype.kind != "f":
-            raise TypeError(f"Derivatives cannot pass through {value!r}.")
-        self.value, self.slopes = value, slopes
+        is_plain = type(value) is np.ndarray or isinstance(value, np.number)
+        if not (is_plain or hasattr(value, "iloc")) or value.dtype.kind != "f":
+            raise TypeError("Derivatives pass only through NumPy's and pandas' floats.")
+        self.value, self.slopes, self.is_in_an_array = value, slopes, False
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         """A number may be an object in an array, as a coefficient of `np.polyval` is."""
         if self.value.ndim or dtype not in (None, object):
             raise TypeError("An array of numbers cannot hold derivatives.")
-        holder = np.empty((), object)
+        holder, self.is_in_an_array = np.empty((), object), True
         holder.fill(self)
         return holder
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
 from optrules.curves.curve_problem import Observations
+from optrules.curves.models import are_close
 from optrules.defining.spelling import suggestion
 
 Start = ArrayLike | Mapping[str, float] | None
@@ -21,7 +23,7 @@ _TUNING = (
 )
 
 
-def as_x(x: object, f: Callable[..., Any], values: np.ndarray) -> Any:
+def as_x(x: Any, f: Callable[..., Any], values: np.ndarray) -> Any:
     """As in SciPy, anything but a sequence of numbers goes to `f` as it is.
 
     A column becomes an array too, which is faster and can be checked, unless that changes `f`.
@@ -30,16 +32,18 @@ def as_x(x: object, f: Callable[..., Any], values: np.ndarray) -> Any:
         return _floats(x, "x")
     if hasattr(x, "columns") or not hasattr(x, "__array__"):
         return x
-    try:
-        wanted = f(x, *values)
-    except Exception:  # It needs an array, or the column has rows that are yet to be dropped.
-        return _floats(x, "x")
-    with suppress(AttributeError, LookupError, TypeError, ValueError):
-        found = f(array := _floats(x, "x"), *values)
-        is_clean = np.isfinite(array).all() and not isinstance(found, Variable)
-        if not is_clean or np.allclose(found, np.asarray(wanted), 1e-6, 0, equal_nan=True):
-            return array
-    return x
+
+    def curve(given: Callable[[], object], at: np.ndarray) -> Any:
+        with suppress(Exception):
+            return f(given(), *at)
+
+    if curve(lambda: _floats(x, "x"), values) is None:  # It may have rows yet to be dropped.
+        return _floats(x, "x") if curve(lambda: x, values) is None else x
+    # pandas has its own `std` and indexing. A start of 0 could hide that.
+    array, column, at = _floats(x, "x"), lambda: x.astype("float64"), values + 0.37 * (values == 0)
+    curves = curve(lambda: array, at), curve(column, at)
+    can_tell = np.isfinite(array).all() and not any(isinstance(y, Variable | None) for y in curves)
+    return column() if can_tell and not are_close(*map(np.asarray, curves)) else array
 
 
 def observations(
@@ -110,9 +114,17 @@ def parameter_names(f: Callable[..., object], p0: Start, held: list[str]) -> lis
     named = [x for x in listed if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)][1:]
     names, is_open = [x.name for x in named], any(x.kind == x.VAR_POSITIONAL for x in listed)
     if isinstance(p0, Mapping):
-        given = [*p0, *held, *_defaults(f)]
-        needed = [i for i, x in enumerate(named, 1) if x.name in given or x.default is x.empty]
+        needed = [
+            i for i, x in enumerate(named, 1) if x.name in [*p0, *held] or x.default is x.empty
+        ]
         names = names[: max(needed, default=0)]
+        for x in (x for x in named if x.default is not x.empty and x.name not in [*p0, *held]):
+            is_number = isinstance(x.default, Real) and not isinstance(x.default, bool)
+            if is_number or x.name in names:
+                raise ValueError(
+                    f"p0 leaves out {x.name}, which has a default in f. Give it a start to fit it, "
+                    "or hold it with fixed= or functools.partial."
+                )
         names += [x for x in p0 if x not in names and (is_open or not listed)]
     elif p0 is not None:
         count = np.size(p0)
@@ -134,14 +146,18 @@ def held_values(
     """None stands for the start. One that has no start is held at its default in `f`."""
     if isinstance(fixed, Mapping):
         return dict(fixed)
-    defaults = _defaults(f) if fixed and p0 is None else {}
-    return {name: defaults.get(name) for name in ([fixed] if isinstance(fixed, str) else fixed)}
+    held = dict.fromkeys([fixed] if isinstance(fixed, str) else fixed)
+    if held and isinstance(p0, Mapping | None):
+        for x in _signature(f):
+            if x.name in held and x.name not in (p0 or ()) and x.default is not x.empty:
+                held[x.name] = x.default
+    return held
 
 
-def _defaults(f: Callable[..., object]) -> dict[str, float]:
-    """Those that are numbers."""
-    listed = _signature(f)
-    return {x.name: x.default for x in listed if type(x.default) in (int, float, np.float64)}
+def as_start(f: Callable[..., object], p0: Any) -> Start:
+    """A pandas column whose labels are those of `f` is a dict."""
+    has_names = hasattr(p0, "iloc") and set(p0.keys()) <= {x.name for x in _signature(f)}
+    return dict(p0) if has_names else p0
 
 
 def _signature(f: Callable[..., object]) -> list[inspect.Parameter]:
@@ -173,20 +189,14 @@ def limits(bounds: Limits | None, names: list[str]) -> tuple[np.ndarray, np.ndar
     return low, high
 
 
-def start_within(
-    f: Callable[..., object], p0: Any, names: list[str], low: np.ndarray, high: np.ndarray
-) -> np.ndarray:
-    """One that a dict leaves out starts at its default. Any other is 1, or as SciPy bounds that."""
+def start_within(p0: Start, names: list[str], low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """One that is not given starts at 1, or as near as SciPy would within its bounds."""
     if p0 is None or isinstance(p0, Mapping):
-        defaults = {} if p0 is None else _defaults(f)
         with np.errstate(invalid="ignore"):
-            own = np.clip([defaults.get(name, np.nan) for name in names], low, high)
-            choices = [own, (low + high) / 2, low + 1, high - 1, np.ones(len(names))]
+            choices = [(low + high) / 2, low + 1, high - 1, np.ones(len(names))]
         p0 = _by_name(
             p0 or {}, names, np.select(list(np.isfinite(choices)), choices).tolist(), "p0"
         )
-    elif hasattr(p0, "keys") and set(p0.keys()) == set(names):  # A pandas column, in any order.
-        p0 = [p0[name] for name in names]
     start = _floats(p0, "p0").flatten()
     for i in np.flatnonzero(~(np.isfinite(start) & (low <= start) & (start <= high))):
         raise ValueError(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from optrules.curves.curve_problem import CurveProblem, Observations
-from optrules.minimizing.kinks import cusps
+from optrules.minimizing.cusps import cusps
 from optrules.minimizing.problem import Point, Problem
 
 _PIECE, _LEAST_POINTS = 12_288, 16_000
@@ -85,10 +85,11 @@ class InPieces(Problem):
         self.evaluations += 1
         return self(x)
 
-    def for_cusps(self, point: Point) -> tuple[Problem, Point] | None:
+    def with_lasting_slopes(self, point: Point, noise: float = 0) -> Point | None:
+        """Only the residuals themselves show a cusp."""
         slopes = (self._pieces[i].slopes(point.x)[1] for i in self._steepest[point.x.tobytes()])
-        has_one = any(len(cusps(each)) for each in slopes)
-        return (self._whole, self._whole(point.x)) if has_one else None
+        has_one = any(map(cusps, slopes))
+        return self._whole.with_lasting_slopes(self._whole(point.x)) if has_one else None
 
     def rounding(self, point: Point) -> np.ndarray:
         largest = max(piece.rounding_of_curve(point.x).max() for piece in self._pieces)

@@ -34,8 +34,13 @@ class CurveModel:
         self.shape, self._last = np.shape(first), (start.tobytes(), np.array(first, "float64"))
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        if values.tobytes() != self._last[0]:  # It keeps a copy, as `f` may reuse its own array.
-            self._last = values.tobytes(), np.array(self._function(*values), "float64")
+        """It is NaN where `f` refuses the values, as `math.sqrt` does a negative one."""
+        if values.tobytes() != self._last[0]:
+            try:  # It keeps a copy, as `f` may reuse its own array.
+                curve = np.array(self._function(*values), "float64")
+            except (ValueError, ArithmeticError, AssertionError):
+                curve = np.full(self.shape, np.nan)
+            self._last = values.tobytes(), curve
         return self._last[1]
 
     def with_slopes(self, values: np.ndarray, wanted: np.ndarray) -> Dual | None:
@@ -44,14 +49,14 @@ class CurveModel:
         curve = self(values)  # A solver has nearly always just asked for it.
         try:
             result = self._function(*duals)
-            self.is_exact = isinstance(result, Dual) and _are_close(result.value, curve)
+            self.is_exact = isinstance(result, Dual) and are_close(result.value, curve)
         except Exception:  # Other code refuses a `Dual` in any way that it likes.
             self.is_exact = False
         return result if self.is_exact else None
 
     def is_faithful(self, values: np.ndarray) -> bool:
         """Whether a traced graph gives what a plain call does here."""
-        return self._function == self._plain or _are_close(self(values), self._plain(*values))
+        return self._function == self._plain or are_close(self(values), self._plain(*values))
 
     def call_plainly(self) -> None:
         self._function, self.is_exact, self._last = self._plain, False, (b"", np.zeros(0))
@@ -61,7 +66,7 @@ class CurveModel:
         return _interpreter([], result)() if isinstance(result, Variable) else result
 
 
-def _are_close(own: np.ndarray, plain: np.ndarray) -> bool:
+def are_close(own: np.ndarray, plain: np.ndarray) -> bool:
     if np.array_equal(own, plain):
         return True
     return np.allclose(own, plain, 1e-9, 1e-12 * np.abs(plain).max(initial=0), equal_nan=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optrules.minimizing.gauss_newton import GaussNewton
-from optrules.minimizing.kinks import kinks, with_lasting_slopes
+from optrules.minimizing.kinks import kinks
 from optrules.minimizing.problem import Point, Problem
 from optrules.minimizing.quadratic import Quadratic
 
@@ -16,7 +16,7 @@ class Finding(NamedTuple):
     """`errors` are shares of the sizes. `held` marks the entries whose minimum is a kink.
 
     A kink that is no entry's own minimum `is_kinked`, and has infinite errors. `better` is a point
-    to go on from. At a minimum, `for_errors` is the point with the slopes that its errors need.
+    to go on from. `for_errors` is the same point, with chords in place of slopes at any cusps.
     """
 
     is_minimum: bool
@@ -42,16 +42,17 @@ class MinimumCheck:
     def finding(self, tolerance: float, held: np.ndarray, is_last: bool) -> Finding:
         """`held` is from the check before. Unless it `is_last`, it stops at the first doubt."""
         found = self._nearby(tolerance, held, is_last)
-        if not found.is_minimum or not (lasting := with_lasting_slopes(self._problem, self._point)):
+        may_end = found.is_minimum or (is_last and not found.better)
+        if not may_end or not (lasting := self._problem.with_lasting_slopes(self._point)):
             return found
         # One residual's cusp makes a narrow dip, which may be on the side of a slope.
         free = np.flatnonzero(self._problem.free_entries(lasting) & ~found.held)
         step = np.zeros_like(self._sizes)
         step[free] = GaussNewton(self._problem, lasting, free, self._noise).step if len(free) else 0
         lower = self._grown(step, self._noise, 0) or self._grown(step / _GROWTH, self._noise, 0)
-        return found._replace(
-            is_minimum=not lower, better=lower, is_saddle=bool(lower), for_errors=lasting
-        )
+        if lower:
+            return found._replace(is_minimum=False, better=lower, is_saddle=True)
+        return found._replace(for_errors=lasting)
 
     def _nearby(self, tolerance: float, held: np.ndarray, is_last: bool) -> Finding:
         point, sizes, (low, high) = self._point, self._sizes, self._problem.bounds

@@ -30,12 +30,13 @@ class GaussNewton(ScaledSvd):
     """The Gauss-Newton `step` for the entries `free`, and which of them are `flat`.
 
     `blur` is how far rounding in the residuals moves each entry. It hides a step that `is_lost`.
+    The `firm_step` leaves out the directions that may be only the noise of differences.
     """
 
     def __init__(self, problem: Problem, point: Point, free: np.ndarray, noise: float) -> None:
         assert point.jacobian is not None and point.residuals is not None
         super().__init__(point.jacobian[:, free])
-        self.step = -self.inverse(100 * problem.eps) @ point.residuals
+        self.step = self.firm_step = -self.inverse(100 * problem.eps) @ point.residuals
         self.is_exact = point.loss <= noise  # The residuals are only rounding.
         self.flat = ~self.has_effect & (not self.is_exact)
         # A direction that the data do not determine would excuse any step.
@@ -44,6 +45,7 @@ class GaussNewton(ScaledSvd):
         self.blur = np.sqrt(np.vecdot(moves, moves))
         self.is_lost = (abs(self.step) < 8 * self.blur) & (self.blur < np.inf)
         if problem.is_differenced:  # Only the loss can bear its step out, and noise may hide that.
+            self.firm_step = -self.inverse(problem.eps**0.5) @ point.residuals
             gain = np.sum((point.jacobian[:, free] @ self.step) ** 2)
             hidden = 8 * np.linalg.norm(rounding * point.residuals)
             self.is_lost |= gain < min(hidden, 0.1 * np.mean(point.residuals**2))

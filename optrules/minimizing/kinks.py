@@ -1,4 +1,4 @@
-"""Finds kinks, where a slope jumps as that of |w| does, and cusps, where it soars as in √w."""
+"""Finds the entries at which the gradient jumps, as that of |w| does at 0."""
 
 import numpy as np
 
@@ -35,31 +35,3 @@ def kinks(problem: Problem, point: Point, radii: np.ndarray) -> tuple[np.ndarray
             shift = random_shift()
             lowest &= gradient_after(shift) * shift > 0
     return kinked, lowest
-
-
-def cusps(jacobian: np.ndarray) -> np.ndarray:
-    """The columns that may have one: a few entries stand far above all the others."""
-    shares = abs(jacobian) / abs(jacobian).max(axis=0)
-    next_largest = np.where(shares < 0.5, shares, 0).max(axis=0)
-    return np.flatnonzero((next_largest > 0) & (next_largest < 0.25))
-
-
-def with_lasting_slopes(problem: Problem, point: Point) -> Point | None:
-    """A column that does not last for one standard error becomes the chord over one that does.
-
-    It is None if all last.
-    """
-    if point.jacobian is None or not (in_full := problem.for_cusps(point)):
-        return None
-    problem, point = in_full
-    x, r, jacobian = point.x, point.residuals, point.jacobian
-    assert r is not None and jacobian is not None
-    for i in cusps(jacobian).tolist():
-        noise = max(np.mean(r**2) ** 0.5, 1e3 * problem.rounding(point).max())
-        for share in [0.5] + [0.9] * 20:
-            slope = np.linalg.norm(jacobian[:, i])
-            chord = problem.chord(problem.residuals_at, x, r, i, noise / slope)
-            if not 0 < np.linalg.norm(chord) < share * slope:
-                break
-            jacobian = np.where(np.arange(len(x)) == i, chord[:, None], jacobian)
-    return None if jacobian is point.jacobian else point._replace(jacobian=jacobian)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from pytensor.graph.traversal import graph_inputs
 
 from optrules.graph import Tensor
 from optrules.graph.jacobians import jacobian_times, too_large
+from optrules.minimizing.cusps import cusps, lasting
 from optrules.records.entries import overwrite
 from optrules.stacks.parameters import Parameter
 
@@ -81,9 +82,18 @@ class Problem:
         """A point that need have no Jacobian."""
         return self(x)
 
-    def for_cusps(self, point: Point) -> "tuple[Problem, Point] | None":
-        """The problem and the point with a row for each residual, or None if none has a cusp."""
-        return self, point
+    def with_lasting_slopes(self, point: Point, noise: float = 0) -> Point | None:
+        """With chords across any cusps, or None. `noise` is the residuals' SD, if not their RMS."""
+        x, r, jacobian = point.x, point.residuals, point.jacobian
+        if r is None or jacobian is None or not (suspects := cusps(jacobian)):
+            return None
+        noise = max(noise or np.mean(r**2) ** 0.5, 1e3 * self.rounding(point).max())
+        found = jacobian.copy()
+        for i in suspects:
+            found[:, i] = lasting(
+                found[:, i], partial(self.chord, self.residuals_at, x, r, i), noise
+            )
+        return None if np.array_equal(found, jacobian) else point._replace(jacobian=found)
 
     def noise(self, point: Point) -> float:
         """How far rounding may move the loss."""

@@ -56,7 +56,8 @@ class Quadratic:
     def newton(self, is_last: bool) -> Direction:
         """The step to the model's minimum. The `is_last` check of a run may cost more."""
         if self._linear:
-            found = Direction(self._linear.step / self._sizes, self._linear.flat)
+            step = self._linear.firm_step if is_last else self._linear.step
+            found = Direction(step / self._sizes, self._linear.flat)
             # Where a column vanishes, the residuals' own curvature may make a minimum.
             if not (found.flat.any() or (is_last and abs(found.vector).max() > 1)):
                 return found

@@ -32,6 +32,7 @@ class Uncertainty:
     scales: np.ndarray
     freedom: float = math.inf
     reduced_chi_square: float | None = field(default=None)
+    trusted: int | None = None  # So many columns of `root` suit slopes at other points.
 
     @cached_property
     def covariance(self) -> np.ndarray:
@@ -62,7 +63,9 @@ class Uncertainty:
         """The error of each quantity whose gradient is a row."""
         scaled = slopes / self.scales
         is_open = np.linalg.norm(scaled @ self.open, axis=1) > 1e-6 * np.linalg.norm(scaled, axis=1)
-        return np.where(is_open, np.inf, np.linalg.norm(slopes @ self.root, axis=1))
+        return np.where(
+            is_open, np.inf, np.linalg.norm(slopes @ self.root[:, : self.trusted], axis=1)
+        )
 
     def table(self) -> list[str]:
         labels, correlation = self.labels, np.nan_to_num(np.triu(self.correlation, 1))
@@ -104,9 +107,10 @@ def from_jacobian(
         if variance < math.inf
         else math.inf
     )
-    # A direction may be real though too weak to measure. If it is noise, it does little harm.
+    # A direction may be real though too weak to measure. If it is noise, it adds a little.
     faintest = 64 * math.ulp(1) if variance < math.inf else math.inf
     found = _assembled(shapes, x, notes, svd.scales, svd.values, svd.directions, least, faintest)
+    found.trusted = int(np.sum(svd.values > least)) if problem.is_differenced else None
     found.root *= variance**0.5 if variance < math.inf else 0
     found.freedom, found.reduced_chi_square = math.inf if is_absolute else max(freedom, 1), reduced
     return found

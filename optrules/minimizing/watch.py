@@ -54,9 +54,12 @@ class Watch:
         self.steps = self._still = self._stale = self._next_check = self._spent_on_checks = 0
         self._errors, self._move = np.full(len(first.x), np.inf), 0.0
         self.held = self._culprits = np.zeros(len(first.x), bool)
+        self._for_errors: Point | None = None
 
     @property
     def end(self) -> Point:
+        if self._for_errors and np.array_equal(self._for_errors.x, self.best.x):
+            return self._for_errors
         return self.best.for_user or self.best
 
     def fault(self, point: Point) -> str | None:
@@ -174,8 +177,7 @@ class Watch:
         check = MinimumCheck(self._problem, self.best, self._sizes(self.best), fall, self.steps)
         found = check.finding(tolerance, self.held, is_last)
         self._errors, self._culprits = found.errors, found.flat
-        if found.is_minimum and found.for_errors:
-            self.best = found.for_errors
+        self._for_errors = found.for_errors
         # So that checks take a small share of the run.
         self._next_check = self.steps + (spent := self._problem.evaluations - before)
         self._spent_on_checks += spent

@@ -168,7 +168,7 @@ def test_a_threshold_that_starts_on_a_point_leaves_its_cusp(seed, copies):
 def test_a_threshold_that_ends_on_a_point_has_no_tiny_error(count, loss):
     x, misses, on_a_point = np.linspace(1, 3, count), [], 0
     for seed in range(12):
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"):  # Some stall there.
             fit = curve_fit(edge, x, at_an_edge(x, seed), [2, 1.6], loss=loss)
         on_a_point += fit.converged and abs(x - fit.params["gap"]).min() < 1e-8
         misses.append(abs(fit.params["gap"] - 1.73) / fit.standard_errors["gap"])
@@ -214,13 +214,46 @@ def test_a_minimum_with_large_residuals_is_no_stall(seed):
     assert_same(fit, optimize.curve_fit(wave, t, y, fit.values, **TIGHT))
 
 
-def test_a_dict_fits_what_it_leaves_out_from_its_default():
-    def f(x, size=1, rate=1e9, floor=0.0, is_log=False):
-        assert is_log is False
-        return decay(x * 1e-9, size, rate, floor)
+def test_a_dict_must_say_what_a_default_is_for():
+    def f(x, size, rate=1, is_log=False, floor=0.5, kind="exp"):
+        assert not is_log and kind == "exp"
+        return decay(x, size, rate, floor)
 
-    fit = curve_fit(f, X, Y, {"size": 2}, bounds={"floor": (0.1, 9)})
-    assert_close(fit.values * [1, 1e-9, 1], curve_fit(decay, X, Y).values, 1e-6)
+    for p0, name in [({"size": 2}, "rate"), ({"rate": 1, "floor": 0}, "is_log")]:
+        with pytest.raises(ValueError, match=f"p0 leaves out {name}"):
+            curve_fit(f, X, Y, p0)
+    fit = curve_fit(f, X, Y, {"rate": 1, "floor": 0}, fixed="is_log")
+    assert_close(fit.values[[0, 1, 3]], curve_fit(decay, X, Y).values, 1e-6)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_model_may_raise_outside_its_domain(seed):
+    x = np.linspace(1, 10, 10)
+    y = edge(x, 1, 0.9) + np.random.default_rng(seed).normal(0, 0.1, 10)
+    fit = curve_fit(lambda x, a, b: [a * math.sqrt(t - b) for t in x], x, y, [3, -5])
+    assert_close(fit.values, optimize.curve_fit(edge, x, y, [1, 0.9], **TIGHT)[0], 1e-5)
+
+
+def test_a_robust_loss_makes_no_cusp_in_a_line():
+    x = np.linspace(0, 8, 10)
+    y = 300 * x + 1000 + 100 * np.random.default_rng(2).normal(size=10)
+    call = (lambda x, a, b: a * x + b), x, y, [300, 1000]
+    assert_same(
+        curve_fit(*call, loss="soft_l1"), optimize.curve_fit(*call, loss="soft_l1", **TIGHT)
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_in_differences_does_not_widen_a_redundant_models_band(seed):
+    x, y = measured(seed=seed)
+    fit = curve_fit(lambda x, a, b, k, c: decay(x, float(a) + b, k, c), x, y, [1, 2.3, 1, 1])
+    ours, wanted = (each.predict([0.5, 2, 10]) for each in (fit, curve_fit(decay, x, y)))
+    assert_close(ours.high - ours.y, wanted.high - wanted.y, 0.03)
+
+
+def test_an_array_of_parameters_is_not_computed_with_point_by_point():
+    with pytest.raises(TypeError, match="array of objects"):
+        np.vander(X, 2) @ np.array([duals.Dual(x, {0: 1.0}) for x in np.ones(2)])
 
 
 def test_changing_what_was_unpacked_leaves_the_result():
@@ -237,9 +270,13 @@ def test_a_pandas_column_means_what_it_does_to_the_model():
         (lambda group, a, b: np.array([a, b])[group], pandas.Series(np.arange(30) // 15)),
         (lambda t, a, b: decay(t / t.std(), a, b, 0.5), pandas.Series(X)),
     ]:
-        assert_same(curve_fit(f, x, Y), optimize.curve_fit(f, x, Y, **TIGHT))
-    start = pandas.Series({"floor": 0.4, "rate": 1, "size": 2})
-    assert curve_fit(decay, X, Y, start, fixed="floor").params["floor"] == 0.4
+        assert_same(curve_fit(f, x, Y, [0, 1]), optimize.curve_fit(f, x, Y, [1, 1], **TIGHT))
+    years = pandas.Series(np.arange(1990, 2020), dtype="int32")  # Its cubes would overflow.
+    fit = curve_fit(lambda x, a, b: a * x**3 + b, years, 2e-9 * years.to_numpy(float) ** 3 + 1)
+    assert_close(fit.values, np.array([2e-9, 1]), 1e-6)
+    table, start = pandas.DataFrame({"t": X}), pandas.Series({"c": 0.4, "a": 2})
+    fit = curve_fit(lambda d, a, b, c: decay(d.t, a, b, c), table, Y, start, fixed="c")
+    assert fit.params["c"] == 0.4 and fit.exact_derivatives
 
 
 def test_a_changed_global_is_followed():
