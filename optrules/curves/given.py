@@ -3,7 +3,9 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from numbers import Real
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -33,17 +35,20 @@ def as_x(x: Any, f: Callable[..., Any], values: np.ndarray) -> Any:
     if hasattr(x, "columns") or not hasattr(x, "__array__"):
         return x
 
-    def curve(given: Callable[[], object], at: np.ndarray) -> Any:
+    def curve(convert: Callable[[Any], object], at: np.ndarray) -> Any:
+        """None if that fails."""
         with suppress(Exception):
-            return f(given(), *at)
+            return f(convert(x), *at)
 
-    if curve(lambda: _floats(x, "x"), values) is None:  # It may have rows yet to be dropped.
-        return _floats(x, "x") if curve(lambda: x, values) is None else x
+    as_array, as_column = partial(_floats, name="x"), methodcaller("astype", "float64")
+    if curve(as_array, values) is None:  # If x fails too, it may have rows yet to be dropped.
+        return as_array(x) if curve(lambda same: same, values) is None else x
     # pandas has its own `std` and indexing. A start of 0 could hide that.
-    array, column, at = _floats(x, "x"), lambda: x.astype("float64"), values + 0.37 * (values == 0)
-    curves = curve(lambda: array, at), curve(column, at)
-    can_tell = np.isfinite(array).all() and not any(isinstance(y, Variable | None) for y in curves)
-    return column() if can_tell and not are_close(*map(np.asarray, curves)) else array
+    nonzero = np.where(values == 0, 0.37, values)
+    curves = curve(as_array, nonzero), curve(as_column, nonzero)
+    if any(isinstance(y, Variable | None) for y in curves) or not np.isfinite(as_array(x)).all():
+        return as_array(x)
+    return as_array(x) if are_close(*map(np.asarray, curves)) else as_column(x)
 
 
 def observations(

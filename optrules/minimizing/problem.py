@@ -90,9 +90,8 @@ class Problem:
         noise = max(noise or np.mean(r**2) ** 0.5, 1e3 * self.rounding(point).max())
         found = jacobian.copy()
         for i in suspects:
-            found[:, i] = lasting(
-                found[:, i], partial(self.chord, self.residuals_at, x, r, i), noise
-            )
+            chord = partial(self.chord, self.residuals_at, x, r, i)
+            found[:, i] = lasting(found[:, i], chord, noise)
         return None if np.array_equal(found, jacobian) else point._replace(jacobian=found)
 
     def noise(self, point: Point) -> float:

@@ -63,9 +63,8 @@ class Uncertainty:
         """The error of each quantity whose gradient is a row."""
         scaled = slopes / self.scales
         is_open = np.linalg.norm(scaled @ self.open, axis=1) > 1e-6 * np.linalg.norm(scaled, axis=1)
-        return np.where(
-            is_open, np.inf, np.linalg.norm(slopes @ self.root[:, : self.trusted], axis=1)
-        )
+        errors = np.linalg.norm(slopes @ self.root[:, : self.trusted], axis=1)
+        return np.where(is_open, np.inf, errors)
 
     def table(self) -> list[str]:
         labels, correlation = self.labels, np.nan_to_num(np.triu(self.correlation, 1))

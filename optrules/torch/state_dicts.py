@@ -118,10 +118,8 @@ def _named(
     is_float = entry is not None and "float" in entry.dtype
     is_coded = entry is not None and (entry.codec or (is_float and not value.is_floating_point()))
     if is_coded and (found := codec_for(value)):
-        value, codec = (
-            value.view(getattr(torch, f"int{8 * value.element_size()}")),
-            f":{found.name}",
-        )
+        codec = f":{found.name}"
+        value = value.view(getattr(torch, f"int{8 * value.element_size()}"))
     else:
         dtype = "float64" if entry is None else "float32" if entry.codec else entry.dtype
         value = value.to(getattr(torch, dtype))
