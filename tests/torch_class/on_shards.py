@@ -136,17 +136,17 @@ def check_narrow_state_dicts(mesh):
         assert size <= p.numel() * (1.04 if p.ndim > 1 else 2) + 24  # The cut and the step.
         optimizer.step()  # It must not reach the codes alone.
         replicated = tree_map_only(DTensor, lambda x: x.redistribute(mesh, [Replicate()]), saved)
-        for state, placement in product(
-            [saved, gathered, replicated], [Shard(0), Shard(p.ndim - 1), None]
-        ):
-            other = stepped("adamw", mesh, shape, placement, 0)
-            other[1].load_state_dict(state)
+        for text, placement in product(["adamw", SAVED["narrow"]], [Shard(0), Shard(p.ndim - 1)]):
+            # New blocks keep all but what is 2^-16 of their largest entry.
+            is_exact = text == "adamw" or placement == Shard(axis)
+            other = stepped(text, mesh, shape, placement, 0)
+            for state in (saved, gathered, replicated):
+                other[1].state.clear(), other[1].load_state_dict(state)
+                assert_same(moment(*other), wanted, 0 if is_exact else 2**-15 * wanted.abs().max())
+        other = stepped("adamw", mesh, shape, None, 0)
+        for state in (saved, gathered, replicated):
+            other[1].state.clear(), other[1].load_state_dict(state)
             assert_same(moment(*other), wanted, 0)
-            if placement:  # New blocks keep all but what is 2^-16 of their largest entry.
-                other = stepped(SAVED["narrow"], mesh, shape, placement, 0)
-                other[1].load_state_dict(state)
-                lost = 0 if placement == Shard(axis) else 2**-15 * wanted.abs().max()
-                assert_same(moment(*other), wanted, lost)
 
 
 def check_unsharded_narrow_state(mesh):
