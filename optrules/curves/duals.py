@@ -60,24 +60,18 @@ def _unary(function: np.ufunc, x: "Dual") -> "Dual":
 
 
 def _binary(function: np.ufunc, first: Any, second: Any) -> "Dual":
-    by_a, by_b = _FACTORS[function]
-    if type(second) is not Dual:
-        _refuse_loop(first, second)
-        result = function(a := first.value, second)
-        return Dual(result, _scaled(first.slopes, by_a(a, second, result)))
-    result = function(a := _value(first), b := second.value)
-    right = _scaled(second.slopes, by_b(a, b, result))
-    if type(first) is not Dual:
-        _refuse_loop(second, first)
-        return Dual(result, right)
-    left = _scaled(first.slopes, by_a(a, b, result))
-    return Dual(result, left | {i: left[i] + x if i in left else x for i, x in right.items()})
-
-
-def _refuse_loop(x: "Dual", other: object) -> None:
-    """Arithmetic on an array of objects would go through all the data, one float at a time."""
-    if x.is_in_an_array and type(other) is float:
-        raise TypeError("An array of objects cannot compute with derivatives.")
+    # Arithmetic on an array of objects would go through all the data, one float at a time.
+    for x, other in ((first, second), (second, first)):
+        if type(other) is float and type(x) is Dual and x.is_in_an_array:
+            raise TypeError("An array of objects cannot compute with derivatives.")
+    a, b = _value(first), _value(second)
+    result, (by_a, by_b) = function(a, b), _FACTORS[function]
+    left = _scaled(first.slopes, by_a(a, b, result)) if type(first) is Dual else {}
+    right = _scaled(second.slopes, by_b(a, b, result)) if type(second) is Dual else {}
+    slopes = left | right
+    for i in left.keys() & right.keys():
+        slopes[i] = left[i] + right[i]
+    return Dual(result, slopes)
 
 
 def _scaled(slopes: Slopes, factor: Any) -> Slopes:

@@ -20,8 +20,23 @@ Start = ArrayLike | Mapping[str, float] | None
 Limits = tuple[ArrayLike, ArrayLike] | Mapping[str, tuple[float | None, float | None]]
 _LIMITS = ("maxfev", "max_nfev")
 _TUNING = (
-    "method jac check_finite ftol xtol gtol x_scale diff_step epsfcn factor diag col_deriv "
-    "tr_solver tr_options jac_sparsity workers verbose"
+    "method",
+    "jac",
+    "check_finite",
+    "ftol",
+    "xtol",
+    "gtol",
+    "x_scale",
+    "diff_step",
+    "epsfcn",
+    "factor",
+    "diag",
+    "col_deriv",
+    "tr_solver",
+    "tr_options",
+    "jac_sparsity",
+    "workers",
+    "verbose",
 )
 
 
@@ -108,7 +123,7 @@ def _root(sigma: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def most_steps(max_steps: int, scipy_options: Mapping[str, Any]) -> int:
     """SciPy's other options only tune its own solvers."""
-    if unknown := scipy_options.keys() - {*_LIMITS, *_TUNING.split()}:
+    if unknown := scipy_options.keys() - {*_LIMITS, *_TUNING}:
         raise TypeError(f"curve_fit has no option {min(unknown)!r}.")
     return next((scipy_options[x] for x in _LIMITS if scipy_options.get(x)), max_steps)
 

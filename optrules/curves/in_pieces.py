@@ -40,13 +40,13 @@ class InPieces(Problem):
             return None
 
     def __call__(self, x: np.ndarray) -> Point:
-        grams, pull, loss = [], np.zeros(len(x)), 0.0
+        gram, pull, loss, diagonals = np.zeros((len(x), len(x))), np.zeros(len(x)), 0.0, []
         for point in (piece(x) for piece in self._pieces):
             assert point.jacobian is not None
-            grams.append(point.jacobian.T @ point.jacobian)
+            gram += (own := point.jacobian.T @ point.jacobian)
+            diagonals.append(own.diagonal().copy())
             pull, loss = pull + point.gradient / 2, loss + point.loss
-        gram = np.sum(grams, axis=0)
-        self._steepest[x.tobytes()] = set(np.argmax(grams, axis=0).diagonal().tolist())
+        self._steepest[x.tobytes()] = set(np.argmax(diagonals, axis=0).tolist())
         if not np.isfinite(loss + gram.sum()):
             return Point(x, loss, np.nan * pull)
         if any(sizes := [piece.differences.size for piece in self._pieces]):

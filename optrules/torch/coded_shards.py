@@ -97,9 +97,14 @@ def _joined(codec: Codec, codes: torch.Tensor, scales: torch.Tensor) -> np.ndarr
 def _checked_codec(pieces: Pieces, p: Parameter) -> Codec:
     forms = {key: (x.dtype, tuple(x.shape)) for key, x in pieces.items() if torch.is_tensor(x)}
     cut = pieces["cut"].tolist() if forms.get("cut") == (torch.int64, (2,)) else None
-    if cut and cut[0] in range(len(p.shape)) and 0 < cut[1] <= max(p.shape[cut[0]], 1):
-        codec, dtype = codec_for(pieces.get("codes")), forms.get("codes", [None])[0]
-        rows = codec and (p.shape[cut[0]], codec.scale_bytes(_in_a_slice(p.shape, cut[0])))
-        if codec and (forms["codes"][1], forms.get("scales")) == (p.shape, (dtype, rows)):
-            return codec
-    raise ValueError(f"{p.label} has shape {p.shape}, but its narrow state has {forms}, cut {cut}.")
+    fault = f"{p.label} has shape {p.shape}, but its narrow state has {forms}, cut {cut}."
+    if not cut or not (codec := codec_for(pieces.get("codes"))):
+        raise ValueError(fault)
+    axis, length = cut
+    if axis not in range(len(p.shape)) or not 0 < length <= max(p.shape[axis], 1):
+        raise ValueError(fault)
+    dtype = pieces["codes"].dtype
+    rows = p.shape[axis], codec.scale_bytes(_in_a_slice(p.shape, axis))
+    if forms.get("codes") != (dtype, p.shape) or forms.get("scales") != (dtype, rows):
+        raise ValueError(fault)
+    return codec

@@ -57,9 +57,8 @@ def _gather(state: int, words: int, found: int) -> bool:
     of_state, of_slots, i, count = pointer(outer, INT64), pointer(inner, INT64), 0, 0
     of_state[0] = 0  # Each has a position in its dict, a key and a value.
     while next_in_dict(state, outer, outer + 8, outer + 16):
-        if (
-            pointer(of_state[2], INT64)[TYPE] == _DICT
-        ):  # In this short loop, the waits for memory overlap.
+        # In this short loop, the waits for memory overlap.
+        if pointer(of_state[2], INT64)[TYPE] == _DICT:
             prefetch(pointer(of_state[2], INT64)[_ENTRIES], 192)
     of_state[0] = 0
     while next_in_dict(state, outer, outer + 8, outer + 16):

@@ -49,7 +49,7 @@ class BambiModel:
         deterministics = {x.name for x in self.inner.deterministics}
         for_each_row = deterministics.intersection(self._model.family.likelihood.params)
         offsets = {f"{x}_offset" for x in deterministics}  # A predictor's name may end so too.
-        return [x for x in names if x not in for_each_row | offsets]
+        return [x for x in names if x not in for_each_row and x not in offsets]
 
     def arrange(self, data: "arviz.InferenceData") -> None:
         """Give a result the marks of Bambi's own, and its order of dimensions."""

@@ -10,6 +10,7 @@ from on_arrays import ArrayRun, sliced, transposed, whole
 
 import optrules
 from optrules import adam, low_precision, nan_guard
+from optrules.graph.blocks import HALF_A_LEVEL, from_blocks, to_blocks
 from optrules.toolkit import EightBits
 
 
@@ -157,3 +158,12 @@ def test_a_gradient_whose_square_overflows_gives_no_long_step(spike):
         optimizer.step([g])
         assert abs(w - before).max() < 1.5
     assert optrules.metrics(optimizer)["skipped"] == (spike == np.inf)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (130,), (2**16,), (3, 50_001)])
+def test_the_host_codes_by_slabs_as_it_would_all_at_once(shape):
+    rng, codec = np.random.default_rng(0), EightBits()
+    values = np.asarray(rng.normal(size=shape) * np.exp(3 * rng.normal(size=shape)), "float32")
+    held = to_blocks(np, values, np.array(HALF_A_LEVEL))
+    assert np.array_equal(codec.encoded(values), held)
+    assert np.array_equal(codec.decoded(held, shape), from_blocks(np, held, shape))
