@@ -7,7 +7,7 @@ import numpy as np
 
 from optrules.arrays.backend import Backend, MemoryBlock
 from optrules.arrays.extents import Extents
-from optrules.arrays.views import SIZES, View, dense_layout, fingerprints, view_of
+from optrules.arrays.views import SIZES, View, dense_layout, fingerprints, is_negated, view_of
 from optrules.cpu.host_arrays import array_at
 from optrules.graph.checks import shape_message
 from optrules.graph.overlaps import overlapping
@@ -49,8 +49,11 @@ class Operands:
         self._summarize()
         self._look_at_parameters(arrays)
 
-    def find(self, arrays: list[Any], grads: list[Any], missing: list[int]) -> None:
-        """`missing` has the positions of the gradients that are None, in order."""
+    def find(self, arrays: list[Any], grads: list[Any], missing: list[int]) -> list[Any]:
+        """`missing` has the positions of the gradients that are None, in order.
+
+        Returns the gradients, of which some may be copies that must outlive the step.
+        """
         count, table = self._count, self.addresses
         self._look_at_parameters(arrays)
         present: Sequence[int] = range(count, 2 * count)
@@ -58,10 +61,13 @@ class Operands:
         if missing:
             present = [i for i, g in enumerate(grads, count) if g is not None]
             given = [g for g in grads if g is not None]
-        addresses, columns = fingerprints(given, are_written=False)
+        addresses, columns = fingerprints(given)
         table[present if missing else slice(count, None)] = addresses
         is_known = not self._hides_devices or self._known.issuperset(addresses)
         if (missing, columns) != self._of_gradients or not is_known:
+            if any(map(is_negated, given)):
+                resolved = [g.resolve_neg() if is_negated(g) else g for g in grads]
+                return self.find(arrays, resolved, missing)
             self._of_gradients = None
             self._look_again(present, given, addresses, zip(*columns, strict=True))
             self._of_gradients = missing, columns
@@ -73,6 +79,7 @@ class Operands:
             for i in suspects:
                 self.view(i, grads[i - count])  # It refuses one that is at an unfit address.
             self._refuse_sharing([*range(count), *suspects])
+        return grads
 
     def view(self, index: int, array: object) -> View:
         view, p = view_of(array, self._labels[index]), self._params[index % self._count]
@@ -93,7 +100,7 @@ class Operands:
         return view
 
     def _look_at_parameters(self, arrays: list[Any]) -> None:
-        if (found := fingerprints(arrays, are_written=True)) == self._of_parameters:
+        if (found := fingerprints(arrays)) == self._of_parameters:
             return
         count, (addresses, columns) = self._count, found
         self._of_parameters = None

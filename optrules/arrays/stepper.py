@@ -109,7 +109,7 @@ class Stepper:
         if step.arguments.present is not None:
             values[step.arguments.present] = present
         data = self._followed.data(values)
-        operands.find(arrays, grads, missing)
+        grads = operands.find(arrays, grads, missing)
         addresses[self._targets] = operands.addresses[self._sources]
         if operands.arrangement is not self._arrangement:
             self.compile()
@@ -128,11 +128,6 @@ class Stepper:
         if not all(map(backend.takes, kinds - {type(None)})):
             pairs = zip(grads, self.params, strict=True)
             grads = [g if g is None else backend.ready(g, p.variable.dtype) for g, p in pairs]
-        tensor = torch_tensor()
-        if any(issubclass(kind, tensor) for kind in kinds):
-            tensors = grads if len(kinds) == 1 else [g for g in grads if isinstance(g, tensor)]
-            if any(map(tensor.is_neg, tensors)):  # Its memory holds the opposite sign.
-                grads = [g.resolve_neg() if isinstance(g, tensor) else g for g in grads]
         return grads, missing
 
     def _loss(self, loss: Any) -> View | float:

@@ -1,6 +1,5 @@
 """Where an array's elements are, be it NumPy's, torch's, or one with `__cuda_array_interface__`."""
 
-import ctypes
 import math
 import sys
 from collections.abc import Sequence
@@ -9,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from optrules.arrays import dlpack
-from optrules.cpu.cells import DATA_FIELD
+from optrules.arrays import dlpack, ndarrays
+from optrules.cpu.system import items_of
 from optrules.graph import Shape
 
 if TYPE_CHECKING:
@@ -67,6 +66,11 @@ def is_on_device(array: object) -> bool:
     return hasattr(detached(array), _CUDA_INTERFACE)
 
 
+def is_negated(array: object) -> bool:
+    """Whether it is a view whose memory holds the opposite sign."""
+    return isinstance(array, torch_tensor()) and array.is_neg()
+
+
 def _is_dense(tensor: "torch.Tensor") -> bool:
     return str(tensor.layout) == "torch.strided"
 
@@ -81,7 +85,7 @@ def view_of(array: Any, label: str) -> View:
     # The interface has no code for bfloat16, and some versions of torch give float16's.
     is_torch = isinstance(array, torch_tensor())
     name = str(getattr(array, "dtype", dtype) if is_torch or dtype.kind == "V" else dtype)
-    if is_torch and array.is_neg():
+    if is_negated(array):
         raise ValueError(f"{label} is a negated view of another tensor. Give it its own copy.")
     size, stream = dtype.itemsize, interface.get("stream")
     layout, low, high = None, 0, size * math.prod(shape)
@@ -128,37 +132,37 @@ def _on_host(array: Any, label: str) -> dict[str, Any]:
     }
 
 
-def fingerprints(
-    arrays: list[Any], are_written: bool
-) -> tuple[Sequence[int], Sequence[Sequence[object]]]:
+def fingerprints(arrays: list[Any]) -> tuple[Sequence[int], Sequence[Sequence[object]]]:
     """The arrays' addresses, and columns of values that change if anything else in a view does.
 
     This runs at every step, so it keeps to what each library can tell quickly.
     """
     tensor = torch_tensor()
-    table = dlpack.items_of(arrays), len(arrays)
-    is_torch = arrays and isinstance(arrays[0], tensor)
-    if is_torch and (found := dlpack.addresses_and_forms(tensor, *table)):
+    first, found = arrays[0] if arrays else None, None
+    if isinstance(first, tensor):
+        found = dlpack.addresses_and_forms(tensor, items_of(arrays), len(arrays))
+    elif isinstance(first, np.ndarray):
+        found = ndarrays.addresses_and_forms(arrays)
+    if found:
         return found[0], found[1:]
     kinds = set(map(type, arrays))
     try:  # As for torch before 2.10.
         if kinds and all(issubclass(kind, tensor) for kind in kinds):
-            getters = [tensor.stride, tensor.get_device, attrgetter("dtype"), attrgetter("shape")]
+            getters = [tensor.stride, tensor.get_device, tensor.is_neg]
+            getters += [attrgetter("dtype"), attrgetter("shape")]
             return list(map(tensor.data_ptr, arrays)), [list(map(get, arrays)) for get in getters]
     except RuntimeError:  # A tensor has no storage.
         return _unknown(arrays)
-    if kinds == {np.ndarray}:
-        word = ctypes.c_int64.from_address
-        names = ["dtype", "shape", "strides"] + (["flags.writeable"] if are_written else [])
-        columns = [list(map(attrgetter(name), arrays)) for name in names]
-        return [word(id(x) + DATA_FIELD).value for x in arrays], columns
     if len(kinds) > 1:
-        each = [fingerprints([x], are_written) for x in arrays]
+        each = [fingerprints([x]) for x in arrays]
         return [x for (x,), _ in each], [[columns for _, columns in each]]
     is_numpy = all(issubclass(kind, np.ndarray) for kind in kinds)
     name = "__array_interface__" if is_numpy else _CUDA_INTERFACE
     shown = [dict(getattr(x, name, ())) for x in arrays]
-    return ([x.pop("data")[0] for x in shown], [shown]) if all(shown) else _unknown(arrays)
+    if not all(shown):
+        return _unknown(arrays)
+    data = [x.pop("data") for x in shown]
+    return [address for address, _ in data], [shown, [read_only for _, read_only in data]]
 
 
 def _unknown(arrays: Sequence[object]) -> tuple[list[int], Sequence[Sequence[object]]]:

@@ -23,10 +23,10 @@ UNFIT = 2  # Some array must be copied or converted first, and nothing was done.
 
 # Where the fields of PyArrayObject are, in NumPy's C interface.
 _HEAD = object.__basicsize__
-_TYPE, DATA_FIELD, _RANK, _LENGTHS, _DESCRIPTOR, _FLAGS = (
-    _HEAD + 8 * i for i in (-1, 0, 1, 2, 5, 6)
+_TYPE, DATA, RANK, LENGTHS, STRIDES, DESCRIPTOR, FLAGS = (
+    _HEAD + 8 * i for i in (-1, 0, 1, 2, 3, 5, 6)
 )
-_C_ORDERED_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+_C_ORDERED_AND_ALIGNED, WRITEABLE = 0x101, 0x400
 
 
 def table(
@@ -43,7 +43,7 @@ def table(
     words = [program.run, program.address, count, id(np.ndarray), id(True)]
     words.append(sum(1 + len(buffer.shape) for buffer in program.buffers))
     for i, (cell, buffer) in enumerate(zip(inputs, program.buffers, strict=True)):
-        needed = _C_ORDERED_AND_ALIGNED | (_WRITEABLE if i in results else 0)
+        needed = _C_ORDERED_AND_ALIGNED | (WRITEABLE if i in results else 0)
         words += [id(cell), id(np.dtype(buffer.dtype)), len(buffer.shape), needed]
         words += [results.get(i, 0), flags.get(i, 0)]
     return np.array(words, "int64")
@@ -63,14 +63,14 @@ def _run(address: int, unused: int) -> int:
         array = get_item(cell.source, 0)
         if (
             pointer(array + _TYPE, INT64)[0] != head.array_type
-            or pointer(array + _DESCRIPTOR, INT64)[0] != cell.descriptor
-            or pointer(array + _RANK, INT32)[0] != cell.rank
-            or pointer(array + _FLAGS, INT32)[0] & cell.needed != cell.needed
+            or pointer(array + DESCRIPTOR, INT64)[0] != cell.descriptor
+            or pointer(array + RANK, INT32)[0] != cell.rank
+            or pointer(array + FLAGS, INT32)[0] & cell.needed != cell.needed
         ):
             return UNFIT
-        words[i] = pointer(array + DATA_FIELD, INT64)[0]
+        words[i] = pointer(array + DATA, INT64)[0]
         for axis in range(cell.rank):
-            words[used] = pointer(pointer(array + _LENGTHS, INT64)[0], INT64)[axis]
+            words[used] = pointer(pointer(array + LENGTHS, INT64)[0], INT64)[axis]
             used += 1
     if call(head.run, head.program, table):
         return 1

@@ -67,6 +67,15 @@ def call(build: ir.IRBuilder, function: ir.Value, *args: ir.Value, bits: int = 6
     return build.sext(build.call(build.inttoptr(function, kind.as_pointer()), args), WORD)
 
 
+def word(address: int, index: int) -> int:
+    return pointer(address, INT64)[index]
+
+
+def mixed(hashed: int, value: int) -> int:
+    """A hash of one more value."""
+    return hashed * 0x5851F42D4C957F2D + value
+
+
 def c_function(function: Any, bits: int = 64) -> Primitive:
     """From ctypes. It must take only integers and addresses, and return one of so many bits."""
     address = WORD(ctypes.cast(function, ctypes.c_void_p).value)

@@ -21,7 +21,15 @@ is_subtype = c_function(pythonapi.PyType_IsSubtype, 32)
 keep, _drop = c_function(pythonapi.Py_IncRef), c_function(pythonapi.Py_DecRef)
 _integer, _call = map(c_function, (pythonapi.PyLong_FromLongLong, pythonapi.PyObject_Vectorcall))
 
+TYPE = object.__basicsize__ // 8 - 1  # The word at which an object has its type.
+_ITEMS = object.__basicsize__ + 8  # A list has its length, and then the address of its items.
 _MASK_WORDS = 16
+
+
+def items_of(objects: list[object]) -> int:
+    """The address of a list's table of objects."""
+    assert isinstance(objects, list)
+    return ctypes.c_size_t.from_address(id(objects) + _ITEMS).value
 
 
 def call_python(function: int, first: int, second: int) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from optrules.arrays.dlpack import TYPE, addresses_and_forms
+from optrules.arrays.dlpack import addresses_and_forms
 from optrules.arrays.views import fingerprints
 from optrules.cpu.native import compiled
 from optrules.cpu.primitives import INT64, pointer, prefetch, stack_words
-from optrules.cpu.system import next_in_dict
+from optrules.cpu.system import TYPE, next_in_dict
 from optrules.torch.dtensors import is_dtensor, local_memory
 
 _DICT, _ENTRIES = id(dict), TYPE + 3  # The word at which a dict has the address of its entries.
@@ -45,7 +45,7 @@ class Contents:
             return None
         table = ctypes.addressof(self._slots), len(self._slots)
         found = None if self._is_sharded else addresses_and_forms(torch.Tensor, *table)
-        return found or fingerprints(list(map(local_memory, self._slots[:])), True)
+        return found or fingerprints(list(map(local_memory, self._slots[:])))
 
 
 def _gather(state: int, words: int, found: int) -> bool:

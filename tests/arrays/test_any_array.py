@@ -110,6 +110,25 @@ def test_bad_input_is_named_and_changes_nothing():
     assert (w == 1).all()
 
 
+@pytest.mark.parametrize("kind", [np.ndarray, np.recarray])
+def test_a_change_of_form_is_noticed_in_a_steady_run(kind):
+    p, g = np.zeros((4, 4), "float32").view(kind), np.arange(16, dtype="float32").reshape(4, 4)
+    optimizer = Optimizer(sgd(learning_rate=1), [p])
+    for other in (g.T, g[::-1], g.astype("float16"), np.broadcast_to(g[0], (4, 4))):
+        optimizer.step([g]), optimizer.step([g.copy()])
+        p[...] = 0
+        optimizer.step([other])
+        assert (p == -other).all()
+    swapped = g.view(g.dtype.newbyteorder())
+    for bad in (g.reshape(2, 8), g[None], g[:2], g.view("int32"), swapped, np.ma.array(g)):
+        optimizer.step([g]), optimizer.step([g.copy()])
+        with pytest.raises((TypeError, ValueError), match="The gradient of"):
+            optimizer.step([bad])
+    p.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        optimizer.step([g])
+
+
 def test_it_compiles_no_pytensor_function_and_imports_no_torch():
     script = """
 import sys, numpy as np, pytensor, optrules

@@ -24,10 +24,10 @@ def test_a_torch_tensor_that_changes_in_place_is_noticed():
     torch = pytest.importorskip("torch")
     x = torch.nn.Parameter(torch.ones(4, 4))
     for change in (torch.t, torch.Tensor.double, torch.clone, lambda data: data[:2]):
-        before, old = fingerprints([x], are_written=True), x.data
-        assert fingerprints([x], are_written=True) == before
+        before, old = fingerprints([x]), x.data
+        assert fingerprints([x]) == before
         x.data = change(old)
-        assert fingerprints([x], are_written=True) != before
+        assert fingerprints([x]) != before
 
 
 @pytest.fixture

@@ -185,12 +185,17 @@ def test_a_selector_may_be_a_tensor_and_metrics_skip_an_empty_group():
     assert (a.item(), b.item(), optrules.metrics(optimizer)["learning_rate"]) == (0, -0.5, 0.5)
 
 
-def test_a_lazily_negated_gradient_keeps_its_sign():
-    optimizer = Optimizer(sgd, [p := torch.zeros(2, requires_grad=True)], lr=1)
-    repeat(optimizer, 1, p)
-    p.grad = torch.tensor([1j, 2j]).conj().imag
-    optimizer.step()
-    assert p.tolist() == [0, 1]
+@pytest.mark.parametrize("has_dlpack_api", [True, False])
+def test_a_lazily_negated_gradient_keeps_its_sign(has_dlpack_api, monkeypatch):
+    """Nothing but the sign tells these two gradients apart."""
+    if not has_dlpack_api:  # As before torch 2.10.
+        monkeypatch.setattr("optrules.arrays.dlpack.reader_for", lambda _: 0)
+    p, absent, z = torch.zeros(2, requires_grad=True), zero(), torch.tensor([1j, 2j])
+    optimizer = Optimizer(sgd, [absent, p], lr=1)
+    for sign in (1, 1, -1, -1, 1, -1):
+        before, p.grad = p.detach().clone(), z.imag if sign > 0 else z.conj().imag
+        optimizer.step()
+        assert (before - p).tolist() == [sign, 2 * sign]
 
 
 def test_a_checkpoint_keeps_the_schedulers_rate(tmp_path):
