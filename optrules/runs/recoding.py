@@ -7,7 +7,7 @@ import numpy as np
 
 from optrules.graph import Shape
 from optrules.records.entries import Entry
-from optrules.state.codecs import EXACT, Codec
+from optrules.state.codecs import Codec, codec_named
 
 
 @dataclass(eq=False)
@@ -17,8 +17,8 @@ class Recoded(Entry):
     target: Entry
 
     def write(self, value: np.ndarray) -> None:
-        decoded = _codec(self.codec).decoded(value, self.decoded_shape or self.shape)
-        self.target.write(_codec(self.target.codec).encoded(decoded))
+        decoded = codec_named(self.codec).decoded(value, self.decoded_shape or self.shape)
+        self.target.write(codec_named(self.target.codec).encoded(decoded))
 
 
 def as_offered(
@@ -34,14 +34,10 @@ def as_offered(
                     x.slot, x.label, x.dtype, shape, None, x, codec=codec, decoded_shape=shape
                 )
                 if other.name + ending in forms:
-                    held = _codec(codec).first(np.broadcast_to(np.float32(0), shape))
+                    held = codec_named(codec).first(np.broadcast_to(np.float32(0), shape))
                     name, x = other.name + ending, other
                     is_float64 = not codec and forms[name][0] == "float64"
                     x.dtype, x.shape = "float64" if is_float64 else held.dtype.name, held.shape
                     break
         found[name] = x
     return found
-
-
-def _codec(name: str) -> Codec:
-    return Codec.by_name[name]() if name else EXACT

@@ -1,5 +1,6 @@
 """Reads and checks the parameters of a call."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ from optrules.graph.overlaps import overlapping
 class Parameter:
     """`label` is the name, with the position added where the name is missing or repeated.
 
-    If the user gave an `array`, `variable` only stands for it.
+    If the user gave an `array`, `variable` only stands for it. Ranks may share that array out in
+    slices along `sharded_axis`.
     """
 
     variable: Tensor
@@ -26,6 +28,10 @@ class Parameter:
     label: str
     shape: Shape
     array: Any = None
+    sharded_axis: int | None = None
+
+    def slice_size(self, axis: int) -> int:
+        return math.prod(self.shape[:axis] + self.shape[axis + 1 :])
 
 
 @dataclass(frozen=True)

@@ -49,3 +49,7 @@ class Codec:
 
 
 EXACT = Codec()
+
+
+def codec_named(name: str) -> Codec:
+    return Codec.by_name[name]() if name else EXACT

@@ -14,6 +14,7 @@ from optrules.graph.precision import as_given
 from optrules.graph.step_number import step_number
 from optrules.plan.lifting import Region
 from optrules.stacks.parameters import Parameter
+from optrules.state.bfloat16_codec import BFLOAT16
 from optrules.state.codecs import EXACT, Codec
 from optrules.state.slots import Cell, Slot, Storage
 
@@ -51,6 +52,8 @@ class Store:
             rows = None
         if (held := codec.first(start)).nbytes > start.nbytes:  # Too small to gain by it.
             held, codec = start, EXACT
+        elif param and start.shape == param.shape and _is_too_thin(param, codec):
+            held, codec = BFLOAT16.first(start), BFLOAT16
         if rows and held.shape != start.shape:
             raise ValueError(f"{name} cannot be held as {codec.name}, if only some rows step.")
         cell = self._cell(name, param, held, codec, packs=not rows)
@@ -133,6 +136,17 @@ class Store:
             if any(start.strides) or start.flat[:1].any():  # Zeros take no memory until a step.
                 flat = region.variable.get_value(borrow=True).reshape(-1)
                 flat[region.offset or 0 :][: start.size].reshape(start.shape)[...] = start
+
+
+def _is_too_thin(param: Parameter, codec: Codec) -> bool:
+    """A shard may end after any slice, so a state dict needs room for the scales of each.
+
+    For a vector, those would take more than bfloat16 does.
+    """
+    if param.sharded_axis is None:
+        return False
+    entries = param.slice_size(param.sharded_axis)
+    return 0 < entries <= codec.scale_bytes(entries)
 
 
 def _staggered(size: int, dtype: str, number: int) -> np.ndarray:

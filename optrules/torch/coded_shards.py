@@ -19,15 +19,11 @@ from optrules.torch.slot_names import STEP
 Pieces = Mapping[str, torch.Tensor]
 
 
-def exported(
-    held: torch.Tensor, codec: Codec, local: LocalShard, step: torch.Tensor
-) -> Pieces | torch.Tensor:
+def exported(held: torch.Tensor, codec: Codec, local: LocalShard, step: torch.Tensor) -> Pieces:
     """A copy. The scales cannot be a view, since torch's tools crash on a DTensor at an offset."""
     shape, (axis, _) = local.param.shape, local.cut
-    entries, size = _in_a_slice(shape, axis), codec.scale_bytes(math.prod(shape))
-    if (width := codec.scale_bytes(entries)) >= entries:  # For a vector, bfloat16 is smaller.
-        values = torch.from_numpy(codec.decoded(held.cpu().numpy(), shape))
-        return local.shown(values.to(held.device, torch.bfloat16))
+    width = codec.scale_bytes(local.param.slice_size(axis))
+    size = codec.scale_bytes(math.prod(shape))
     rows = held.new_zeros(shape[axis], width)
     rows.view(-1)[:size] = held[len(held) - size :]
     scales = torch.distributed.tensor.DTensor.from_local(
@@ -45,10 +41,8 @@ def exported(
     }
 
 
-def own_part(
-    pieces: Pieces, p: Parameter, local: LocalShard | None, as_coded: bool
-) -> torch.Tensor:
-    """This rank's array, or its values. If the ranks' borders have moved, it is a collective."""
+def own_part(pieces: Pieces, p: Parameter, local: LocalShard | None, target: Codec) -> torch.Tensor:
+    """This rank's array. If the ranks' borders have moved, it is a collective."""
     codec, (axis, length) = _checked_codec(pieces, p), pieces["cut"].tolist()
     codes, scales = pieces["codes"], pieces["scales"]
     if local and local.cut == (axis, length):
@@ -63,22 +57,19 @@ def own_part(
         index = *[slice(None)] * axis, slice(start, start + length)
         held = _joined(codec, codes[index], scales[start:])
         values[index] = codec.decoded(held, tuple(codes[index].shape))
-    return own_values(values, local, codec if as_coded else None)
+    return own_values(values, local, target)
 
 
-def own_values(whole: np.ndarray, local: LocalShard | None, codec: Codec | None) -> torch.Tensor:
+def own_values(whole: np.ndarray, local: LocalShard | None, target: Codec) -> torch.Tensor:
     values = np.array(local.shard.sliced(np, whole)) if local and local.shard else whole
-    return torch.from_numpy(codec.encoded(values) if codec else values)
+    held = torch.from_numpy(target.encoded(values))
+    return held.view(getattr(torch, target.torch_dtype or "float32"))
 
 
 def codec_for(value: object) -> Codec | None:
     """The one whose arrays have this tensor's dtype."""
     dtype = str(getattr(value, "dtype", None)).removeprefix("torch.")
     return next((x() for x in Codec.by_name.values() if x.torch_dtype == dtype), None)
-
-
-def _in_a_slice(shape: tuple[int, ...], axis: int) -> int:
-    return math.prod(shape[:axis] + shape[axis + 1 :])
 
 
 def _by_rows(local: LocalShard) -> list[object]:
@@ -104,7 +95,7 @@ def _checked_codec(pieces: Pieces, p: Parameter) -> Codec:
     if axis not in range(len(p.shape)) or not 0 < length <= max(p.shape[axis], 1):
         raise ValueError(fault)
     dtype = pieces["codes"].dtype
-    rows = p.shape[axis], codec.scale_bytes(_in_a_slice(p.shape, axis))
+    rows = p.shape[axis], codec.scale_bytes(p.slice_size(axis))
     if forms.get("codes") != (dtype, p.shape) or forms.get("scales") != (dtype, rows):
         raise ValueError(fault)
     return codec

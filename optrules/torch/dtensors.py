@@ -27,6 +27,13 @@ def local_memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
+def sharded_axis(tensor: "DTensor") -> int:
+    """One rank names the axis that more would cut. That of a replicated tensor counts as 0."""
+    cuts = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    axes = [x.dim for x, _ in sorted(cuts, key=lambda cut: -cut[1]) if x.is_shard()]
+    return axes[0] % tensor.ndim if axes else 0
+
+
 class LocalShard(Local):
     """This rank's part. `shard` is None if every rank has all of it."""
 
@@ -36,12 +43,9 @@ class LocalShard(Local):
 
     @property
     def cut(self) -> tuple[int, int]:
-        """The sharded axis, and a full shard's length. One rank names the axis that more would."""
-        shape, placements = self.whole.shape, self.whole.placements
-        if self.shard:
-            return self.shard.axis % len(shape), math.ceil(self.shard.total / self.group.size())
-        axis = next((x.dim % len(shape) for x in placements if x.is_shard()), 0)
-        return axis, max(1, math.prod(shape[axis : axis + 1]))
+        """The sharded axis, and a full shard's length."""
+        axis, ranks = sharded_axis(self.whole), self.group.size() if self.shard else 1
+        return axis, max(1, math.ceil(self.whole.shape[axis] / ranks))
 
     def tensor(self) -> torch.Tensor:
         return self.whole.detach().to_local()

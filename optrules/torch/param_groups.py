@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from operator import is_
 from typing import Any
@@ -20,6 +20,7 @@ from optrules.runs.snapshots import GROUP
 from optrules.stacks.parameters import Parameter
 from optrules.stacks.stack import resolve, walk
 from optrules.torch.branches import NUMBER, TORCH_KEYS, Branch, branches_of
+from optrules.torch.dtensors import is_dtensor, sharded_axis
 
 Group = dict[str, Any]
 _DECAY = ("weight_decay", "decoupled_weight_decay")
@@ -211,7 +212,8 @@ def _parameters(names: Mapping[torch.Tensor, str | None]) -> list[Parameter]:
     unique, found = len(set(names.values()) - {None}) == len(names), []
     for i, (x, name) in enumerate(names.items()):
         label, dtype = str(name) if unique else f"#{i}", str(x.dtype).removeprefix("torch.")
-        found.append(standing_for(x, i, name, label, shape_of(x), dtype))
+        p = standing_for(x, i, name, label, shape_of(x), dtype)
+        found.append(replace(p, sharded_axis=sharded_axis(x)) if is_dtensor(x) else p)
     return found
 
 

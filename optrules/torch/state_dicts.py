@@ -12,6 +12,7 @@ import torch
 from optrules.records.entries import Entry
 from optrules.runs.snapshots import matched, restore
 from optrules.stacks.parameters import Parameter
+from optrules.state.codecs import Codec, codec_named
 from optrules.torch.coded_shards import codec_for, own_part, own_values
 from optrules.torch.dtensors import LocalShard, is_dtensor, local_part
 from optrules.torch.engine import Engine
@@ -53,7 +54,8 @@ def load(engine: Engine, state: Saved, is_old: bool) -> None:
             entry = by_slot.get((p.label if p and is_own else None, slot))
             if value is not None and key != SHAPE:
                 local = engine.state.shard_of(p, slot) if p and entry and entry.label else None
-                own = _on_this_rank(value, p, local, bool(entry and entry.codec), SHAPE in given)
+                target = codec_named(entry.codec if entry else "")
+                own = _on_this_rank(value, p, local, target, SHAPE in given)
                 values.update([_named(slot, p, entry, own)])
     labels = {params[x].label for x in state if x in params}
     wanted = {x.name: x for x in entries if is_old or x.label in (None, *labels)}
@@ -98,15 +100,15 @@ def _check(p: Parameter, slots: Mapping[str, torch.Tensor | None]) -> None:
 
 
 def _on_this_rank(
-    given: Any, p: Parameter | None, local: LocalShard | None, as_coded: bool, is_unsharded: bool
+    given: Any, p: Parameter | None, local: LocalShard | None, target: Codec, is_unsharded: bool
 ) -> torch.Tensor:
     if p and isinstance(given, Mapping):
-        return own_part(given, p, local, as_coded)
+        return own_part(given, p, local, target)
     if local and np.shape(given) == local.whole.shape:
         return local_part(torch.as_tensor(given), local.whole)
     if local and is_unsharded and (codec := codec_for(given)):
         whole = codec.decoded(given.cpu().numpy(), tuple(local.whole.shape))
-        return own_values(whole, local, codec if as_coded else None)
+        return own_values(whole, local, target)
     return given.full_tensor() if is_dtensor(given) else torch.as_tensor(given)
 
 

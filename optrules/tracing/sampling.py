@@ -101,7 +101,7 @@ def _kinds(stack: Stack, arguments: Arguments, any_shape: bool) -> list[list[Par
     kinds: dict[Hashable, list[Parameter]] = defaultdict(list)
     any_shape = any_shape and all(x.definition.any_shape or x.groups for x in layers)
     for p in stack.trained:
-        treatment = *(p in x for x in members), *(x.get(p) for x in numbers)
+        treatment = p.sharded_axis, *(p in x for x in members), *(x.get(p) for x in numbers)
         form = len(p.shape) if any_shape and math.prod(p.shape) > 1 else p.shape
         kinds[form, p.variable.dtype, grads[p.position].dtype, treatment].append(p)
     return list(kinds.values())

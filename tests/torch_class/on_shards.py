@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from copy import deepcopy
 from functools import partial
 from itertools import product
 
@@ -127,22 +128,30 @@ def moment(p, optimizer):
 
 def check_narrow_state_dicts(mesh):
     """They stay narrow, and other runs read them as the same values, however those are placed."""
-    cases = [(4, 256), 0], [(5, 70), 0], [(2, 3, 50), 0], [(70, 5), 1], [(3, 7, 30), 1], [(300,), 0]
+    cases = [(4, 256), 0], [(5, 70), 0], [(2, 3, 50), 0], [(70, 5), 1], [(3, 7, 30), 1]
+    cases += [(300,), 0], [(2, 70), 1]  # These are too thin for scales.
     for shape, axis in cases:
         p, optimizer = stepped(SAVED["narrow"], mesh, shape, Shard(axis))
         saved, wanted = optimizer.state_dict(), moment(p, optimizer)
         gathered = tree_map_only(DTensor, DTensor.full_tensor, saved)
         size = sum(x.nbytes for x in tree_leaves(gathered["state"][0]["exp_avg"]))
-        assert size <= p.numel() * (1.04 if p.ndim > 1 else 2) + 24  # The cut and the step.
+        live, is_thin = optimizer.state[p]["exp_avg"], p.numel() // shape[axis] < 3
+        if is_thin:
+            assert saved["state"][0]["exp_avg"] is live and live.dtype == torch.bfloat16
+            saved = deepcopy(saved)
+        else:
+            assert size <= p.numel() * 1.04 + 24  # The cut and the step.
         optimizer.step()  # It must not reach the codes alone.
         replicated = tree_map_only(DTensor, lambda x: x.redistribute(mesh, [Replicate()]), saved)
         for text, placement in product(["adamw", SAVED["narrow"]], [Shard(0), Shard(p.ndim - 1)]):
             # New blocks keep all but what is 2^-16 of their largest entry.
             is_exact = text == "adamw" or placement == Shard(axis)
+            floor = 0 if is_exact else 2**-15 * wanted.abs().max()
+            rounding = 2**-4 if is_thin and not is_exact else 0  # From 16 bits to the nearest in 8.
             other = stepped(text, mesh, shape, placement, 0)
             for state in (saved, gathered, replicated):
                 other[1].state.clear(), other[1].load_state_dict(state)
-                assert_same(moment(*other), wanted, 0 if is_exact else 2**-15 * wanted.abs().max())
+                torch.testing.assert_close(moment(*other), wanted, rtol=rounding, atol=floor)
         other = stepped("adamw", mesh, shape, None, 0)
         for state in (saved, gathered, replicated):
             other[1].state.clear(), other[1].load_state_dict(state)
@@ -150,12 +159,24 @@ def check_narrow_state_dicts(mesh):
 
 
 def check_unsharded_narrow_state(mesh):
-    p, optimizer = stepped(SAVED["narrow"], mesh, (5, 256), None)
-    wanted = from_blocks(np, optimizer.state[p]["exp_avg"].cpu().numpy(), p.shape)
-    for text, placement in product(["adamw", SAVED["narrow"]], [Shard(0), Replicate()]):
-        other = stepped(text, mesh, p.shape, placement, 0)
-        other[1].load_state_dict(optimizer.state_dict())
-        assert_same(moment(*other), torch.tensor(wanted), 0)
+    for shape in [(5, 256), (300,)]:
+        p, optimizer = stepped(SAVED["narrow"], mesh, shape, None)
+        wanted = from_blocks(np, optimizer.state[p]["exp_avg"].cpu().numpy(), p.shape)
+        for text, placement in product(["adamw", SAVED["narrow"]], [Shard(0), Replicate()]):
+            other = stepped(text, mesh, p.shape, placement, 0)
+            other[1].load_state_dict(optimizer.state_dict())
+            assert_same(moment(*other), torch.tensor(wanted), 0)
+
+
+def check_like_tensors_on_other_axes(mesh):
+    """They are many, so only two of each kind are traced."""
+    axes = [0, 1] * 4
+    params = [nn.Parameter(distribute_tensor(torch.ones(2, 70), mesh, [Shard(x)])) for x in axes]
+    for p in params:
+        p.grad = torch.ones_like(p)
+    (optimizer := Optimizer(optrules.from_config(SAVED["narrow"]), params)).step()
+    held = [optimizer.state[p]["exp_avg"].dtype for p in params]
+    assert held == [torch.int8, torch.bfloat16] * 4
 
 
 def check_bad_input(mesh):
@@ -242,7 +263,7 @@ def on_rank(rank, size):
     mesh = init_device_mesh(DEVICE, (size,))
     if size == 2:
         save(mesh), check_collectives_and_state(mesh), check_other_placements(mesh)
-        check_bad_input(mesh), check_refusals_and_zero()
+        check_bad_input(mesh), check_refusals_and_zero(), check_like_tensors_on_other_axes(mesh)
     else:
         resume(mesh)
     if size == 3:
