@@ -60,7 +60,8 @@ def _place_of_keys() -> int:
     if inner != getattr(view, "_cdata", None):
         return 0
     words = (ctypes.c_int64 * _INNER_WORDS).from_address(inner)
-    before, view.data = words[:], number.conj().imag
+    before = words[:]
+    view.data = number.conj().imag
     changed = [i for i in range(_INNER_WORDS) if words[i] != before[i]]
     return changed[0] if len(changed) == 1 else 0
 

@@ -18,8 +18,8 @@ from optrules.graph.overlaps import overlapping
 class Parameter:
     """`label` is the name, with the position added where the name is missing or repeated.
 
-    If the user gave an `array`, `variable` only stands for it. Ranks may share that array out in
-    slices along `sharded_axis`.
+    If the user gave an `array`, `variable` only stands for it. Only an array that is spread
+    over ranks has a `sharded_axis`, along which it is saved in slices even if each rank has all.
     """
 
     variable: Tensor

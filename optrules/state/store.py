@@ -141,12 +141,12 @@ class Store:
 def _is_too_thin(param: Parameter, codec: Codec) -> bool:
     """A shard may end after any slice, so a state dict needs room for the scales of each.
 
-    For a vector, those would take more than bfloat16 does.
+    For a vector, codes and scales would then take more than bfloat16's two bytes an entry.
     """
     if param.sharded_axis is None:
         return False
     entries = param.slice_size(param.sharded_axis)
-    return 0 < entries <= codec.scale_bytes(entries)
+    return entries > 0 and entries + codec.scale_bytes(entries) >= 2 * entries
 
 
 def _staggered(size: int, dtype: str, number: int) -> np.ndarray:

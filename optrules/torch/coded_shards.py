@@ -7,6 +7,7 @@ axis and a shard's length. No shape depends on the number of ranks, and saving n
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from optrules.torch.dtensors import LocalShard, is_dtensor, local_part
 from optrules.torch.slot_names import STEP
 
 Pieces = Mapping[str, torch.Tensor]
+_SLAB = 2**14  # Entries. It is a whole number of blocks.
 
 
 def exported(held: torch.Tensor, codec: Codec, local: LocalShard, step: torch.Tensor) -> Pieces:
@@ -46,24 +48,64 @@ def own_part(pieces: Pieces, p: Parameter, local: LocalShard | None, target: Cod
     codec, (axis, length) = _checked_codec(pieces, p), pieces["cut"].tolist()
     codes, scales = pieces["codes"], pieces["scales"]
     if local and local.cut == (axis, length):
-        rows = local_part(scales, local.whole, _by_rows(local))
-        return torch.from_numpy(_joined(codec, local_part(codes, local.whole), rows))
-    codes, scales = (x.full_tensor() if is_dtensor(x) else x for x in (codes, scales))
-    starts = range(0, p.shape[axis], length)
-    if local and (shard := local.shard) and local.cut[0] == axis:
-        starts = range(shard.start - shard.start % length, shard.start + shard.length, length)
-    values = np.empty(p.shape, "float32")  # Only the shards that overlap ours take memory.
-    for start in starts:
-        index = *[slice(None)] * axis, slice(start, start + length)
-        held = _joined(codec, codes[index], scales[start:])
-        values[index] = codec.decoded(held, tuple(codes[index].shape))
-    return own_values(values, local, target)
+        codes = local_part(codes, local.whole)
+        scales = local_part(scales, local.whole, _by_rows(local))
+        return torch.from_numpy(_joined(codec, _on_host(codes), _on_host(scales)))
+    return _Saved(codec, _on_host(codes), _on_host(scales), axis, length).recoded(local, target)
 
 
-def own_values(whole: np.ndarray, local: LocalShard | None, target: Codec) -> torch.Tensor:
-    values = np.array(local.shard.sliced(np, whole)) if local and local.shard else whole
-    held = torch.from_numpy(target.encoded(values))
-    return held.view(getattr(torch, target.torch_dtype or "float32"))
+def from_unsharded(held: torch.Tensor, local: LocalShard, target: Codec) -> torch.Tensor:
+    """This rank's array, from that of a run with no shards. One that does not fit is left alone."""
+    codec, shape = codec_for(held), tuple(local.whole.shape)
+    if not codec or held.shape != _blank(codec, shape).shape:
+        return held
+    array, size = _on_host(held), math.prod(shape)
+    codes, scales = array[:size].reshape(shape), array[len(array) - codec.scale_bytes(size) :]
+    return _Saved(codec, codes, scales, 0, max(shape[0], 1)).recoded(local, target)
+
+
+@dataclass
+class _Saved:
+    """All of a slot, from shards of `length` slices along `axis`."""
+
+    codec: Codec
+    codes: np.ndarray
+    scales: np.ndarray
+    axis: int
+    length: int
+
+    def recoded(self, local: LocalShard | None, target: Codec) -> torch.Tensor:
+        """This rank's array. It goes a slab at a time, so that no wide copy is made."""
+        shape = local.param.shape if local else self.codes.shape
+        held, size = np.array(_blank(target, shape), order="C"), math.prod(shape)
+        flat = held.reshape(-1)
+        scales = flat[len(flat) - target.scale_bytes(size) :]
+        for start in range(0, size, _SLAB):
+            stop = min(start + _SLAB, size)
+            index = list(np.unravel_index(np.arange(start, stop), shape))
+            if local and local.shard:
+                index[local.shard.axis] += local.shard.start
+            slab = target.encoded(self._values_at(index))
+            low, high = target.scale_bytes(start), target.scale_bytes(stop)
+            flat[start:stop] = slab[: stop - start]
+            scales[low:high] = slab[len(slab) - (high - low) :]
+        return torch.from_numpy(held).view(getattr(torch, target.torch_dtype or "float32"))
+
+    def _values_at(self, index: list[np.ndarray]) -> np.ndarray:
+        along = index[self.axis]
+        values = np.empty(len(along), "float32")
+        for first in range(along.min() // self.length * self.length, along.max() + 1, self.length):
+            if not (is_inside := (first <= along) & (along < first + self.length)).any():
+                continue
+            codes = self.codes[(slice(None),) * self.axis + (slice(first, first + self.length),)]
+            own = [x[is_inside] for x in index]
+            own[self.axis] -= first
+            places = np.ravel_multi_index(own, codes.shape)
+            start, stop = places[0] - places[0] % _SLAB, places[-1] + 1
+            scales = self.scales[first:].reshape(-1)[self.codec.scale_bytes(start) :]
+            held = _joined(self.codec, codes.flat[start:stop], scales)
+            values[is_inside] = self.codec.decoded(held, (stop - start,))[places - start]
+        return values
 
 
 def codec_for(value: object) -> Codec | None:
@@ -77,11 +119,18 @@ def _by_rows(local: LocalShard) -> list[object]:
     return [x if x.is_replicate() else rows for x in local.whole.placements]
 
 
-def _joined(codec: Codec, codes: torch.Tensor, scales: torch.Tensor) -> np.ndarray:
-    held = np.array(codec.first(np.broadcast_to(np.float32(0), codes.shape)))
-    size = codec.scale_bytes(codes.numel())
-    held[: codes.numel()] = codes.flatten().cpu().numpy()
-    held[len(held) - size :] = scales.flatten()[:size].cpu().numpy()
+def _on_host(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.full_tensor() if is_dtensor(tensor) else tensor).cpu().contiguous().numpy()
+
+
+def _blank(codec: Codec, shape: tuple[int, ...]) -> np.ndarray:
+    return codec.first(np.broadcast_to(np.float32(0), shape))
+
+
+def _joined(codec: Codec, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    held, size = np.array(_blank(codec, codes.shape)), codec.scale_bytes(codes.size)
+    held[: codes.size] = codes.reshape(-1)
+    held[len(held) - size :] = scales.reshape(-1)[:size]
     return held
 
 

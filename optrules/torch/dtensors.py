@@ -27,11 +27,22 @@ def local_memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
+def placed_like(part: torch.Tensor, like: "DTensor") -> "DTensor":
+    """It holds `part` itself, where `from_local` would copy an offloaded one to the GPU."""
+    kind = torch.distributed.tensor.DTensor
+    blank = torch.empty(part.shape, dtype=part.dtype, device="meta")
+    form = kind.from_local(
+        blank, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+    return kind(part, form._spec, requires_grad=False)  # noqa: SLF001
+
+
 def sharded_axis(tensor: "DTensor") -> int:
-    """One rank names the axis that more would cut. That of a replicated tensor counts as 0."""
-    cuts = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
-    axes = [x.dim for x, _ in sorted(cuts, key=lambda cut: -cut[1]) if x.is_shard()]
-    return axes[0] % tensor.ndim if axes else 0
+    """The axis that is cut among the most ranks, even if that is one. If none is cut, it is 0."""
+    shards = [i for i, x in enumerate(tensor.placements) if x.is_shard()]
+    if not shards:
+        return 0
+    return tensor.placements[max(shards, key=tensor.device_mesh.size)].dim % tensor.ndim
 
 
 class LocalShard(Local):
@@ -57,10 +68,7 @@ class LocalShard(Local):
         torch.autograd.graph.increment_version(self.whole)
 
     def shown(self, state: torch.Tensor) -> "DTensor":
-        whole = self.whole
-        return torch.distributed.tensor.DTensor.from_local(
-            state, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
-        )
+        return placed_like(state, self.whole)
 
 
 class Gathered(Local):

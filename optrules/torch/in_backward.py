@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from optrules.cpu.allocator import return_free_memory
-from optrules.torch.dtensors import is_dtensor
+from optrules.torch.dtensors import is_dtensor, local_memory, placed_like
 from optrules.torch.flat_shards import has_ranks
 
 _MOST_BYTES_KEPT = 2**25
@@ -32,10 +32,9 @@ class UsedGradient(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # noqa: SLF001
     size_of_gradient: torch.Tensor | None
 
-    def __new__(cls, grad: torch.Tensor) -> "UsedGradient":
-        used = cls._make_wrapper_subclass(cls, grad.shape, dtype=grad.dtype, device=grad.device)
-        is_plain = not (grad.is_sparse or is_dtensor(grad))
-        used.size_of_gradient = torch.linalg.vector_norm(grad) if is_plain else None
+    def __new__(cls, like: torch.Tensor, size: torch.Tensor | None) -> "UsedGradient":
+        used = cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        used.size_of_gradient = size
         return used
 
     def __repr__(self) -> str:
@@ -48,8 +47,12 @@ class UsedGradient(torch.Tensor):
         types: object,
         args: Sequence[torch.Tensor] = (),
         kwargs: object = None,
-    ) -> torch.Tensor:
+    ) -> object:
         aten, (first, *rest) = torch.ops.aten, args
+        if function is aten._foreach_norm.Scalar:  # noqa: SLF001
+            return [torch.linalg.vector_norm(x, *rest) for x in first]
+        if function is aten._foreach_mul_.Tensor and rest[0] == 1:
+            return None
         if isinstance(first, cls):
             is_norm = function is aten.linalg_vector_norm.default and rest in ([], [2])
             if is_norm and first.size_of_gradient is not None:
@@ -64,6 +67,13 @@ class UsedGradient(torch.Tensor):
         )
 
 
+def _stand_in(grad: torch.Tensor) -> torch.Tensor:
+    """That of a DTensor is one too, as FSDP2 asserts before it accumulates."""
+    own = local_memory(grad)
+    used = UsedGradient(own, None if own.is_sparse else torch.linalg.vector_norm(own))
+    return placed_like(used, grad) if is_dtensor(grad) else used
+
+
 class BackwardHooks:
     """Calls the method `step_one(tensor, is_first)` after each tensor's gradient is finished.
 
@@ -72,7 +82,7 @@ class BackwardHooks:
     """
 
     def __init__(self, step_one: Callable[[torch.Tensor, bool], None]) -> None:
-        self.stepped: dict[torch.Tensor, UsedGradient] = {}
+        self.stepped: dict[torch.Tensor, torch.Tensor] = {}
         self.zeroed, self._had_gradients = set[torch.Tensor](), set[torch.Tensor]()
         self._step_one = weakref.WeakMethod(step_one)
         self._handles: dict[torch.Tensor, RemovableHandle] = {}
@@ -120,7 +130,7 @@ class BackwardHooks:
         if step_one := self._step_one():
             with torch.no_grad():
                 step_one(tensor, not self.stepped)
-                tensor.grad = self.stepped[tensor] = UsedGradient(tensor.grad)
+                tensor.grad = self.stepped[tensor] = _stand_in(tensor.grad)
         self._freed_bytes += tensor.nbytes if tensor.is_cpu else 0
         if self._freed_bytes > _MOST_BYTES_KEPT:
             self._freed_bytes = 0

@@ -13,7 +13,7 @@ from optrules.records.entries import Entry
 from optrules.runs.snapshots import matched, restore
 from optrules.stacks.parameters import Parameter
 from optrules.state.codecs import Codec, codec_named
-from optrules.torch.coded_shards import codec_for, own_part, own_values
+from optrules.torch.coded_shards import codec_for, from_unsharded, own_part
 from optrules.torch.dtensors import LocalShard, is_dtensor, local_part
 from optrules.torch.engine import Engine
 from optrules.torch.slot_names import SHAPE, STEP
@@ -106,10 +106,8 @@ def _on_this_rank(
         return own_part(given, p, local, target)
     if local and np.shape(given) == local.whole.shape:
         return local_part(torch.as_tensor(given), local.whole)
-    if local and is_unsharded and (codec := codec_for(given)):
-        whole = codec.decoded(given.cpu().numpy(), tuple(local.whole.shape))
-        return own_values(whole, local, target)
-    return given.full_tensor() if is_dtensor(given) else torch.as_tensor(given)
+    whole = given.full_tensor() if is_dtensor(given) else torch.as_tensor(given)
+    return from_unsharded(whole, local, target) if local and is_unsharded else whole
 
 
 def _named(

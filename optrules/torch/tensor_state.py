@@ -255,7 +255,7 @@ class TensorState:
             strides = [next(given) // cell.start.itemsize if n > 1 else 1 for n in shape]
             like = like.as_strided(shape, strides)
         wanted = like.dtype, like.stride(), self._device
-        if old is not None and (old.dtype, old.stride(), old.device) == wanted:
+        if old is not None and (old.dtype, old.stride(), old.device) == wanted and not old.is_neg():
             return old
         return torch.empty_like(like, device=self._device)
 

@@ -34,8 +34,8 @@ def low_precision(
     They cannot hold infinity, so a finite gradient is clipped to ±2^63.
 
     Scalars, `soap`'s matrices and the averages that `averaged` swaps in keep their precision. So
-    does a tensor of up to 32 entries with 8 bits, and a vector that is a DTensor takes 16. PyTorch
-    mode does not have this wrapper.
+    does a tensor of up to 32 entries with 8 bits. A DTensor that is a vector, or a very thin
+    matrix, gets bfloat16 in their place. PyTorch mode does not have this wrapper.
     """
     if bits == 16:
         return inner(grads, codec=Bfloat16())

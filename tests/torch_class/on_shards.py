@@ -1,10 +1,12 @@
 """Run by test_sharded.py: `on_shards.py FOLDER DEVICE` compares sharded runs with one process."""
 
 import sys
+import tracemalloc
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,6 +31,7 @@ import optrules
 import optrules.torch
 from optrules.graph.blocks import from_blocks
 from optrules.torch import Optimizer
+from optrules.torch.dtensors import local_memory, placed_like
 
 FOLDER, DEVICE = sys.argv[1:]
 STACKS = [
@@ -118,11 +121,9 @@ def stepped(text, mesh, shape, placement, steps=2):
 def moment(p, optimizer):
     """All of the first moment, from the live state."""
     held = optimizer.state[p]["exp_avg"]
-    if held.dtype == torch.int8 and isinstance(p, DTensor):
-        values = torch.tensor(from_blocks(np, held.cpu().numpy(), p.to_local().shape))
-        held = DTensor.from_local(
-            values, p.device_mesh, p.placements, shape=p.shape, stride=p.stride()
-        )
+    if held.dtype == torch.int8:
+        held = torch.tensor(from_blocks(np, held.cpu().numpy(), local_memory(p).shape))
+        held = placed_like(held, p) if isinstance(p, DTensor) else held
     return (held.full_tensor() if isinstance(held, DTensor) else held).float()
 
 
@@ -177,6 +178,54 @@ def check_like_tensors_on_other_axes(mesh):
     (optimizer := Optimizer(optrules.from_config(SAVED["narrow"]), params)).step()
     held = [optimizer.state[p]["exp_avg"].dtype for p in params]
     assert held == [torch.int8, torch.bfloat16] * 4
+
+
+def check_loading_makes_no_wide_copy(mesh):
+    """The tensor has many slabs, whose borders meet neither the shards' nor the blocks'."""
+    shape = 1021, 1031
+    for old, new in [(None, Shard(0)), (Shard(0), None), (None, Shard(1)), (Shard(1), Shard(0))]:
+        source = stepped(SAVED["narrow"], mesh, shape, old, 1)
+        saved, wanted = source[1].state_dict(), moment(*source)
+        other = stepped(SAVED["narrow"], mesh, shape, new, 0)
+        tracemalloc.start()
+        other[1].load_state_dict(saved)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        results = sum(other[1].state[other[0]][x].nbytes for x in ("exp_avg", "exp_avg_sq"))
+        assert peak < results + 2**21  # One moment in float32 is twice that margin.
+        assert_same(moment(*other), wanted, 2**-15 * wanted.abs().max())
+
+
+def check_full_state_dict_of_an_unsharded_run(mesh):
+    options, text = StateDictOptions(full_state_dict=True), SAVED["narrow"]
+    trained(*(plain := built(text)), range(3))
+    weights, state = deepcopy(get_state_dict(*plain))
+    run = built(text, mesh)
+    set_state_dict(*run, model_state_dict=weights, optim_state_dict=state, options=options)
+    assert_same(trained(*run, [3]), trained(*plain, [3]), 1e-4)
+
+
+def check_loops_in_backward(mesh):
+    """One may log the norm, as `Trainer` does, but may neither clip nor accumulate."""
+    runs, x = [built("sgd", mesh, in_backward=flag) for flag in (False, True)], torch.ones(40)
+    norms = []
+    for model, _ in runs:
+        model(x.double()).sum().backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), torch.inf).full_tensor())
+    assert_same(*norms)
+    with pytest.raises(RuntimeError, match="clip_each"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    with pytest.raises(RuntimeError, match="a second backward pass"):
+        model(x.double()).sum().backward()
+
+
+def check_offloaded_parameters(mesh):
+    """Under FSDP2's `CPUOffloadPolicy`, shards are not on their mesh's device."""
+    p, optimizer = stepped("adam", mesh, (4, 70), Shard(0), 0)
+    p.grad = torch.ones_like(p)
+    with mock.patch.object(type(mesh), "device_type", "meta"):
+        optimizer.step()
+    assert_same(moment(p, optimizer), torch.full(p.shape, 0.1), 1e-7)
 
 
 def check_bad_input(mesh):
@@ -264,6 +313,8 @@ def on_rank(rank, size):
     if size == 2:
         save(mesh), check_collectives_and_state(mesh), check_other_placements(mesh)
         check_bad_input(mesh), check_refusals_and_zero(), check_like_tensors_on_other_axes(mesh)
+        check_loading_makes_no_wide_copy(mesh), check_full_state_dict_of_an_unsharded_run(mesh)
+        check_offloaded_parameters(mesh), check_loops_in_backward(mesh)
     else:
         resume(mesh)
     if size == 3:

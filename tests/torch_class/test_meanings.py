@@ -198,6 +198,15 @@ def test_a_lazily_negated_gradient_keeps_its_sign(has_dlpack_api, monkeypatch):
         assert (before - p).tolist() == [sign, 2 * sign]
 
 
+def test_lazily_negated_state_keeps_its_sign():
+    optimizer = Optimizer(sgd, [p := torch.zeros(2, requires_grad=True)], lr=1, momentum=0.5)
+    repeat(optimizer, 1, p)
+    slots = optimizer.state[p]
+    slots["momentum_buffer"] = torch._neg_view(slots["momentum_buffer"])
+    repeat(optimizer, 1, p)
+    assert p.tolist() == [-1.5, -1.5]
+
+
 def test_a_checkpoint_keeps_the_schedulers_rate(tmp_path):
     old, new = (Optimizer(adam, [zero()], lr=0.01) for _ in range(2))
     old.param_groups[0]["lr"] = 0.00125
