@@ -57,9 +57,13 @@ def sharded(
     of_buffers: Mapping[int, Shard],
     of_owners: Mapping[int, Shard],
     exchange: Exchanger,
+    apart: bool,
 ) -> Dataflow:
-    """`of_buffers` says how those buffers are cut, and `of_owners` how each parameter is."""
-    return _Sharder(with_norms_as_sums(flow), of_buffers, of_owners, exchange).result()
+    """`of_buffers` says how those buffers are cut, and `of_owners` how each parameter is.
+
+    Parameters that are to step `apart`, one at a time, each get exchanges of their own.
+    """
+    return _Sharder(with_norms_as_sums(flow), of_buffers, of_owners, exchange).result(apart)
 
 
 class _Sharder:
@@ -79,7 +83,7 @@ class _Sharder:
         self._whole: dict[int, int] = {}  # That for all of it, once it has been exchanged.
         self._cut = cache(self._cut_from_whole)
 
-    def result(self) -> Dataflow:
+    def result(self, apart: bool) -> Dataflow:
         flow, by_depth = self._flow, defaultdict(list)
         for position, node in enumerate(flow.nodes):
             by_depth[self._survey(position, node)].append(position)
@@ -88,7 +92,11 @@ class _Sharder:
         for depth in range(max(self._depths) + 1):
             for position in by_depth[depth]:
                 self._own[position] = self._local(position)
-            self._make_exchange(self._sent[depth])
+            batches: dict[int | None, dict[int, Shard | str]] = defaultdict(dict)
+            for position, how in self._sent[depth].items():
+                batches[flow.nodes[position].owner if apart else None][position] = how
+            for batch in batches.values():
+                self._make_exchange(batch)
         writes = [
             Write(self._place(place), self._as(value, self._of_buffers.get(place.buffer)), owner)
             for place, value, owner in flow.writes
@@ -172,8 +180,6 @@ class _Sharder:
             items.append(
                 (build.stack([self._own[x] for x in positions], "float64"), how, positions)
             )
-        if not items:
-            return
         offsets, size = {}, 0
         for arg, _, positions in items:
             for position in positions:

@@ -55,10 +55,12 @@ def own_part(pieces: Pieces, p: Parameter, local: LocalShard | None, target: Cod
 
 
 def from_unsharded(held: torch.Tensor, local: LocalShard, target: Codec) -> torch.Tensor:
-    """This rank's array, from that of a run with no shards. One that does not fit is left alone."""
+    """This rank's array, from that of a run with no shards."""
     codec, shape = codec_for(held), tuple(local.whole.shape)
     if not codec or held.shape != _blank(codec, shape).shape:
-        return held
+        raise ValueError(
+            f"{local.param.label} has shape {shape}, but its state has shape {tuple(held.shape)}."
+        )
     array, size = _on_host(held), math.prod(shape)
     codes, scales = array[:size].reshape(shape), array[len(array) - codec.scale_bytes(size) :]
     return _Saved(codec, codes, scales, 0, max(shape[0], 1)).recoded(local, target)

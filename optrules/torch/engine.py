@@ -37,6 +37,7 @@ class Engine:
         params: list[Parameter],
         frozen: Sequence[Parameter],
         of_model: Slots,
+        in_backward: bool,
     ) -> None:
         stack = resolve(rule, params, frozen)
         self.record = record = record_of(rule, stack, [])
@@ -50,11 +51,16 @@ class Engine:
             require_row_by_row(rule, params, params[table.param.position])
         conventions.apply(stack, group_options)
         step, buffers = with_own_buffers(array_step(stack, params))
-        self.is_joint = flat_shards.spans_tensors(step.flow) or step.losses["host"] in step.indices
+        needs_loss = step.losses["host"] in step.indices
+        if in_backward and (needs_loss or flat_shards.spans_tensors(step.flow)):
+            raise ValueError(
+                f"{rule!r} needs the loss or all the gradients at once, as clip and "
+                "nan_guard do, so it cannot step in_backward. clip_each and clip_value can."
+            )
         flat_shards.refuse_flattened(rule, step.flow, self.tensors)
         slots = (x for x in step.store.slots.values() if x.cell in buffers)
         like = {x.cell for x in slots if x.param and x.start.shape == x.param.shape}
-        step = for_rows(for_shards(step, buffers, self._locals), self._locals)
+        step = for_rows(for_shards(step, buffers, self._locals, in_backward), self._locals)
         seen = [self._locals[p].param if p in self._locals else p for p in self.params]
         arrays = self._arrays()
         self._stepper = Stepper(rule, step, seen, arrays, backend_for(seen, arrays))

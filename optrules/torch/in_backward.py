@@ -1,7 +1,7 @@
 """Steps each tensor as its gradient is finished, and notices a loop for which that is wrong."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NoReturn
 
@@ -46,18 +46,18 @@ class UsedGradient(torch.Tensor):
         function: object,
         types: object,
         args: Sequence[torch.Tensor] = (),
-        kwargs: object = None,
+        kwargs: Mapping[str, torch.dtype | None] | None = None,
     ) -> object:
         aten, (first, *rest) = torch.ops.aten, args
         if function is aten._foreach_norm.Scalar:  # noqa: SLF001
-            return [torch.linalg.vector_norm(x, *rest) for x in first]
+            return [_norm_of(x, *rest) for x in first]
         if function is aten._foreach_mul_.Tensor and rest[0] == 1:
             return None
         if isinstance(first, cls):
-            is_norm = function is aten.linalg_vector_norm.default and rest in ([], [2])
-            if is_norm and first.size_of_gradient is not None:
-                return first.size_of_gradient
-            if function is aten.detach.default or (function is aten.mul_.Tensor and rest[0] == 1):
+            if function is aten.linalg_vector_norm.default and rest in ([], [2]):
+                if (size := first.size_of_gradient) is not None:
+                    return size.to((kwargs or {}).get("dtype") or size.dtype, copy=True)
+            elif function is aten.detach.default or (function is aten.mul_.Tensor and rest[0] == 1):
                 return first
         if function in (aten.add_.Tensor, aten.add.Tensor):
             refuse(_ACCUMULATING)
@@ -65,6 +65,10 @@ class UsedGradient(torch.Tensor):
             f"{function} came too late for a gradient that has been used and freed. To clip, wrap "
             "the rule in clip_each or clip_value. With Trainer, set max_grad_norm=0"
         )
+
+
+def _norm_of(x: torch.Tensor, order: float = 2, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return torch.linalg.vector_norm(x, order, dtype=dtype)
 
 
 def _stand_in(grad: torch.Tensor) -> torch.Tensor:
@@ -124,8 +128,9 @@ class BackwardHooks:
             refuse(_ACCUMULATING)
         if has_ranks() and not is_dtensor(tensor):
             refuse(
-                "the ranks have not yet averaged it, as DistributedDataParallel does only later. "
-                "Use fully_shard, or leave in_backward out"
+                "one is not a DTensor, so the ranks may not have averaged its gradient yet, as "
+                "under DistributedDataParallel. Use fully_shard on the whole model, or leave "
+                "in_backward out"
             )
         if step_one := self._step_one():
             with torch.no_grad():

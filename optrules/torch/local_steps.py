@@ -20,7 +20,7 @@ from optrules.wrappers.sparse_rows import sparse_rows
 
 
 def for_shards(
-    step: ArrayStep, buffers: Mapping[Cell, int], locals_: Mapping[Parameter, Local]
+    step: ArrayStep, buffers: Mapping[Cell, int], locals_: Mapping[Parameter, Local], apart: bool
 ) -> ArrayStep:
     """It also gives the store's slots the shapes of this rank's parts."""
     cut = {p: x for p, x in locals_.items() if isinstance(x, LocalShard) and x.shard}
@@ -44,7 +44,7 @@ def for_shards(
             cell.start = cell.codec.first(slot.start)
     by_position = {p.position: x for p, x in shards.items()}
     exchange = AllGather.among(list(cut.values()))
-    return replace(step, flow=sharded(step.flow, of_buffers, by_position, exchange))
+    return replace(step, flow=sharded(step.flow, of_buffers, by_position, exchange, apart))
 
 
 def for_rows(step: ArrayStep, locals_: Mapping[Parameter, Local]) -> ArrayStep:

@@ -289,15 +289,11 @@ class Optimizer(torch.optim.Optimizer):
             frozen = [p for p in frozen if p.array not in self._expected]
             if len(frozen) == len(group_options):
                 return None
-            params = grouping.params
-            self._engine = Engine(self, self._rule, group_options, params, frozen, self._of_model)
+            params, in_backward = grouping.params, bool(self._hooks)
+            self._engine = Engine(
+                self, self._rule, group_options, params, frozen, self._of_model, in_backward
+            )
             self._of_model = self._engine.state.of_model
-            if self._hooks and self._engine.is_joint:
-                self._engine = None
-                raise ValueError(
-                    f"{self._rule!r} needs the loss or all the gradients at once, as clip and "
-                    "nan_guard do, so it cannot step in_backward. clip_each and clip_value can."
-                )
             if self._hooks:
                 self._hooks.watch(self._engine.tensors)
         elif is_moved:

@@ -55,7 +55,7 @@ def load(engine: Engine, state: Saved, is_old: bool) -> None:
             if value is not None and key != SHAPE:
                 local = engine.state.shard_of(p, slot) if p and entry and entry.label else None
                 target = codec_named(entry.codec if entry else "")
-                own = _on_this_rank(value, p, local, target, SHAPE in given)
+                own = _on_this_rank(value, p, local, target)
                 values.update([_named(slot, p, entry, own)])
     labels = {params[x].label for x in state if x in params}
     wanted = {x.name: x for x in entries if is_old or x.label in (None, *labels)}
@@ -100,14 +100,14 @@ def _check(p: Parameter, slots: Mapping[str, torch.Tensor | None]) -> None:
 
 
 def _on_this_rank(
-    given: Any, p: Parameter | None, local: LocalShard | None, target: Codec, is_unsharded: bool
+    given: Any, p: Parameter | None, local: LocalShard | None, target: Codec
 ) -> torch.Tensor:
     if p and isinstance(given, Mapping):
         return own_part(given, p, local, target)
     if local and np.shape(given) == local.whole.shape:
         return local_part(torch.as_tensor(given), local.whole)
     whole = given.full_tensor() if is_dtensor(given) else torch.as_tensor(given)
-    return from_unsharded(whole, local, target) if local and is_unsharded else whole
+    return from_unsharded(whole, local, target) if local else whole
 
 
 def _named(

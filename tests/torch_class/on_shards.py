@@ -88,8 +88,9 @@ def check_against_one_process(mesh):
         if "ema" in text:
             with optrules.averaged(runs[0][1]), optrules.averaged(runs[1][1]):
                 assert_same(*(whole(model) for model, _ in runs))
-    runs = built("adamw", mesh, in_backward=True), built("adamw")
-    assert_same(*(trained(*run, range(3)) for run in runs))
+    for text in ("adamw", "clip_each(adamw, 0.01)", "muon"):  # The last two exchange values.
+        runs = built(text, mesh, in_backward=True), built(text)
+        assert_same(*(trained(*run, range(3)) for run in runs))
 
 
 def check_collectives_and_state(mesh):
@@ -237,6 +238,13 @@ def check_bad_input(mesh):
     with pytest.raises(ValueError, match=r"has shape \(70, 4\), but its narrow state"):
         other.load_state_dict(saved)
     assert not other.state
+    for placement in (None, Shard(0)):  # It has the shape of one rank's shard, and then of both.
+        saved = stepped("adamw", mesh, (4, 70), placement)[1].state_dict()
+        for rows in (7, 8):
+            _, other = stepped("adamw", mesh, (rows, 70), Shard(0), 0)
+            with pytest.raises(ValueError, match=r"but its state has shape \(4, 70\)"):
+                other.load_state_dict(saved)
+            assert not other.state
     # torch gives the other ranks none of the float32 moments, but does give them the step count.
     trained(*(wide := built("adamw", mesh)), range(3))
     full = get_optimizer_state_dict(*wide, options=StateDictOptions(True, cpu_offload=True))

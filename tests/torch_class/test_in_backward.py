@@ -119,6 +119,8 @@ def test_a_norm_can_be_logged_and_a_clip_that_would_act_raises():
     model(0).backward(), plain(0).backward()
     norms = [nn.utils.clip_grad_norm_(x.parameters(), float("inf")) for x in (model, plain)]
     torch.testing.assert_close(*norms)
+    norm = (grad := next(model.parameters()).grad).norm(dtype=torch.float64)
+    assert norm.dtype == torch.float64 and grad.norm().mul_(2) == 2 * grad.norm()
     optimizer.step()
     for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
         model(0).backward()
