@@ -36,6 +36,7 @@ OPERATORS = {
 }
 # Each reduction, with the operation that it repeats.
 FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
+NO_PARAMETER = 2**32
 REDUCTIONS = tuple(FOLDS)
 DTYPES = ("bool", "int8", "int16", "int32", "int64", "float32", "float64")
 
@@ -72,7 +73,8 @@ class Node(NamedTuple):
     - "part": the offset in bytes at which the value lies within its argument.
     - A reduction: nothing. It runs over the axes on which its shape is 1, or over all if a scalar.
 
-    `owner` numbers the parameter that the value belongs to. Model-wide values have none.
+    `owner` numbers the parameter that the value belongs to. Model-wide values have none, and
+    other arrays, such as a mask, count from `NO_PARAMETER`.
     """
 
     op: str

@@ -19,6 +19,7 @@ from optrules.plan.dataflow import (
     COMPARISONS,
     DTYPES,
     ELEMENTWISE,
+    NO_PARAMETER,
     Buffer,
     Builder,
     Dataflow,
@@ -152,7 +153,7 @@ class _Lifter:
                 return self.builder.constant(value.data, value.dtype)
             shape = tuple(context[i] if n is None else n for i, n in enumerate(value.type.shape))
             # Each such array gets loops of its own, as a parameter does.
-            owner = len(self.regions) + len(self.lifted) if squeezed(shape) else None
+            owner = NO_PARAMETER + len(self.lifted) if squeezed(shape) else None
             region = Region(value, shape, owner)
         self.lifted[value] = self.builder.read(self.place(region), region.owner)
         return self.lifted[value]

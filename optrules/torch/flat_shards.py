@@ -5,7 +5,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from optrules.calling.rules import Rule
-from optrules.plan.dataflow import REDUCTIONS, Dataflow
+from optrules.plan.dataflow import NO_PARAMETER, REDUCTIONS, Dataflow
 
 _NEED_WHOLE_TENSORS = (*REDUCTIONS, "norm_root", "norm_unit", "call")
 
@@ -57,4 +57,5 @@ def spans_tensors(flow: Dataflow) -> bool:
     uses = [(node.owner, x) for node in flow.nodes for x in node.args]
     uses += [(write.owner, write.value) for write in flow.writes]
     uses += [(None, x.condition) for x in flow.requirements]
-    return any(flow.nodes[x].owner not in (None, owner) for owner, x in uses)
+    pairs = {(user, flow.nodes[x].owner) for user, x in uses}
+    return any(used is not None and used != user and used < NO_PARAMETER for user, used in pairs)

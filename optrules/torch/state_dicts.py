@@ -34,7 +34,8 @@ def exported(engine: Engine, tensors: list[torch.Tensor]) -> dict[int, Slots]:
     }
     if found:
         found[min(found)] |= engine.state.exported(None, saved)
-    return found
+    # `set_optimizer_state_dict` wants a key for a tensor that only the rule has frozen.
+    return found | {i: {} for i, x in enumerate(tensors) if x.requires_grad and x not in params}
 
 
 def load(engine: Engine, state: Saved, is_old: bool) -> None:

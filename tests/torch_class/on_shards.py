@@ -43,7 +43,7 @@ STACKS = [
 ]
 SAVED = {
     "exact": STACKS[0],
-    "halved": "low_precision(adamw(lr=0.05))",
+    "halved": "freeze(low_precision(adamw(lr=0.05)), only='0.bias')",
     "narrow": "low_precision(adamw(lr=0.05), bits=8)",
     "flattened": "low_precision(adamw(lr=0.05), bits=8)",
 }

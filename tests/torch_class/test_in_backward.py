@@ -39,6 +39,7 @@ def made(rule=adamw, **options):
         ("low_precision(adamw, bits=8)", torch.bfloat16, False),
         ("ema(clip_each(accumulate(adam(lr=cosine(0.1, 4)), 2), 0.01))", torch.float32, False),
         ("partition({'*.weight': muon}, adam)", torch.float32, False),
+        ("lower_triangular(adam)", torch.float32, False),  # Its masks belong to no tensor.
     ],
 )
 def test_an_unchanged_loop_gives_the_same_bits(text, dtype, sparse):
