@@ -13,7 +13,7 @@ from optrules.graph.blocks import BLOCK, CUT, TOP_LEVEL
 
 _BYTE, _HEADER, _BITS = TYPES["int8"], TYPES["int16"], TYPES["int32"]
 # LLVM cuts these into the vectors that the processor has.
-_CODES, _SHORTS, _INTS = (ir.VectorType(x, BLOCK) for x in (_BYTE, _HEADER, _BITS))
+_CODES, _INTS = (ir.VectorType(x, BLOCK) for x in (_BYTE, _BITS))
 _FLOATS = ir.VectorType(TYPES["float32"], BLOCK)
 _PART = 32
 _ENDS = ir.FunctionType(ir.VoidType(), [WORD, WORD, _BITS, _BITS, _BITS])
@@ -56,22 +56,25 @@ class BlockBuilder(ir.IRBuilder):
 def decode(build: BlockBuilder, block: CodedBlock) -> None:
     codes, header, floats = block
     # Only a float's upper 16 bits are ever set, so the work is on twice as many at a time.
-    short, head = partial(build.each, kind=_SHORTS), build.load(build.at(header, _HEADER), align=1)
+    bytes_, shorts, ints = (ir.VectorType(x, _PART) for x in (_BYTE, _HEADER, _BITS))
+    short, head = partial(build.each, kind=shorts), build.load(build.at(header, _HEADER), align=1)
     is_signed, scale = build.trunc(head, TYPES["bool"]), short(build.lshr(head, _HEADER(1)))
     # Extending a code's sign puts it just above the level, where a float has it.
     kept = short(build.select(is_signed, _HEADER(0x87F), _HEADER(255)))
-    held = build.and_(build.sext(build.load(build.at(codes, _CODES), align=1), _SHORTS), kept)
-    levels = build.add(held, build.select(build.icmp_signed("==", held, short(0)), short(0), scale))
-    upper = build.zext(build.shl(levels, short(CUT - 16)), _INTS)
-    build.store(build.shl(upper, build.each(16)), build.at(floats, _INTS), align=4)
+    for i in range(BLOCK // _PART):
+        held = build.and_(build.sext(build.load(build.at(codes, bytes_, i), align=1), shorts), kept)
+        is_zero = build.icmp_signed("==", held, short(0))
+        upper = build.shl(build.add(held, build.select(is_zero, short(0), scale)), short(CUT - 16))
+        bits = build.shl(build.zext(upper, ints), build.each(16, ints))
+        build.store(bits, build.at(floats, ints, i), align=4)
 
 
 def encode(build: BlockBuilder, block: CodedBlock, key: ir.Value) -> None:
     """`key` is that of the block's noise."""
     codes, header, floats = block
-    call, bits = build.intrinsic, build.load(build.at(floats, _INTS), align=4)
+    call = build.intrinsic
     # The largest as an unsigned number is the most negative entry, if there is one.
-    highest, most_negative = (call(f"vector.reduce.{x}", _BITS, bits) for x in ("smax", "umax"))
+    highest, most_negative = _extremes(build, floats)
     is_signed = build.icmp_unsigned(">", most_negative, _BITS(2**31))
     largest = call("smax", _BITS, highest, build.and_(most_negative, _BITS(2**31 - 1)))
     largest = call("smin", _BITS, largest, _BITS(TOP_LEVEL << CUT))
@@ -89,6 +92,19 @@ def encode(build: BlockBuilder, block: CodedBlock, key: ir.Value) -> None:
     with build.if_then(build.or_(is_low, is_high), likely=False):
         ends = build.inttoptr(WORD(_compiled_ends()), _ENDS.as_pointer())
         build.call(ends, [codes, floats, key, scale, signs])
+
+
+def _extremes(build: BlockBuilder, floats: ir.Value) -> list[ir.Value]:
+    """The largest bits as a signed and as an unsigned number, in one pass that fits registers."""
+    kinds, ints = ("smax", "umax"), ir.VectorType(_BITS, 16)
+    found = [build.load(build.at(floats, ints), align=4)] * 2
+    for i in range(1, BLOCK // 16):
+        bits = build.load(build.at(floats, ints, i), align=4)
+        found = [build.intrinsic(kind, ints, x, bits) for kind, x in zip(kinds, found, strict=True)]
+    return [
+        build.intrinsic(f"vector.reduce.{kind}", _BITS, x)
+        for kind, x in zip(kinds, found, strict=True)
+    ]
 
 
 def _encode_plainly(

@@ -63,6 +63,7 @@ def block_by_block(span: Span, coding: Coding, size: ir.Value, table: ir.Value) 
         with builder.if_then(builder.icmp_signed("==", start, position)):
             for j in coding.decoded:
                 prefetch.emit(builder, builder.add(blocks[j].codes, WORD(_AHEAD)), WORD(BLOCK))
+                prefetch.emit(builder, builder.add(blocks[j].header, WORD(CACHE_LINE)), WORD(1))
                 decode(builder, blocks[j])
         yield part
 

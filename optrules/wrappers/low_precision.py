@@ -39,5 +39,10 @@ def low_precision(
     """
     if bits == 16:
         return inner(grads, codec=Bfloat16())
-    clipped = [pt.switch(abs(g) < np.inf, pt.clip(g, -_LARGEST, _LARGEST), g) for g in grads]
-    return inner(clipped, codec=EightBits())
+    return inner(list(map(_bounded, grads)), codec=EightBits())
+
+
+def _bounded(g: Tensor) -> Tensor:
+    """Each of these switches is one instruction, where `clip` takes three."""
+    capped = pt.switch(g > _LARGEST, _LARGEST, g)
+    return pt.switch(abs(g) < np.inf, pt.switch(capped < -_LARGEST, -_LARGEST, capped), g)
