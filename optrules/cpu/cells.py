@@ -14,18 +14,17 @@ from optrules.cpu.primitives import (
     pointer,
     record,
     stack_words,
+    word,
 )
 from optrules.cpu.program import Program
-from optrules.cpu.system import get_item, keep, set_item
+from optrules.cpu.system import TYPE, get_item, keep, set_item
 from optrules.cpu.tables import CELL, CELLS
 
 UNFIT = 2  # Some array must be copied or converted first, and nothing was done.
 
 # Where the fields of PyArrayObject are, in NumPy's C interface.
 _HEAD = object.__basicsize__
-_TYPE, DATA, RANK, LENGTHS, STRIDES, DESCRIPTOR, FLAGS = (
-    _HEAD + 8 * i for i in (-1, 0, 1, 2, 3, 5, 6)
-)
+DATA, RANK, LENGTHS, STRIDES, DESCRIPTOR, FLAGS = (_HEAD + 8 * i for i in (0, 1, 2, 3, 5, 6))
 _C_ORDERED_AND_ALIGNED, WRITEABLE = 0x101, 0x400
 
 
@@ -62,7 +61,7 @@ def _run(address: int, unused: int) -> int:
         cell = record(address + _FIRST_CELL, CELL, i)
         array = get_item(cell.source, 0)
         if (
-            pointer(array + _TYPE, INT64)[0] != head.array_type
+            word(array, TYPE) != head.array_type
             or pointer(array + DESCRIPTOR, INT64)[0] != cell.descriptor
             or pointer(array + RANK, INT32)[0] != cell.rank
             or pointer(array + FLAGS, INT32)[0] & cell.needed != cell.needed

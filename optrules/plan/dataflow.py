@@ -36,8 +36,8 @@ OPERATORS = {
 }
 # Each reduction, with the operation that it repeats.
 FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
-NO_PARAMETER = 2**32
 REDUCTIONS = tuple(FOLDS)
+NO_PARAMETER = 2**32  # The first owner that is no parameter.
 DTYPES = ("bool", "int8", "int16", "int32", "int64", "float32", "float64")
 
 T = TypeVar("T", bound=Hashable)

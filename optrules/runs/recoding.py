@@ -34,7 +34,7 @@ def as_offered(
                     x.slot, x.label, x.dtype, shape, None, x, codec=codec, decoded_shape=shape
                 )
                 if other.name + ending in forms:
-                    held = codec_named(codec).first(np.broadcast_to(np.float32(0), shape))
+                    held = codec_named(codec).zeros(shape)
                     name, x = other.name + ending, other
                     is_float64 = not codec and forms[name][0] == "float64"
                     x.dtype, x.shape = "float64" if is_float64 else held.dtype.name, held.shape

@@ -28,6 +28,9 @@ class Codec:
         """As `encoded`, for a `start` that repeats one number. Zeros should take no memory."""
         return start
 
+    def zeros(self, shape: Shape) -> np.ndarray:
+        return self.first(np.broadcast_to(np.float32(0), shape))
+
     def load(self, held: Tensor, shape: Shape) -> Tensor:
         return held
 

@@ -57,7 +57,7 @@ def own_part(pieces: Pieces, p: Parameter, local: LocalShard | None, target: Cod
 def from_unsharded(held: torch.Tensor, local: LocalShard, target: Codec) -> torch.Tensor:
     """This rank's array, from that of a run with no shards."""
     codec, shape = codec_for(held), tuple(local.whole.shape)
-    if not codec or held.shape != _blank(codec, shape).shape:
+    if not codec or held.shape != codec.zeros(shape).shape:
         raise ValueError(
             f"{local.param.label} has shape {shape}, but its state has shape {tuple(held.shape)}."
         )
@@ -79,7 +79,7 @@ class _Saved:
     def recoded(self, local: LocalShard | None, target: Codec) -> torch.Tensor:
         """This rank's array. It goes a slab at a time, so that no wide copy is made."""
         shape = local.param.shape if local else self.codes.shape
-        held, size = np.array(_blank(target, shape), order="C"), math.prod(shape)
+        held, size = np.array(target.zeros(shape), order="C"), math.prod(shape)
         flat = held.reshape(-1)
         scales = flat[len(flat) - target.scale_bytes(size) :]
         for start in range(0, size, _SLAB):
@@ -125,12 +125,8 @@ def _on_host(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.full_tensor() if is_dtensor(tensor) else tensor).cpu().contiguous().numpy()
 
 
-def _blank(codec: Codec, shape: tuple[int, ...]) -> np.ndarray:
-    return codec.first(np.broadcast_to(np.float32(0), shape))
-
-
 def _joined(codec: Codec, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    held, size = np.array(_blank(codec, codes.shape)), codec.scale_bytes(codes.size)
+    held, size = np.array(codec.zeros(codes.shape)), codec.scale_bytes(codes.size)
     held[: codes.size] = codes.reshape(-1)
     held[len(held) - size :] = scales.reshape(-1)[:size]
     return held
